@@ -1,0 +1,4 @@
+//! The structures that cross a boundary, each defined once.
+
+#![no_std]
+#![forbid(unsafe_code)]
