@@ -1,0 +1,1 @@
+APT_PACKAGES += qemu-system-x86 kmod libelf1
