@@ -1,0 +1,123 @@
+//! The attestation report of the AMD-SP (SNP firmware ABI 56860, `ATTESTATION_REPORT`).
+
+use core::mem::offset_of;
+
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+/// The `SIGNATURE_ALGO` value for ECDSA P-384 with SHA-384, the only one defined.
+pub const ECDSA_P384_SHA384: u32 = 1;
+
+/// The guest policy that the AMD-SP enforces for the life of a guest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(transparent)]
+pub struct GuestPolicy(pub u64);
+
+impl GuestPolicy {
+    /// Whether a migration agent may be bound to the guest, and so export all its memory.
+    pub const fn allows_migration_agent(self) -> bool {
+        self.0 & (1 << 18) != 0
+    }
+
+    /// Whether the host may read and write the guest's memory through the AMD-SP.
+    pub const fn allows_debug(self) -> bool {
+        self.0 & (1 << 19) != 0
+    }
+}
+
+/// A `TCB_VERSION`. Which byte holds which component depends on the processor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(transparent)]
+pub struct TcbVersion(pub [u8; 8]);
+
+/// The kinds of key that sign reports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SigningKey {
+    /// Unique to a chip and a TCB version.
+    Vcek,
+    /// Loaded by a cloud provider, and shared by its chips.
+    Vlek,
+}
+
+/// An ECDSA signature as the AMD-SP writes it: little-endian and zero-extended.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Signature {
+    pub r: [u8; 72],
+    pub s: [u8; 72],
+    pub reserved: [u8; 368],
+}
+
+/// A report of version 2 to 5. A field that a version lacks is reserved, and zero, in it.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct AttestationReport {
+    pub version: u32,
+    pub guest_svn: u32,
+    pub policy: GuestPolicy,
+    pub family_id: [u8; 16],
+    pub image_id: [u8; 16],
+    /// 0 to 3 in a report that a guest asked for, and all ones in one that the host asked for.
+    pub vmpl: u32,
+    pub signature_algo: u32,
+    pub current_tcb: TcbVersion,
+    pub platform_info: u64,
+    /// `AUTHOR_KEY_EN` (bit 0), `MASK_CHIP_KEY` (bit 1) and `SIGNING_KEY` (bits 4:2).
+    pub key_info: u32,
+    pub reserved_4c: u32,
+    pub report_data: [u8; 64],
+    pub measurement: [u8; 48],
+    pub host_data: [u8; 32],
+    /// Zero if the guest was launched without an ID block.
+    pub id_key_digest: [u8; 48],
+    pub author_key_digest: [u8; 48],
+    pub report_id: [u8; 32],
+    pub report_id_ma: [u8; 32],
+    /// The TCB version that the signing key was derived for.
+    pub reported_tcb: TcbVersion,
+    /// Family, model and stepping. Since version 3.
+    pub cpuid: [u8; 3],
+    pub reserved_18b: [u8; 21],
+    /// Zero if the host has set `MASK_CHIP_ID`.
+    pub chip_id: [u8; 64],
+    pub committed_tcb: TcbVersion,
+    /// Build, minor and major version of the AMD-SP's firmware, and a reserved byte.
+    pub current_version: [u8; 4],
+    pub committed_version: [u8; 4],
+    pub launch_tcb: TcbVersion,
+    /// Since version 5.
+    pub launch_mit_vector: u64,
+    /// Since version 5.
+    pub current_mit_vector: u64,
+    pub reserved_208: [u8; 152],
+    pub signature: Signature,
+}
+
+impl AttestationReport {
+    pub const SIZE: usize = size_of::<Self>();
+
+    /// The bytes that the signature covers.
+    pub fn signed_bytes(&self) -> &[u8] {
+        &self.as_bytes()[..offset_of!(Self, signature)]
+    }
+
+    /// The key that signed the report, or `None` if it is unsigned or names an unknown kind.
+    pub const fn signing_key(&self) -> Option<SigningKey> {
+        match (self.key_info >> 2) & 7 {
+            0 => Some(SigningKey::Vcek),
+            1 => Some(SigningKey::Vlek),
+            _ => None,
+        }
+    }
+}
+
+const _: () = {
+    assert!(AttestationReport::SIZE == 0x4a0);
+    assert!(offset_of!(AttestationReport, vmpl) == 0x30);
+    assert!(offset_of!(AttestationReport, report_data) == 0x50);
+    assert!(offset_of!(AttestationReport, measurement) == 0x90);
+    assert!(offset_of!(AttestationReport, host_data) == 0xc0);
+    assert!(offset_of!(AttestationReport, reported_tcb) == 0x180);
+    assert!(offset_of!(AttestationReport, chip_id) == 0x1a0);
+    assert!(offset_of!(AttestationReport, launch_tcb) == 0x1f0);
+    assert!(offset_of!(AttestationReport, signature) == 0x2a0);
+};

@@ -1,0 +1,14 @@
+//! Evidence, policies and their verification, with no clock, files or network.
+//!
+//! The formats (docs/evidence.md) are read and written without a heap, so that the monitor can
+//! use them on input from its guest.
+
+#![no_std]
+#![forbid(unsafe_code)]
+
+pub mod cert_table;
+pub mod policy;
+pub mod product;
+pub mod quote;
+pub mod records;
+pub mod report_data;
