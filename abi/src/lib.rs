@@ -4,3 +4,5 @@
 #![forbid(unsafe_code)]
 
 pub mod snp_report;
+pub mod protocol;
+pub mod sgx;

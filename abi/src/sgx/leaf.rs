@@ -1,0 +1,50 @@
+//! The `ENCLU` instruction and its leaves.
+
+/// The instruction's encoding.
+pub const ENCLU: [u8; 3] = [0x0f, 0x01, 0xd7];
+
+/// Intel's leaves, selected by EAX.
+pub mod enclu {
+    pub const EREPORT: u32 = 0;
+    pub const EGETKEY: u32 = 1;
+    pub const EENTER: u32 = 2;
+    pub const ERESUME: u32 = 3;
+    pub const EEXIT: u32 = 4;
+    pub const EACCEPT: u32 = 5;
+    pub const EMODPE: u32 = 6;
+    pub const EACCEPTCOPY: u32 = 7;
+    pub const EDECCSSA: u32 = 9;
+}
+
+/// Our leaves for protection keys inside an enclave. On Intel they raise #GP.
+///
+/// Each returns in RAX a value of zero or more, or a negated error number. No other register
+/// changes. Rights are a mask of [`DISABLE_ACCESS`](pkey::DISABLE_ACCESS) and
+/// [`DISABLE_WRITE`](pkey::DISABLE_WRITE). They belong to a TCS, last across its exits, and start
+/// with every key but 0 closed.
+pub mod pkey {
+    /// Takes PKRU away from the application, for this enclave. Other threads get their own rights
+    /// when they next enter or resume.
+    pub const ENABLE: u32 = 0x4e50_0000;
+    /// Frees every key and gives PKRU back.
+    pub const DISABLE: u32 = 0x4e50_0001;
+    /// RBX: the caller's rights. Returns a key from 1 to 15.
+    pub const ALLOC: u32 = 0x4e50_0002;
+    /// RBX: a key. Its pages go back to key 0.
+    pub const FREE: u32 = 0x4e50_0003;
+    /// RBX: a key, RCX: the caller's rights.
+    pub const SET: u32 = 0x4e50_0004;
+    /// RBX: a page-aligned address, RCX: a length, RDX: a key, or 0. Tags all the pages or none.
+    pub const MPROTECT: u32 = 0x4e50_0005;
+
+    pub const DISABLE_ACCESS: u64 = 1;
+    pub const DISABLE_WRITE: u64 = 2;
+
+    /// Keys are not enabled.
+    pub const EPERM: i64 = 1;
+    /// The range has a page that is not an accepted, regular page of the enclave.
+    pub const ENOMEM: i64 = 12;
+    pub const EINVAL: i64 = 22;
+    /// All 15 keys are taken.
+    pub const ENOSPC: i64 = 28;
+}

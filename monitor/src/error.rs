@@ -1,0 +1,103 @@
+//! Errors, by who is to blame: a call is refused, or an enclave thread takes a fault.
+
+use crate::platform::{NoEntropy, NotGuestMemory};
+use nestedsgx_abi::protocol::{need, page_fault, status, vector};
+use nestedsgx_abi::sgx::ErrorCode;
+
+/// Why a call from the guest failed. [`status`] describes each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Refusal {
+    Incomplete,
+    UnsupportedCall,
+    InvalidAddress,
+    InvalidParameter,
+    InvalidRequest,
+    Busy,
+    Sgx(ErrorCode),
+    GeneralProtection,
+    WrongPage,
+    NotResident,
+    NoEpc,
+    NoMemory,
+    NoEnclave,
+    RecentlyUsed,
+    Unavailable,
+}
+
+impl Refusal {
+    pub const fn status(self) -> u32 {
+        match self {
+            Self::Incomplete => status::INCOMPLETE,
+            Self::UnsupportedCall => status::UNSUPPORTED_CALL,
+            Self::InvalidAddress => status::INVALID_ADDRESS,
+            Self::InvalidParameter => status::INVALID_PARAMETER,
+            Self::InvalidRequest => status::INVALID_REQUEST,
+            Self::Busy => status::BUSY,
+            Self::Sgx(code) => status::SGX_ERROR + code as u32,
+            Self::GeneralProtection => status::GENERAL_PROTECTION,
+            Self::WrongPage => status::WRONG_PAGE,
+            Self::NotResident => status::NOT_RESIDENT,
+            Self::NoEpc => status::NO_EPC,
+            Self::NoMemory => status::NO_MEMORY,
+            Self::NoEnclave => status::NO_ENCLAVE,
+            Self::RecentlyUsed => status::RECENTLY_USED,
+            Self::Unavailable => status::UNAVAILABLE,
+        }
+    }
+}
+
+impl From<NotGuestMemory> for Refusal {
+    fn from(_: NotGuestMemory) -> Self {
+        Self::InvalidAddress
+    }
+}
+
+impl From<NoEntropy> for Refusal {
+    fn from(_: NoEntropy) -> Self {
+        Self::Unavailable
+    }
+}
+
+impl From<ErrorCode> for Refusal {
+    fn from(code: ErrorCode) -> Self {
+        Self::Sgx(code)
+    }
+}
+
+/// An architectural exception for a thread, and what the driver could do about it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Fault {
+    pub vector: u8,
+    pub error_code: u32,
+    pub address: u64,
+    pub need: u32,
+}
+
+impl Fault {
+    pub const GP: Self = Self::plain(vector::GP);
+    pub const UD: Self = Self::plain(vector::UD);
+
+    pub const fn plain(vector: u8) -> Self {
+        Self {
+            vector,
+            error_code: 0,
+            address: 0,
+            need: need::NOTHING,
+        }
+    }
+
+    pub const fn page(address: u64, error_code: u32, need: u32) -> Self {
+        Self {
+            vector: vector::PF,
+            error_code: error_code | page_fault::USER,
+            address,
+            need,
+        }
+    }
+}
+
+/// Fails with `error` unless `condition` holds, so that a leaf reads as its list of checks.
+pub(crate) fn require<E>(condition: bool, error: E) -> Result<(), E> {
+    if condition { Ok(()) } else { Err(error) }
+}

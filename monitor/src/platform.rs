@@ -1,0 +1,108 @@
+//! All that the monitor needs from the firmware that it is linked into.
+
+use nestedsgx_abi::protocol::{Context, XSAVE_BYTES};
+
+/// An address that the guest gave us. It is a claim until the [`Platform`] has checked it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct GuestAddress(pub u64);
+
+/// A physical address, without the C-bit, in one of the two regions that the monitor was given.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PrivateAddress(pub u64);
+
+impl PrivateAddress {
+    pub(crate) const fn plus(self, bytes: u64) -> Self {
+        Self(self.0 + bytes)
+    }
+}
+
+/// Some of the bytes are not private, validated memory that the guest may read and write.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NotGuestMemory;
+
+/// The processor gave no random numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NoEntropy;
+
+/// Vector state in the standard `XSAVE` format.
+#[repr(C, align(64))]
+pub struct XsaveArea(pub [u8; XSAVE_BYTES]);
+
+/// Why ring 3 stopped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// The time slice is over.
+    Timer,
+    /// As the processor raised it, #VC included. `address` is CR2 for a page fault.
+    Exception {
+        vector: u8,
+        error_code: u64,
+        address: u64,
+    },
+}
+
+/// One vCPU's access to the machine. Each vCPU may bring a value of its own.
+///
+/// The monitor takes spin locks, so it must not be entered from an interrupt handler. It calls
+/// these methods with its locks held, except [`run`](Self::run).
+pub trait Platform {
+    /// Copies from the monitor's regions. An enclave may be writing there at the same time.
+    fn read(&self, from: PrivateAddress, to: &mut [u8]);
+    fn write(&self, to: PrivateAddress, from: &[u8]);
+    fn zero_page(&self, page: PrivateAddress);
+
+    /// Atomic, on an aligned word, with at least acquire ordering.
+    fn load(&self, at: PrivateAddress) -> u64;
+    /// Atomic, on an aligned word, with at least release ordering.
+    fn store(&self, at: PrivateAddress, value: u64);
+    /// Atomic. Returns whether the word was `old` and is now `new`.
+    fn compare_exchange(&self, at: PrivateAddress, old: u64, new: u64) -> bool;
+
+    /// Whether the guest itself may read and write this page as private memory. It is false for
+    /// the firmware, the monitor's regions, a VMSA, and whatever is not validated.
+    ///
+    /// To take a page away, first make this false, then call
+    /// [`Monitor::forget_guest_pages`](crate::Monitor::forget_guest_pages) with no lock held that
+    /// these methods need, and only then change the page.
+    fn guest_owns(&self, page: GuestAddress) -> bool;
+    /// Any address and length may come here. The check and the copy are one step: no page can
+    /// change its role between them.
+    fn read_guest(&self, from: GuestAddress, to: &mut [u8]) -> Result<(), NotGuestMemory>;
+    fn write_guest(&self, to: GuestAddress, from: &[u8]) -> Result<(), NotGuestMemory>;
+    /// Atomic, on an aligned word. Returns what the word was.
+    fn compare_exchange_guest(
+        &self,
+        at: GuestAddress,
+        old: u64,
+        new: u64,
+    ) -> Result<u64, NotGuestMemory>;
+
+    /// The C-bit, as a mask for a page-table entry.
+    fn encryption_mask(&self) -> u64;
+    /// Fills the upper half of a zeroed, four-level root table with the firmware's own
+    /// supervisor-only entries. Those entries never change afterwards.
+    fn map_firmware(&self, root: PrivateAddress);
+    /// When it returns, no vCPU can use a translation for ring 3 that it cached before the call,
+    /// whatever the host does.
+    fn flush_tlbs(&self);
+
+    /// Starts a time slice. A tick from before this call does not end it.
+    fn begin_slice(&self);
+    /// Runs 64-bit code in ring 3 until an exception or the end of the slice.
+    ///
+    /// CR3 is `root`, with no cached translation from an earlier run, and XCR0 is `xfrm`. `xsave`
+    /// is restored and saved with that mask, less PKRU, which travels in `context`. The monitor
+    /// has checked that `XRSTOR` accepts the area, that RIP and the segment bases are canonical,
+    /// and that RFLAGS has only bits that ring 3 may change; the firmware adds IF. No gate is
+    /// open to ring 3, `SYSCALL` is off, and UMIP is on. Nothing else of ring 3's (the data
+    /// segment selectors, say) lasts into another run. On return CR3 is the firmware's own.
+    fn run(
+        &self,
+        root: PrivateAddress,
+        xfrm: u64,
+        context: &mut Context,
+        xsave: &mut XsaveArea,
+    ) -> Event;
+
+    fn random(&self, bytes: &mut [u8]) -> Result<(), NoEntropy>;
+}
