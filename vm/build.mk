@@ -1,1 +1,14 @@
 APT_PACKAGES += qemu-system-x86 kmod libelf1
+BUILD_TARGETS += $(LIB)/init $(LIB)/vmlinuz $(LIB)/modules/boot.list
+
+# Static, because it runs before the guest has any other file.
+$(LIB)/init: FORCE
+	$(CARGO) rustc --locked --release -p nestedsgx-init --bin nestedsgx-init -- \
+		-C target-feature=+crt-static -C relocation-model=static -C strip=symbols
+	install -C -D $(RELEASE)/nestedsgx-init $@
+
+$(LIB)/vmlinuz: $(KERNEL_DIR)/release
+	install -D -m 644 $(KERNEL_DIR)/vmlinuz $@
+
+$(LIB)/modules/boot.list: vm/modules.sh $(KERNEL_DIR)/release
+	vm/modules.sh $(KERNEL_DIR) $(LIB)/modules

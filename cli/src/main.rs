@@ -2,6 +2,8 @@
 //!
 //! The exit status is 0 for success, 1 for a refusal or an error, and 2 for wrong usage.
 
+mod run;
+
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -15,17 +17,20 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    /// Run a program in a simulated SEV-SNP machine that has SGX
+    Run(run::Args),
+}
 
 fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
-    match command {}
+    match command {
+        Command::Run(args) => run::run(args),
+    }
 }
 
 fn main() -> ExitCode {
-    Cli::try_parse()
-        .map_or_else(|usage| usage.exit(), |cli| dispatch(cli.command))
-        .unwrap_or_else(|error| {
-            eprintln!("nestedsgx: {error:#}");
-            ExitCode::FAILURE
-        })
+    dispatch(Cli::parse().command).unwrap_or_else(|error| {
+        eprintln!("nestedsgx: {error:#}");
+        ExitCode::FAILURE
+    })
 }

@@ -1,0 +1,130 @@
+//! `nestedsgx run`
+
+use std::ffi::OsString;
+use std::io::{self, ErrorKind, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+use nestedsgx_vm::{Ending, Machine, Outcome, Publish, Run, SimOption, parse_size};
+
+// The statuses of `timeout` and `env`.
+const TIMED_OUT: u8 = 124;
+const FAILED: u8 = 125;
+const NOT_EXECUTABLE: u8 = 126;
+const NOT_FOUND: u8 = 127;
+
+const TESTING: &str = "For testing the platform";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Virtual CPUs
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=64))]
+    cpus: u8,
+    /// Memory of the machine, the EPC included
+    #[arg(long, value_name = "SIZE", default_value = "1G", value_parser = parse_size)]
+    memory: u64,
+    /// Memory set aside for enclaves
+    #[arg(long, value_name = "SIZE", default_value = "64M", value_parser = parse_size)]
+    epc: u64,
+    /// Keep the simulated chip's identity here, so that sealed data outlives the VM
+    #[arg(long, value_name = "DIR")]
+    state: Option<PathBuf>,
+    /// Make a TCP port of the guest reachable, on 127.0.0.1 unless ADDRESS is given
+    #[arg(long, value_name = "[[ADDRESS:]HOST_PORT:]PORT")]
+    publish: Vec<Publish>,
+    /// Write the simulator's counts here, as JSON
+    #[arg(long, value_name = "FILE")]
+    stats: Option<PathBuf>,
+    /// Stop after this long, boot included, with status 124 (0: never)
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    timeout: Option<Duration>,
+    /// Give up on a guest that shows no sign of life for this long (0: never)
+    #[arg(long, value_name = "SECONDS", default_value = "120", value_parser = seconds)]
+    watchdog: Duration,
+    /// Show the logs of the simulator, the firmware and the kernel on stderr
+    #[arg(short, long)]
+    verbose: bool,
+    /// Launch this firmware in place of the installed svsm.igvm
+    #[arg(long, value_name = "FILE", help_heading = TESTING)]
+    igvm: Option<PathBuf>,
+    /// Set an option of the simulator, to a text or to the bytes of @FILE
+    #[arg(long, value_name = "NAME=VALUE", help_heading = TESTING)]
+    sim: Vec<SimOption>,
+    /// Add to the command line of the guest's kernel
+    #[arg(long, value_name = "ARG", help_heading = TESTING)]
+    kernel_arg: Vec<String>,
+    /// Add to QEMU's command line
+    #[arg(long, value_name = "ARG", allow_hyphen_values = true, help_heading = TESTING)]
+    qemu_arg: Vec<OsString>,
+    /// Boot an ordinary VM, without SEV-SNP, the firmware or enclaves
+    #[arg(long, conflicts_with_all = ["epc", "state", "stats", "igvm", "sim"], help_heading = TESTING)]
+    no_firmware: bool,
+    /// The program and its arguments
+    #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+/// Zero means no limit, as it does for `timeout`.
+fn seconds(text: &str) -> Result<Duration> {
+    let limit = Duration::try_from_secs_f64(text.parse()?)?;
+    Ok(if limit.is_zero() {
+        Duration::MAX
+    } else {
+        limit
+    })
+}
+
+fn notify(message: &str) {
+    // A closed stderr must not change our status.
+    let _ = io::stderr().write_all(format!("nestedsgx: {message}\n").as_bytes());
+}
+
+fn request(args: Args) -> Result<Run> {
+    Ok(Run {
+        machine: Machine {
+            cpus: args.cpus,
+            memory: args.memory,
+            epc: args.epc,
+            state: args.state,
+            published: args.publish,
+            sim_options: args.sim,
+            firmware_files: Vec::new(),
+            igvm: args.igvm,
+            has_firmware: !args.no_firmware,
+            kernel_arguments: args.kernel_arg,
+            qemu_arguments: args.qemu_arg,
+        },
+        command: args.command,
+        stats: args.stats,
+        timeout: args.timeout,
+        watchdog: args.watchdog,
+        verbose: args.verbose,
+    })
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let program = PathBuf::from(&args.command[0]);
+    let limit = args.timeout.unwrap_or_default().as_secs_f64();
+    let (status, message) = match request(args).and_then(|run| nestedsgx_vm::run(&run, notify)) {
+        Ok(Outcome::Ended(Ending::Exited(status))) => return Ok(status.into()),
+        Ok(Outcome::Ended(Ending::Signalled(signal))) => {
+            nestedsgx_vm::die_by_signal(signal);
+            return Ok((128 | signal as u8).into());
+        }
+        Ok(Outcome::Ended(Ending::NotStarted(errno))) => {
+            let error = io::Error::from_raw_os_error(errno);
+            let status = if error.kind() == ErrorKind::NotFound {
+                NOT_FOUND
+            } else {
+                NOT_EXECUTABLE
+            };
+            (status, format!("cannot run {}: {error}", program.display()))
+        }
+        Ok(Outcome::TimedOut) => (TIMED_OUT, format!("timed out after {limit} s (--timeout)")),
+        Err(error) => (FAILED, format!("{error:#}")),
+    };
+    notify(&message);
+    Ok(status.into())
+}

@@ -1,0 +1,128 @@
+//! What `nestedsgx run` and the guest's init say to each other.
+//!
+//! The [`Job`] travels in the initramfs. The rest uses virtio serial ports: JSON lines on the
+//! control port, and length-prefixed chunks on one port for each standard stream, so that a
+//! stream that nobody reads holds up nothing else. Both ends come from one build.
+
+use std::ffi::OsString;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+/// Where the job is in the initramfs.
+pub const JOB_FILE: &str = "job";
+/// The 9p tag of the host's root, which is read-only.
+pub const ROOT_TAG: &str = "root";
+/// The 9p tag of the working directory.
+pub const WORK_TAG: &str = "work";
+/// Where the guest has the `nestedsgx` command.
+pub const COMMAND_DIR: &str = "/usr/local/bin";
+/// How often init says that the guest is alive.
+pub const HEARTBEAT: Duration = Duration::from_secs(2);
+/// The longest chunk. With its length, it is one write to a Linux virtio port.
+pub const CHUNK: usize = 32 * 1024 - size_of::<u16>();
+
+/// The serial ports, by their number on the virtio bus.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Port {
+    Control = 1,
+    Stdin,
+    Stdout,
+    Stderr,
+}
+
+/// What the program finds behind an output stream.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Sink {
+    Pipe,
+    Terminal { rows: u16, columns: u16 },
+}
+
+/// The program and its surroundings.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Job {
+    pub program: OsString,
+    pub arguments: Vec<OsString>,
+    pub environment: Vec<(OsString, OsString)>,
+    pub directory: OsString,
+    /// Whether the host offers [`WORK_TAG`].
+    pub directory_is_shared: bool,
+    pub hostname: OsString,
+    pub umask: u32,
+    /// The soft and hard limits on open files.
+    pub open_files: (Option<u64>, Option<u64>),
+    pub stdout: Sink,
+    /// `None` if it is the same file as stdout. One pipe then keeps their order.
+    pub stderr: Option<Sink>,
+    /// Files in the initramfs, in the order in which to load them.
+    pub modules: Vec<String>,
+    /// The host's folder of modules, for `modprobe`.
+    pub module_directory: OsString,
+    /// The host's `nestedsgx` command.
+    pub command: OsString,
+    /// The host's `nestedsgx-aesm`, if it is installed.
+    pub aesm: Option<OsString>,
+    pub has_network: bool,
+}
+
+/// How the program ended.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Ending {
+    Exited(u8),
+    Signalled(i32),
+    /// It did not start, for this `errno`.
+    NotStarted(i32),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ToHost {
+    Started,
+    Alive,
+    /// The program is over, and its files are written back.
+    Ended(Ending),
+    /// Init could not do its work.
+    Failed(String),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ToGuest {
+    Signal(i32),
+    /// Nobody reads this stream any more.
+    Close(Port),
+    /// The host has all the output.
+    PowerOff,
+}
+
+/// Writes one control message.
+pub fn send(mut port: impl Write, message: &impl Serialize) -> io::Result<()> {
+    let mut line = serde_json::to_vec(message)?;
+    line.push(b'\n');
+    port.write_all(&line)
+}
+
+/// The control messages, up to the port's end or the first malformed one.
+pub fn messages<T: DeserializeOwned>(port: impl Read) -> impl Iterator<Item = T> {
+    BufReader::new(port)
+        .lines()
+        .map_while(|line| serde_json::from_str(&line.ok()?).ok())
+}
+
+/// Writes one chunk of at most [`CHUNK`] bytes. An empty one ends the stream.
+pub fn send_chunk(mut port: impl Write, data: &[u8]) -> io::Result<()> {
+    let length = u16::try_from(data.len()).map_err(io::Error::other)?;
+    port.write_all(&[&length.to_le_bytes(), data].concat())
+}
+
+/// A stream's chunks, up to its end or the port's.
+pub fn chunks(port: impl Read) -> impl Iterator<Item = Vec<u8>> {
+    let mut port = BufReader::with_capacity(2 * CHUNK, port);
+    std::iter::from_fn(move || {
+        let mut length = [0; 2];
+        port.read_exact(&mut length).ok()?;
+        let mut data = vec![0; u16::from_le_bytes(length).into()];
+        port.read_exact(&mut data).ok()?;
+        (!data.is_empty()).then_some(data)
+    })
+}

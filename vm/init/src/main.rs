@@ -1,0 +1,111 @@
+//! Process 1 of the guest: makes it look like the host, runs one program, and reports its end.
+
+mod aesm;
+mod filesystems;
+mod network;
+mod program;
+
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use nestedsgx_init::{Ending, HEARTBEAT, JOB_FILE, Job, Port, ToGuest, ToHost, messages, send};
+use rustix::system::{RebootCommand, finit_module, reboot, sethostname};
+use std::os::unix::ffi::OsStrExt;
+use std::sync::Mutex;
+
+/// Waits for a port, which the host announces some time after the bus is probed.
+/// The host gives up on a guest that stays silent, so this needs no limit of its own.
+fn open_port(port: Port) -> Result<File> {
+    let suffix = format!("p{}", port as u8);
+    loop {
+        let entries = fs::read_dir("/sys/class/virtio-ports")?;
+        let mut names = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
+        if let Some(name) = names.find(|name| name.ends_with(&suffix)) {
+            match File::options()
+                .read(true)
+                .write(true)
+                .open(format!("/dev/{name}"))
+            {
+                Ok(file) => return wait_for_host(file),
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                Err(error) if error.raw_os_error() == Some(libc::ENXIO) => {}
+                Err(error) => return Err(error).context(name),
+            }
+        }
+        thread::sleep(Duration::from_millis(5));
+    }
+}
+
+/// Until the host's end is connected, a read would give end-of-file.
+fn wait_for_host(port: File) -> Result<File> {
+    use rustix::event::{PollFd, PollFlags, poll};
+    loop {
+        let mut fds = [PollFd::new(&port, PollFlags::OUT)];
+        poll(&mut fds, None)?;
+        if !fds[0].revents().contains(PollFlags::HUP) {
+            return Ok(port);
+        }
+        thread::sleep(Duration::from_millis(5));
+    }
+}
+
+fn load_module(name: &str) -> Result<()> {
+    finit_module(File::open(name)?, c"", 0)?;
+    // The initramfs would hold its memory for good.
+    Ok(fs::remove_file(name)?)
+}
+
+fn run_job(report: &dyn Fn(ToHost)) -> Result<Ending> {
+    let job: Job = serde_json::from_slice(&fs::read(JOB_FILE)?)?;
+    for name in &job.modules {
+        if let Err(error) = load_module(name) {
+            eprintln!("cannot load {name}: {error}");
+        }
+    }
+    filesystems::enter_host_root(&job)?;
+    sethostname(job.hostname.as_bytes())?;
+    network::configure(job.has_network).context("cannot set up the network")?;
+    program::run(&job, || report(ToHost::Started))
+}
+
+/// An error from here ends process 1, so the kernel panics and the host shows the console.
+fn main() -> Result<()> {
+    anyhow::ensure!(
+        std::process::id() == 1,
+        "this is the init of the guest of `nestedsgx run`"
+    );
+    filesystems::mount_kernel_filesystems()?;
+    let control = open_port(Port::Control)?;
+    let writer = Mutex::new(&control);
+    let report = |message: ToHost| {
+        let port = writer.lock().expect("no writer panics");
+        send(*port, &message).expect("the host outlives the guest");
+    };
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            loop {
+                report(ToHost::Alive);
+                thread::sleep(HEARTBEAT);
+            }
+        });
+        scope.spawn(|| {
+            for message in messages(&control) {
+                match message {
+                    ToGuest::Signal(signal) => program::signal(signal),
+                    ToGuest::Close(port) => program::close(port),
+                    ToGuest::PowerOff => {
+                        reboot(RebootCommand::PowerOff).expect("init may power off")
+                    }
+                }
+            }
+        });
+        report(
+            run_job(&report)
+                .map_or_else(|error| ToHost::Failed(format!("{error:#}")), ToHost::Ended),
+        );
+    });
+    Ok(())
+}

@@ -1,0 +1,174 @@
+//! The program's life, and its standard streams.
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+
+use anyhow::Result;
+use nestedsgx_init::{CHUNK, Ending, Job, Port, Sink, chunks, send_chunk};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+use rustix::fs::Mode;
+use rustix::pipe::{PipeFlags, pipe_with};
+use rustix::process::{Pid, Resource, Rlimit, WaitOptions, setrlimit, setsid, umask, wait};
+use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
+use rustix::termios::{OptionalActions, Winsize, tcgetattr, tcsetattr, tcsetwinsize};
+
+use crate::open_port;
+
+static PROGRAM: OnceLock<Pid> = OnceLock::new();
+/// By port number: whether the host has lost that stream's reader.
+static CLOSED: [AtomicBool; 5] = [const { AtomicBool::new(false) }; 5];
+
+fn kill(target: libc::pid_t, signal: i32) {
+    // SAFETY: `kill` touches no memory. It fails only if its target is already gone.
+    unsafe { libc::kill(target, signal) };
+}
+
+/// Signals the program. Those that end a job go to its process group, as a terminal's do.
+pub fn signal(signal: i32) {
+    if let Some(pid) = PROGRAM.get().map(|pid| pid.as_raw_nonzero().get()) {
+        let is_private = matches!(signal, libc::SIGUSR1 | libc::SIGUSR2);
+        kill(if is_private { pid } else { -pid }, signal);
+    }
+}
+
+/// Makes the program's writes to this stream fail, as they do on a pipe without a reader.
+pub fn close(port: Port) {
+    CLOSED[port as usize].store(true, Ordering::Relaxed);
+}
+
+/// Our end and the program's.
+fn open_sink(sink: Sink) -> Result<(OwnedFd, OwnedFd)> {
+    let Sink::Terminal { rows, columns } = sink else {
+        return Ok(pipe_with(PipeFlags::CLOEXEC)?);
+    };
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let ours = openpt(flags)?;
+    unlockpt(&ours)?;
+    let theirs = ioctl_tiocgptpeer(&ours, flags)?;
+    // The host's terminal does the line discipline.
+    let mut settings = tcgetattr(&theirs)?;
+    settings.make_raw();
+    tcsetattr(&theirs, OptionalActions::Now, &settings)?;
+    tcsetwinsize(
+        &theirs,
+        Winsize {
+            ws_row: rows,
+            ws_col: columns,
+            ws_xpixel: 0,
+            ws_ypixel: 0,
+        },
+    )?;
+    Ok((ours, theirs))
+}
+
+/// Sends a stream to the host, up to its end or until it is empty after `over` is set.
+fn forward(mut source: File, port: &File, closed: &AtomicBool, over: &OwnedFd) -> Result<()> {
+    let mut buffer = vec![0; CHUNK];
+    while !closed.load(Ordering::Relaxed) {
+        let mut fds = [
+            PollFd::new(over, PollFlags::IN),
+            PollFd::new(&source, PollFlags::IN),
+        ];
+        rustix::io::retry_on_intr(|| poll(&mut fds, None))?;
+        if fds[1].revents().is_empty() {
+            break;
+        }
+        match source.read(&mut buffer) {
+            // A terminal ends with EIO.
+            Ok(0) | Err(_) => break,
+            Ok(length) => send_chunk(port, &buffer[..length])?,
+        }
+    }
+    Ok(send_chunk(port, &[])?)
+}
+
+fn connect_output(port: Port, sink: Sink, over: &OwnedFd) -> Result<OwnedFd> {
+    let (ours, theirs) = open_sink(sink)?;
+    let (file, over) = (open_port(port)?, over.try_clone()?);
+    thread::spawn(move || {
+        if let Err(error) = forward(ours.into(), &file, &CLOSED[port as usize], &over) {
+            // The host would wait for this stream for ever, but it does notice a panic.
+            eprintln!("init: cannot forward {port:?}: {error}");
+            std::process::exit(1);
+        }
+        // Closing a port discards what the host has not yet taken from it.
+        std::mem::forget(file);
+    });
+    Ok(theirs)
+}
+
+fn connect_input() -> Result<Stdio> {
+    let (theirs, ours) = pipe_with(PipeFlags::CLOEXEC)?;
+    let (port, mut ours) = (open_port(Port::Stdin)?, File::from(ours));
+    thread::spawn(move || chunks(port).try_for_each(|data| ours.write_all(&data)));
+    Ok(theirs.into())
+}
+
+fn command(job: &Job, over: &OwnedFd) -> Result<Command> {
+    let stdout = connect_output(Port::Stdout, job.stdout, over)?;
+    let stderr = match job.stderr {
+        Some(sink) => connect_output(Port::Stderr, sink, over)?,
+        None => stdout.try_clone()?,
+    };
+    let mut command = Command::new(&job.program);
+    command
+        .args(&job.arguments)
+        .env_clear()
+        .envs(job.environment.iter().cloned());
+    command
+        .stdin(connect_input()?)
+        .stdout(stdout)
+        .stderr(stderr);
+    let mask = Mode::from_raw_mode(job.umask);
+    let (current, maximum) = job.open_files;
+    // SAFETY: the closure makes only system calls, which is safe after `fork`.
+    unsafe {
+        command.pre_exec(move || {
+            setsid()?;
+            umask(mask);
+            // A limit above this kernel's ceiling leaves the default in place.
+            let _ = setrlimit(Resource::Nofile, Rlimit { current, maximum });
+            Ok(())
+        })
+    };
+    Ok(command)
+}
+
+/// Reaps orphans until the program itself ends.
+fn wait_for(program: Pid) -> Result<Ending> {
+    loop {
+        match rustix::io::retry_on_intr(|| wait(WaitOptions::empty()))? {
+            Some((pid, status)) if pid == program => {
+                return Ok(match status.terminating_signal() {
+                    Some(signal) => Ending::Signalled(signal),
+                    None => Ending::Exited(status.exit_status().unwrap_or(1) as u8),
+                });
+            }
+            _ => {}
+        }
+    }
+}
+
+/// Runs the program to its end. What it leaves running is killed.
+pub fn run(job: &Job, started: impl FnOnce()) -> Result<Ending> {
+    let over = eventfd(0, EventfdFlags::CLOEXEC)?;
+    let child = command(job, &over)?.spawn();
+    let ending = match child {
+        Ok(child) => {
+            let pid = *PROGRAM.get_or_init(|| Pid::from_child(&child));
+            started();
+            wait_for(pid)?
+        }
+        Err(error) => Ending::NotStarted(error.raw_os_error().ok_or(error)?),
+    };
+    kill(-1, libc::SIGKILL);
+    rustix::io::write(&over, &1u64.to_ne_bytes())?;
+    rustix::fs::sync();
+    Ok(ending)
+}

@@ -1,0 +1,88 @@
+//! Describes our own process, so that the program starts in the same surroundings.
+
+use std::ffi::{OsStr, OsString};
+use std::os::fd::BorrowedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use nestedsgx_init::{COMMAND_DIR, Job, Sink};
+use rustix::fs::{Mode, fstat};
+use rustix::process::{Resource, getrlimit, umask};
+use rustix::stdio::{stderr, stdout};
+
+use crate::{Installation, Machine};
+
+/// Whether writes under this working directory reach the host. Sharing `/` would leave nothing
+/// to discard, and the guest has a /dev, /proc and /sys of its own.
+fn is_shareable(directory: &Path) -> bool {
+    let under = |top: &str| directory.starts_with(top);
+    directory.parent().is_some()
+        && (under("/dev/shm") || !["/dev", "/proc", "/sys"].into_iter().any(under))
+}
+
+fn sink(stream: BorrowedFd) -> Sink {
+    rustix::termios::tcgetwinsize(stream).map_or(Sink::Pipe, |size| Sink::Terminal {
+        rows: size.ws_row,
+        columns: size.ws_col,
+    })
+}
+
+fn environment() -> Vec<(OsString, OsString)> {
+    let mut variables: Vec<_> = std::env::vars_os().collect();
+    if let Some((_, path)) = variables.iter_mut().find(|(name, _)| name == "PATH") {
+        let has_command = std::env::split_paths(path).any(|entry| entry == Path::new(COMMAND_DIR));
+        if !has_command {
+            path.push(format!(":{COMMAND_DIR}"));
+        }
+    } else {
+        variables.push(("PATH".into(), format!("{COMMAND_DIR}:/usr/bin:/bin").into()));
+    }
+    variables
+}
+
+pub fn describe(
+    installation: &Installation,
+    machine: &Machine,
+    command: &[OsString],
+) -> Result<Job> {
+    let (program, arguments) = command.split_first().context("no program to run")?;
+    let directory = std::env::current_dir().context("cannot find the working directory")?;
+    let identity = |stream| fstat(stream).map(|status| (status.st_dev, status.st_ino));
+    let mask = umask(Mode::empty());
+    umask(mask);
+    let open_files = getrlimit(Resource::Nofile);
+    let aesm = installation.directory.join("nestedsgx-aesm");
+    Ok(Job {
+        program: program.clone(),
+        arguments: arguments.to_vec(),
+        environment: environment(),
+        directory_is_shared: is_shareable(&directory),
+        directory: directory.into(),
+        hostname: OsStr::from_bytes(rustix::system::uname().nodename().to_bytes()).into(),
+        umask: mask.as_raw_mode(),
+        open_files: (open_files.current, open_files.maximum),
+        stdout: sink(stdout()),
+        stderr: (identity(stdout())? != identity(stderr())?).then(|| sink(stderr())),
+        modules: Vec::new(),
+        module_directory: installation.directory.join("modules").into(),
+        command: installation.command.clone().into(),
+        aesm: aesm.exists().then(|| aesm.into()),
+        has_network: !machine.published.is_empty(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_root_and_the_kernels_folders_are_never_shared() {
+        for directory in ["/", "/dev", "/dev/pts", "/proc/1", "/sys"] {
+            assert!(!is_shareable(directory.as_ref()), "{directory}");
+        }
+        for directory in ["/tmp", "/device", "/dev/shm/x", "/home/a/proc"] {
+            assert!(is_shareable(directory.as_ref()), "{directory}");
+        }
+    }
+}

@@ -1,0 +1,20 @@
+//! Runs a program in a simulated SEV-SNP machine, as `env` would run it on the host.
+//!
+//! Everything that QEMU reads or writes is an inherited descriptor. So nothing is left on disk,
+//! however we end, and no path of the user's is ever parsed as a QEMU option.
+
+mod initramfs;
+mod installation;
+mod job;
+mod logs;
+mod machine;
+mod qemu;
+mod state;
+mod streams;
+mod supervisor;
+
+pub use installation::Installation;
+pub use machine::{Machine, Publish, SimOption, parse_size};
+pub use nestedsgx_init::Ending;
+pub use qemu::version as qemu_version;
+pub use supervisor::{Outcome, Run, die_by_signal, run};

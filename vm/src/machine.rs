@@ -1,0 +1,177 @@
+//! The machine that the user asks for.
+
+use std::net::{Ipv4Addr, SocketAddrV4, TcpListener};
+use std::num::NonZeroU16;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use anyhow::{Context, Result, bail, ensure};
+
+const MIB: u64 = 1 << 20;
+/// What the firmware, Linux and its bounce buffers need beside the EPC.
+const LEAST_GUEST_MEMORY: u64 = 384 * MIB;
+
+pub struct Machine {
+    pub cpus: u8,
+    /// In bytes, the EPC included.
+    pub memory: u64,
+    pub epc: u64,
+    /// The folder that keeps the chip's identity. Without one, the chip is new.
+    pub state: Option<PathBuf>,
+    pub published: Vec<Publish>,
+    /// Where names repeat, the last one counts.
+    pub sim_options: Vec<SimOption>,
+    /// Files for the firmware, by their name under `opt/org.nestedsgx/`.
+    pub firmware_files: Vec<(&'static str, Vec<u8>)>,
+    /// An IGVM file in place of the installed one.
+    pub igvm: Option<PathBuf>,
+    /// If false, Linux boots straight on QEMU, with no simulator, firmware or driver.
+    pub has_firmware: bool,
+    pub kernel_arguments: Vec<String>,
+    pub qemu_arguments: Vec<std::ffi::OsString>,
+}
+
+impl Machine {
+    pub(crate) fn check(&self) -> Result<()> {
+        let (memory, epc, least) = (self.memory / MIB, self.epc / MIB, LEAST_GUEST_MEMORY / MIB);
+        ensure!(
+            self.memory.saturating_sub(self.epc) >= LEAST_GUEST_MEMORY,
+            "an EPC of {epc} MiB does not fit in {memory} MiB of memory, of which Linux and the \
+             firmware need {least} MiB: lower --epc, or give --memory {}M or more",
+            epc + least
+        );
+        // QEMU's own message does not say why it could not listen.
+        for Publish { host, .. } in &self.published {
+            TcpListener::bind(host).with_context(|| format!("cannot publish on {host}"))?;
+        }
+        Ok(())
+    }
+}
+
+/// Reads a size such as `512M` or `2GiB`. Every unit is a power of 1024.
+pub fn parse_size(text: &str) -> Result<u64> {
+    let size = parse_size::Config::new().with_binary().parse_size(text);
+    match size {
+        Ok(size) if size > 0 && size % MIB == 0 => Ok(size),
+        _ => bail!("give a whole number of MiB with its unit, such as 512M or 2G"),
+    }
+}
+
+/// A TCP port of the guest, and where the host listens for it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Publish {
+    pub host: SocketAddrV4,
+    pub guest_port: u16,
+}
+
+impl FromStr for Publish {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let port = |text: &str| {
+            text.parse()
+                .map(NonZeroU16::get)
+                .with_context(|| format!("{text:?} is not a port from 1 to 65535"))
+        };
+        let (address, host, guest) = match text.split(':').collect::<Vec<_>>()[..] {
+            [both] => (Ipv4Addr::LOCALHOST, both, both),
+            [host, guest] => (Ipv4Addr::LOCALHOST, host, guest),
+            [address, host, guest] => (address.parse()?, host, guest),
+            _ => bail!("give PORT, HOST_PORT:PORT or IPV4_ADDRESS:HOST_PORT:PORT"),
+        };
+        Ok(Self {
+            host: SocketAddrV4::new(address, port(host)?),
+            guest_port: port(guest)?,
+        })
+    }
+}
+
+/// The simulator's fw_cfg file `opt/snp-sim/NAME`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct SimOption {
+    pub name: String,
+    pub value: Vec<u8>,
+}
+
+impl FromStr for SimOption {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        // fw_cfg has 55 bytes for a path.
+        const LONGEST_NAME: usize = 55 - "opt/snp-sim/".len();
+        let (name, value) = text
+            .split_once('=')
+            .context("give NAME=VALUE or NAME=@FILE")?;
+        ensure!(
+            (1..=LONGEST_NAME).contains(&name.len())
+                && name
+                    .bytes()
+                    .all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte)),
+            "a name has 1 to {LONGEST_NAME} letters, digits, '-' and '_'"
+        );
+        let value = match value.strip_prefix('@') {
+            Some(path) => read_option_file(path)
+                .map_err(|error| anyhow::anyhow!("cannot read {path}: {error}"))?,
+            None => value.into(),
+        };
+        Ok(Self {
+            name: name.into(),
+            value,
+        })
+    }
+}
+
+fn read_option_file(path: &str) -> Result<Vec<u8>> {
+    use std::io::Read;
+    let mut value = Vec::new();
+    std::fs::File::open(path)?
+        .take(MIB + 1)
+        .read_to_end(&mut value)?;
+    ensure!(value.len() as u64 <= MIB, "it is larger than 1 MiB");
+    Ok(value)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_are_binary_however_they_are_spelt() {
+        for text in ["1536M", "1536m", "1536MB", "1536 MiB", "1.5G", "1610612736"] {
+            assert_eq!(parse_size(text).unwrap(), 1536 << 20, "{text}");
+        }
+    }
+
+    #[test]
+    fn a_size_that_is_no_whole_mib_is_refused() {
+        for text in ["", "0", "512", "4K", "-1G", "lots", "99999999999T"] {
+            assert!(parse_size(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn ports_are_published_on_loopback_unless_an_address_is_given() {
+        for (text, host, guest_port) in [
+            ("80", "127.0.0.1:80", 80),
+            ("8080:80", "127.0.0.1:8080", 80),
+            ("127.0.0.2:1:2", "127.0.0.2:1", 2),
+        ] {
+            let host = host.parse().unwrap();
+            assert_eq!(
+                text.parse::<Publish>().unwrap(),
+                Publish { host, guest_port }
+            );
+        }
+        for text in ["", "0", "65536", "80,restrict=off", "a:1:2", "1:2:3:4"] {
+            assert!(text.parse::<Publish>().is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_sim_name_cannot_become_a_qemu_option() {
+        assert_eq!("tcb=1,2=3".parse::<SimOption>().unwrap().value, b"1,2=3");
+        for text in ["tcb", "=1", "a,file=x", "../kernel=x", "tcb=@/dev/zero"] {
+            assert!(text.parse::<SimOption>().is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,324 @@
+//! QEMU's command line and its process.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, ErrorKind, Write};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, ExitStatus, Stdio};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use nestedsgx_init::{Job, Port, ROOT_TAG, WORK_TAG};
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::io::{FdFlags, fcntl_setfd, retry_on_intr};
+use rustix::process::{
+    Pid, Signal, WaitId, WaitIdOptions, getpid, getppid, set_parent_process_death_signal, waitid,
+};
+
+use crate::installation::{FIRMWARE, KERNEL, SIMULATOR};
+use crate::{Installation, Machine, state};
+
+const PROGRAM: &str = "qemu-system-x86_64";
+/// An SNP guest reaches its devices through shared bounce buffers only.
+const VIRTIO: &str = "disable-legacy=on,iommu_platform=on";
+
+const KERNEL_ARGUMENTS: &[&str] = &[
+    "console=ttyS0",
+    // Linux's own SGX driver would claim the device names.
+    "nosgx",
+    // A crash ends the VM.
+    "oops=panic",
+    "panic=-1",
+    // On a busy host an emulated timer is late, not broken.
+    "no_timer_check",
+    "tsc=reliable",
+    // These only cost time on an emulated CPU.
+    "mitigations=off",
+    "cryptomgr.notests",
+];
+
+fn not_started(error: io::Error) -> anyhow::Error {
+    match error.kind() {
+        ErrorKind::NotFound => anyhow!(
+            "QEMU is missing: there is no {PROGRAM} on PATH; install Debian's package qemu-system-x86"
+        ),
+        _ => anyhow!("cannot start QEMU ({PROGRAM}): {error}"),
+    }
+}
+
+/// The first line of `qemu-system-x86_64 --version`.
+pub fn version() -> Result<String> {
+    let output = Command::new(PROGRAM)
+        .arg("--version")
+        .output()
+        .map_err(not_started)?;
+    ensure!(
+        output.status.success(),
+        "`{PROGRAM} --version` failed: {}",
+        output.status
+    );
+    Ok(String::from_utf8_lossy(&output.stdout)
+        .lines()
+        .next()
+        .unwrap_or_default()
+        .into())
+}
+
+/// Our ends of QEMU's channels.
+pub struct Channels {
+    pub console: UnixStream,
+    pub simulator: UnixStream,
+    /// QEMU's own messages.
+    pub errors: UnixStream,
+    pub control: UnixStream,
+    pub stdin: UnixStream,
+    pub stdout: UnixStream,
+    pub stderr: UnixStream,
+}
+
+/// A running QEMU, which is killed when this is dropped or when the calling thread dies.
+pub struct Qemu(Child);
+
+/// Blocks until the process has ended, and leaves its status for [`Qemu::wait`].
+pub fn wait_for_end(pid: Pid) {
+    let _ = retry_on_intr(|| {
+        waitid(
+            WaitId::Pid(pid),
+            WaitIdOptions::EXITED | WaitIdOptions::NOWAIT,
+        )
+    });
+}
+
+impl Qemu {
+    pub fn pid(&self) -> Pid {
+        Pid::from_child(&self.0)
+    }
+
+    pub fn kill(&mut self) {
+        // This fails only if it has ended already.
+        let _ = self.0.kill();
+    }
+
+    pub fn wait(&mut self) -> io::Result<ExitStatus> {
+        self.0.wait()
+    }
+}
+
+impl Drop for Qemu {
+    fn drop(&mut self) {
+        self.kill();
+        let _ = self.wait();
+    }
+}
+
+struct Builder {
+    command: Command,
+    inherited: Vec<OwnedFd>,
+}
+
+impl Builder {
+    fn option(&mut self, name: &str, value: impl AsRef<str>) {
+        self.command.args([name, value.as_ref()]);
+    }
+
+    fn inherit(&mut self, fd: impl Into<OwnedFd>) -> i32 {
+        let fd = fd.into();
+        let number = fd.as_raw_fd();
+        self.inherited.push(fd);
+        number
+    }
+
+    fn path_of(&mut self, file: File) -> String {
+        format!("/proc/self/fd/{}", self.inherit(file))
+    }
+
+    fn file_option(&mut self, name: &str, file: File) {
+        let path = self.path_of(file);
+        self.option(name, path);
+    }
+
+    fn fw_cfg(&mut self, name: &str, file: File) {
+        let path = self.path_of(file);
+        self.option("-fw_cfg", format!("name=opt/{name},file={path}"));
+    }
+
+    fn channel(&mut self, id: &str, device: &str) -> Result<UnixStream> {
+        let (ours, theirs) = UnixStream::pair()?;
+        let fd = self.inherit(theirs);
+        self.option("-chardev", format!("socket,id={id},fd={fd}"));
+        self.option("-device", format!("{device},chardev={id}"));
+        Ok(ours)
+    }
+
+    fn port(&mut self, port: Port) -> Result<UnixStream> {
+        self.channel(
+            &format!("{port:?}"),
+            &format!("virtserialport,nr={}", port as u8),
+        )
+    }
+
+    fn share(&mut self, tag: &str, options: &str) {
+        self.option(
+            "-fsdev",
+            format!("local,id={tag},security_model=none,multidevs=remap,{options}"),
+        );
+        self.option(
+            "-device",
+            format!("virtio-9p-pci,fsdev={tag},mount_tag={tag},{VIRTIO}"),
+        );
+    }
+
+    fn network(&mut self, machine: &Machine) {
+        let mut netdev = String::from("user,id=net,restrict=on,ipv6=off");
+        for port in &machine.published {
+            netdev += &format!(",hostfwd=tcp:{}-:{}", port.host, port.guest_port);
+        }
+        self.option("-netdev", netdev);
+        self.option(
+            "-device",
+            format!("virtio-net-pci,netdev=net,romfile=,{VIRTIO}"),
+        );
+    }
+
+    fn simulator(&mut self, installation: &Installation, machine: &Machine) -> Result<()> {
+        self.file_option("-kernel", installation.open(SIMULATOR)?);
+        let firmware = match &machine.igvm {
+            Some(path) => File::open(path)
+                .with_context(|| format!("cannot open the firmware, {}", path.display()))?,
+            None => installation.open(FIRMWARE)?,
+        };
+        ensure!(
+            firmware.metadata()?.is_file(),
+            "the firmware is not a regular file"
+        );
+        self.file_option("-initrd", firmware);
+        self.option("-device", "isa-debug-exit,iobase=0xf4,iosize=4");
+        let chip = machine
+            .state
+            .as_deref()
+            .map_or_else(state::new_chip, state::chip)?;
+        let mut options = BTreeMap::from([("chip", &chip[..])]);
+        options.extend(
+            machine
+                .sim_options
+                .iter()
+                .map(|option| (&option.name[..], &option.value[..])),
+        );
+        for (name, value) in options {
+            self.fw_cfg(&format!("snp-sim/{name}"), in_memory(value)?);
+        }
+        Ok(())
+    }
+
+    fn boot(
+        &mut self,
+        installation: &Installation,
+        machine: &Machine,
+        initramfs: &[u8],
+        verbose: bool,
+    ) -> Result<()> {
+        let (kernel, initramfs) = (installation.open(KERNEL)?, in_memory(initramfs)?);
+        let mut arguments = KERNEL_ARGUMENTS.to_vec();
+        arguments.push(if verbose {
+            "earlyprintk=serial"
+        } else {
+            "quiet"
+        });
+        arguments.extend(machine.kernel_arguments.iter().map(String::as_str));
+        let arguments = arguments.join(" ");
+        if !machine.has_firmware {
+            self.file_option("-kernel", kernel);
+            self.file_option("-initrd", initramfs);
+            self.option("-append", arguments);
+            return Ok(());
+        }
+        self.fw_cfg("org.nestedsgx/kernel", kernel);
+        self.fw_cfg("org.nestedsgx/initrd", initramfs);
+        self.fw_cfg("org.nestedsgx/cmdline", in_memory(arguments.as_bytes())?);
+        self.fw_cfg(
+            "org.nestedsgx/epc-size",
+            in_memory(machine.epc.to_string().as_bytes())?,
+        );
+        for (name, content) in &machine.firmware_files {
+            self.fw_cfg(&format!("org.nestedsgx/{name}"), in_memory(content)?);
+        }
+        self.simulator(installation, machine)
+    }
+
+    fn spawn(self, errors: UnixStream) -> Result<Qemu> {
+        let Self {
+            mut command,
+            inherited,
+        } = self;
+        let errors = OwnedFd::from(errors);
+        // In a group of its own, Ctrl-C reaches only us, and we pass it on to the program.
+        command
+            .process_group(0)
+            .stdin(Stdio::null())
+            .stdout(errors.try_clone()?)
+            .stderr(errors);
+        let parent = getpid();
+        // SAFETY: the closure makes only system calls, which is safe after `fork`.
+        unsafe {
+            command.pre_exec(move || {
+                set_parent_process_death_signal(Some(Signal::KILL))?;
+                if getppid() != Some(parent) {
+                    return Err(ErrorKind::Interrupted.into());
+                }
+                Ok(inherited
+                    .iter()
+                    .try_for_each(|fd| fcntl_setfd(fd, FdFlags::empty()))?)
+            })
+        };
+        command.spawn().map(Qemu).map_err(not_started)
+    }
+}
+
+fn in_memory(content: &[u8]) -> Result<File> {
+    let mut file = File::from(memfd_create("nestedsgx", MemfdFlags::CLOEXEC)?);
+    file.write_all(content)?;
+    Ok(file)
+}
+
+pub fn start(
+    installation: &Installation,
+    machine: &Machine,
+    job: &Job,
+    initramfs: &[u8],
+    verbose: bool,
+) -> Result<(Qemu, Channels)> {
+    let mut qemu = Builder {
+        command: Command::new(PROGRAM),
+        inherited: Vec::new(),
+    };
+    qemu.command
+        .args(["-nodefaults", "-no-user-config", "-no-reboot"]);
+    qemu.option("-display", "none");
+    qemu.option("-accel", "tcg,thread=multi");
+    qemu.option("-machine", "q35");
+    qemu.option("-cpu", "max,phys-bits=48,la57=off");
+    qemu.option("-smp", machine.cpus.to_string());
+    qemu.option("-m", format!("{}B", machine.memory));
+    qemu.boot(installation, machine, initramfs, verbose)?;
+    qemu.share(ROOT_TAG, "path=/,readonly=on");
+    if job.directory_is_shared {
+        qemu.share(WORK_TAG, "path=.");
+    }
+    if job.has_network {
+        qemu.network(machine);
+    }
+    qemu.option("-device", format!("virtio-serial-pci,max_ports=5,{VIRTIO}"));
+    let (errors, their_errors) = UnixStream::pair()?;
+    let channels = Channels {
+        console: qemu.channel("console", "isa-serial")?,
+        simulator: qemu.channel("simulator", "isa-debugcon,iobase=0xe9")?,
+        errors,
+        control: qemu.port(Port::Control)?,
+        stdin: qemu.port(Port::Stdin)?,
+        stdout: qemu.port(Port::Stdout)?,
+        stderr: qemu.port(Port::Stderr)?,
+    };
+    qemu.command.args(&machine.qemu_arguments);
+    Ok((qemu.spawn(their_errors)?, channels))
+}
