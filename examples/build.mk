@@ -1,0 +1,40 @@
+# Rules for any program that is built with the kit. For a source file DIR/NAME.c:
+#
+#   $(BUILD)/DIR/NAME.enclave   a signed enclave. Set SIGN_FLAGS on that target.
+#   $(BUILD)/DIR/NAME.app       a program that can load it
+#
+# Add further sources as prerequisites of NAME.elf or NAME.app, and options to KIT_CFLAGS.
+
+APT_PACKAGES += libssl-dev openssl pkg-config
+
+KIT := examples/kit
+KIT_CFLAGS := -std=gnu11 -D_GNU_SOURCE -O2 -g -Wall -Wextra -Werror -I$(KIT)
+KIT_ENCLAVE := $(addprefix $(KIT)/,entry.S runtime.c enclave.lds enclave.h convention.h sgx.h)
+KIT_HOST := $(addprefix $(KIT)/,load.c call.c host.h convention.h sgx.h)
+KIT_SIGNER := $(BUILD)/examples/sign
+KIT_KEY := $(BUILD)/examples/signing-key.pem
+
+LINK_ENCLAVE = $(CC) $(KIT_CFLAGS) -ffreestanding -fno-stack-protector -fPIE -fvisibility=hidden \
+	-fno-delete-null-pointer-checks -static-pie -nostdlib \
+	-Wl,--build-id=none,-z,noexecstack,-T,$(KIT)/enclave.lds -o $@ $(filter %.c %.S,$^)
+SIGN_ENCLAVE = $(KIT_SIGNER) --key $(KIT_KEY) $(SIGN_FLAGS) -o $@ $(filter %.elf,$^)
+
+$(KIT_SIGNER): FORCE
+	$(CARGO) build --locked --release -p nestedsgx-example-sign
+	install -C -D $(RELEASE)/nestedsgx-example-sign $@
+
+$(KIT_KEY):
+	@mkdir -p $(@D)
+	openssl genrsa -3 -out $@ 3072
+
+.PRECIOUS: $(BUILD)/%.elf
+$(BUILD)/%.elf: %.c $(KIT_ENCLAVE)
+	@mkdir -p $(@D)
+	$(LINK_ENCLAVE)
+
+$(BUILD)/%.enclave: $(BUILD)/%.elf $(KIT_SIGNER) $(KIT_KEY)
+	$(SIGN_ENCLAVE)
+
+$(BUILD)/%.app: %.c $(KIT_HOST)
+	@mkdir -p $(@D)
+	$(CC) $(KIT_CFLAGS) -pthread -o $@ $(filter %.c %.S %.o,$^) $(LDLIBS)
