@@ -6,9 +6,14 @@
 #![no_std]
 #![forbid(unsafe_code)]
 
+#[cfg(feature = "verify")]
+extern crate alloc;
+
 pub mod cert_table;
 pub mod policy;
 pub mod product;
 pub mod quote;
 pub mod records;
 pub mod report_data;
+#[cfg(feature = "verify")]
+pub mod verify;

@@ -52,7 +52,7 @@ bitflags::bitflags! {
     }
 }
 
-/// Firmware whose ID block a given key signed.
+/// Firmware whose ID block a given key signed, launched with no author key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct SignedFirmware {

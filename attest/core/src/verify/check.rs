@@ -1,0 +1,142 @@
+//! The outcome of checking one link. The serialised names are part of `verify --json`.
+
+use alloc::string::String;
+
+use serde::Serialize;
+
+/// The links from a root to an enclave, in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Link {
+    Format,
+    Root,
+    Intermediate,
+    SigningCertificate,
+    Validity,
+    Revocation,
+    CertificateTcb,
+    ChipId,
+    ReportSignature,
+    Vmpl,
+    GuestPolicy,
+    Tcb,
+    Firmware,
+    AttestationKey,
+    QuoteSignature,
+    Owner,
+    Enclave,
+    Identity,
+    ReportData,
+}
+
+impl Link {
+    pub const fn title(self) -> &'static str {
+        match self {
+            Self::Format => "format",
+            Self::Root => "root (ARK)",
+            Self::Intermediate => "ARK -> ASK",
+            Self::SigningCertificate => "ASK -> VCEK/VLEK",
+            Self::Validity => "validity",
+            Self::Revocation => "revocation",
+            Self::CertificateTcb => "certificate's TCB",
+            Self::ChipId => "chip ID",
+            Self::ReportSignature => "report signature",
+            Self::Vmpl => "VMPL",
+            Self::GuestPolicy => "guest policy",
+            Self::Tcb => "least TCB",
+            Self::Firmware => "firmware",
+            Self::AttestationKey => "attestation key",
+            Self::QuoteSignature => "quote signature",
+            Self::Owner => "owner and policy",
+            Self::Enclave => "enclave",
+            Self::Identity => "enclave identity",
+            Self::ReportData => "report data",
+        }
+    }
+}
+
+/// Why evidence is refused. docs/attestation.md explains each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Cause {
+    Malformed,
+    UnsupportedVersion,
+    UnknownRoot,
+    Simulated,
+    MissingCertificate,
+    BadCertificate,
+    WrongIssuer,
+    NotYetValid,
+    Expired,
+    Revoked,
+    BadRevocationList,
+    NoRevocationList,
+    TcbMismatch,
+    ChipIdMismatch,
+    BadReportSignature,
+    HostReport,
+    NotVmpl0,
+    DebugGuest,
+    MigrationAgent,
+    TcbTooOld,
+    FirmwareMismatch,
+    FirmwareNotNamed,
+    UntrustedSigner,
+    KeyNotBound,
+    BadQuoteSignature,
+    BadPolicy,
+    UntrustedOwner,
+    PolicyTooOld,
+    NotAnEnclave,
+    DebugEnclave,
+    IdentityMismatch,
+    SvnTooOld,
+    ReportDataMismatch,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Pass,
+    /// Accepted, but the relying party should know.
+    Warning,
+    Fail(Cause),
+}
+
+#[derive(Clone, Debug)]
+pub struct Check {
+    pub link: Link,
+    pub outcome: Outcome,
+    pub detail: String,
+}
+
+impl Link {
+    pub fn pass(self, detail: impl Into<String>) -> Check {
+        self.check(Outcome::Pass, detail.into())
+    }
+
+    pub fn warn(self, detail: impl Into<String>) -> Check {
+        self.check(Outcome::Warning, detail.into())
+    }
+
+    pub fn fail(self, cause: Cause, detail: impl Into<String>) -> Check {
+        self.check(Outcome::Fail(cause), detail.into())
+    }
+
+    fn check(self, outcome: Outcome, detail: String) -> Check {
+        Check {
+            link: self,
+            outcome,
+            detail,
+        }
+    }
+}
+
+impl Check {
+    pub fn cause(&self) -> Option<Cause> {
+        match self.outcome {
+            Outcome::Fail(cause) => Some(cause),
+            Outcome::Pass | Outcome::Warning => None,
+        }
+    }
+}

@@ -1,0 +1,250 @@
+//! AMD's certificates and revocation lists (VCEK specification 57230).
+
+use alloc::string::{String, ToString};
+use alloc::vec::Vec;
+
+use nestedsgx_abi::snp_report::{AttestationReport, SigningKey};
+use p384::ecdsa::signature::Verifier;
+use p384::ecdsa::{Signature, VerifyingKey};
+use rsa::pkcs1::DecodeRsaPublicKey;
+use rsa::{Pss, RsaPublicKey};
+use sha2::{Digest, Sha384};
+use x509_cert::crl::CertificateList;
+use x509_cert::der::asn1::{AnyRef, BitString, Ia5StringRef, ObjectIdentifier, OctetStringRef};
+use x509_cert::der::oid::db::{rfc4519, rfc5912};
+use x509_cert::der::{self, Decode, Reader, SliceReader};
+use x509_cert::name::Name;
+use x509_cert::spki::AlgorithmIdentifierOwned;
+
+use crate::product::{Product, Tcb};
+
+const fn oid(dotted: &str) -> ObjectIdentifier {
+    ObjectIdentifier::new_unwrap(dotted)
+}
+
+const PRODUCT_NAME: ObjectIdentifier = oid("1.3.6.1.4.1.3704.1.2");
+const BOOTLOADER_SPL: ObjectIdentifier = oid("1.3.6.1.4.1.3704.1.3.1");
+const TEE_SPL: ObjectIdentifier = oid("1.3.6.1.4.1.3704.1.3.2");
+const SNP_SPL: ObjectIdentifier = oid("1.3.6.1.4.1.3704.1.3.3");
+const MICROCODE_SPL: ObjectIdentifier = oid("1.3.6.1.4.1.3704.1.3.8");
+const FMC_SPL: ObjectIdentifier = oid("1.3.6.1.4.1.3704.1.3.9");
+const HARDWARE_ID: ObjectIdentifier = oid("1.3.6.1.4.1.3704.1.4");
+const PROVIDER_ID: ObjectIdentifier = oid("1.3.6.1.4.1.3704.1.5");
+
+/// A certificate's place in a chain, judged by its content and never by a name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Root,
+    Intermediate,
+    Signing(SigningKey),
+}
+
+/// A certificate, with the bytes that it came as: AMD's do not survive being encoded again.
+#[derive(Clone)]
+pub struct Certificate {
+    der: Vec<u8>,
+    parsed: x509_cert::Certificate,
+}
+
+impl Certificate {
+    pub fn from_der(der: &[u8]) -> der::Result<Self> {
+        Ok(Self {
+            parsed: x509_cert::Certificate::from_der(der)?,
+            der: der.to_vec(),
+        })
+    }
+
+    pub fn der(&self) -> &[u8] {
+        &self.der
+    }
+
+    pub fn role(&self) -> Role {
+        let tbs = &self.parsed.tbs_certificate;
+        if tbs.subject_public_key_info.algorithm.oid == rfc5912::ID_EC_PUBLIC_KEY {
+            Role::Signing(match self.extension(PROVIDER_ID) {
+                Some(_) => SigningKey::Vlek,
+                None => SigningKey::Vcek,
+            })
+        } else if tbs.subject == tbs.issuer {
+            Role::Root
+        } else {
+            Role::Intermediate
+        }
+    }
+
+    /// The subject's common name, safe to print.
+    pub fn name(&self) -> String {
+        common_name(&self.parsed.tbs_certificate.subject)
+    }
+
+    /// The issuer's common name, safe to print.
+    pub fn issuer_name(&self) -> String {
+        common_name(&self.parsed.tbs_certificate.issuer)
+    }
+
+    /// The first and the last second of validity, in Unix time.
+    pub fn validity(&self) -> (u64, u64) {
+        let validity = self.parsed.tbs_certificate.validity;
+        (
+            validity.not_before.to_unix_duration().as_secs(),
+            validity.not_after.to_unix_duration().as_secs(),
+        )
+    }
+
+    pub fn names_as_issuer(&self, issuer: &Self) -> bool {
+        self.parsed.tbs_certificate.issuer == issuer.parsed.tbs_certificate.subject
+    }
+
+    pub fn has_key_of(&self, other: &Self) -> bool {
+        self.key() == other.key()
+    }
+
+    pub fn is_signed_by(&self, issuer: &Self) -> bool {
+        let parsed = &self.parsed;
+        self.names_as_issuer(issuer)
+            && parsed.signature_algorithm == parsed.tbs_certificate.signature
+            && issuer.made(&parsed.signature, &parsed.signature_algorithm, &self.der)
+    }
+
+    /// Whether this certificate's key signed `report`.
+    pub fn signed_report(&self, report: &AttestationReport) -> bool {
+        let fields = &report.signature;
+        let (r, r_padding) = fields.r.split_at(48);
+        let (s, s_padding) = fields.s.split_at(48);
+        let mut padding = r_padding.iter().chain(s_padding).chain(&fields.reserved);
+        let big_endian: Vec<u8> = r.iter().rev().chain(s.iter().rev()).copied().collect();
+        let key = VerifyingKey::from_sec1_bytes(self.key());
+        match (key, Signature::from_slice(&big_endian)) {
+            (Ok(key), Ok(signature)) if padding.all(|&byte| byte == 0) => {
+                key.verify(report.signed_bytes(), &signature).is_ok()
+            }
+            _ => false,
+        }
+    }
+
+    /// The product that a VCEK or VLEK claims, if it is one that we know.
+    pub fn product(&self) -> Option<Product> {
+        let name = Ia5StringRef::from_der(self.extension(PRODUCT_NAME)?).ok()?;
+        Product::from_name(name.as_str())
+    }
+
+    /// The cloud provider that a VLEK was issued to, safe to print.
+    pub fn provider(&self) -> Option<String> {
+        let name = Ia5StringRef::from_der(self.extension(PROVIDER_ID)?).ok()?;
+        Some(name.as_str().escape_debug().to_string())
+    }
+
+    /// The TCB that a VCEK or VLEK is for, or the name of a component that it lacks.
+    pub fn tcb(&self, product: Product) -> Result<Tcb, &'static str> {
+        let level = |id, name| {
+            let value = self.extension(id).ok_or(name)?;
+            u8::from_der(value).map_err(|_| name)
+        };
+        Ok(Tcb {
+            fmc: if product.has_fmc() {
+                level(FMC_SPL, "fmc")?
+            } else {
+                0
+            },
+            bootloader: level(BOOTLOADER_SPL, "bootloader")?,
+            tee: level(TEE_SPL, "tee")?,
+            snp: level(SNP_SPL, "snp")?,
+            microcode: level(MICROCODE_SPL, "microcode")?,
+        })
+    }
+
+    /// The chip that a VCEK is for, padded as in a report.
+    pub fn chip_id(&self) -> Option<[u8; 64]> {
+        let value = self.extension(HARDWARE_ID)?;
+        // A raw ID can begin like an octet string, so only the length tells the two apart.
+        let id = match value.len() {
+            8 | 64 => value,
+            10 | 66 => OctetStringRef::from_der(value).ok()?.as_bytes(),
+            _ => return None,
+        };
+        let mut padded = [0; 64];
+        padded[..id.len()].copy_from_slice(id);
+        Some(padded)
+    }
+
+    fn key(&self) -> &[u8] {
+        let info = &self.parsed.tbs_certificate.subject_public_key_info;
+        info.subject_public_key.raw_bytes()
+    }
+
+    fn extension(&self, id: ObjectIdentifier) -> Option<&[u8]> {
+        let mut extensions = self.parsed.tbs_certificate.extensions.iter().flatten();
+        let extension = extensions.find(|extension| extension.extn_id == id)?;
+        Some(extension.extn_value.as_bytes())
+    }
+
+    /// Whether this key made `signature` over the first element of the sequence `der`. The
+    /// parameters are always AMD's, so the signed object cannot choose weaker ones.
+    fn made(
+        &self,
+        signature: &BitString,
+        algorithm: &AlgorithmIdentifierOwned,
+        der: &[u8],
+    ) -> bool {
+        let verify = || {
+            let content = AnyRef::from_der(der).ok()?.value();
+            let digest = Sha384::digest(SliceReader::new(content).ok()?.tlv_bytes().ok()?);
+            let key = RsaPublicKey::from_pkcs1_der(self.key()).ok()?;
+            key.verify(Pss::new::<Sha384>(), &digest, signature.as_bytes()?)
+                .ok()
+        };
+        algorithm.oid == rfc5912::ID_RSASSA_PSS && verify().is_some()
+    }
+}
+
+/// A root's list of the intermediate certificates that it has withdrawn.
+#[derive(Clone)]
+pub struct RevocationList {
+    der: Vec<u8>,
+    parsed: CertificateList,
+}
+
+impl RevocationList {
+    pub fn from_der(der: &[u8]) -> der::Result<Self> {
+        Ok(Self {
+            parsed: CertificateList::from_der(der)?,
+            der: der.to_vec(),
+        })
+    }
+
+    /// The issuer's common name, safe to print.
+    pub fn issuer_name(&self) -> String {
+        common_name(&self.parsed.tbs_cert_list.issuer)
+    }
+
+    /// When the list was issued and when the next is due, in Unix time.
+    pub fn period(&self) -> (u64, Option<u64>) {
+        let list = &self.parsed.tbs_cert_list;
+        let next = list.next_update.map(|at| at.to_unix_duration().as_secs());
+        (list.this_update.to_unix_duration().as_secs(), next)
+    }
+
+    pub fn is_signed_by(&self, root: &Certificate) -> bool {
+        let parsed = &self.parsed;
+        parsed.tbs_cert_list.issuer == root.parsed.tbs_certificate.subject
+            && parsed.signature_algorithm == parsed.tbs_cert_list.signature
+            && root.made(&parsed.signature, &parsed.signature_algorithm, &self.der)
+    }
+
+    pub fn revokes(&self, certificate: &Certificate) -> bool {
+        let (list, tbs) = (
+            &self.parsed.tbs_cert_list,
+            &certificate.parsed.tbs_certificate,
+        );
+        let mut revoked = list.revoked_certificates.iter().flatten();
+        list.issuer == tbs.issuer && revoked.any(|entry| entry.serial_number == tbs.serial_number)
+    }
+}
+
+fn common_name(name: &Name) -> String {
+    let mut attributes = name.0.iter().flat_map(|part| part.0.iter());
+    match attributes.find(|attribute| attribute.oid == rfc4519::CN) {
+        Some(name) => name.value.value().escape_ascii().to_string(),
+        None => "(no name)".into(),
+    }
+}

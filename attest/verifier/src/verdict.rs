@@ -1,0 +1,209 @@
+//! The result of a verification, as text and as JSON.
+
+use std::fmt;
+
+use nestedsgx_abi::sgx::{AttributeFlags, ReportBody};
+use nestedsgx_abi::snp_report::{AttestationReport, TcbVersion};
+use nestedsgx_attest_core::product::{Product, Tcb};
+use nestedsgx_attest_core::verify::{Cause, Check, Link, Outcome, key_name};
+use serde_json::{Value, json};
+
+/// What the evidence says. It is true only if the verdict is [`Verdict::verified`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Claims {
+    pub snp_report: AttestationReport,
+    /// Known once the certificate chain is.
+    pub product: Option<Product>,
+    /// Absent from a bare report.
+    pub enclave: Option<ReportBody>,
+    pub policy_number: Option<u64>,
+}
+
+/// Each link that was checked, with its outcome.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Verdict {
+    pub(crate) checks: Vec<Check>,
+    pub(crate) claims: Option<Claims>,
+}
+
+impl Verdict {
+    /// The verdict on input that could not be read as evidence or certificates.
+    pub fn unreadable(reason: impl Into<String>) -> Self {
+        Self {
+            checks: vec![Link::Format.fail(Cause::Malformed, reason)],
+            claims: None,
+        }
+    }
+
+    pub fn verified(&self) -> bool {
+        self.failure().is_none()
+    }
+
+    /// The first link that failed.
+    pub fn failure(&self) -> Option<&Check> {
+        self.checks.iter().find(|check| check.cause().is_some())
+    }
+
+    pub fn checks(&self) -> &[Check] {
+        &self.checks
+    }
+
+    /// What the evidence proves, or the link that failed.
+    pub fn claims(&self) -> Result<&Claims, &Check> {
+        match (self.failure(), &self.claims) {
+            (None, Some(claims)) => Ok(claims),
+            (failure, _) => Err(failure.unwrap_or(&self.checks[0])),
+        }
+    }
+
+    /// Whether the evidence is verified and was matched against a named enclave or, for a bare
+    /// report, a named firmware.
+    pub fn identity_checked(&self) -> bool {
+        self.claims().is_ok_and(|claims| {
+            let link = claims.enclave.map_or(Link::Firmware, |_| Link::Identity);
+            let mut checks = self.checks.iter();
+            checks.any(|check| check.link == link && check.outcome == Outcome::Pass)
+        })
+    }
+
+    /// The output of `nestedsgx verify --json`. Later releases only add to it.
+    pub fn to_json(&self) -> Value {
+        let checks = self.checks.iter().map(|check| {
+            let result = match check.outcome {
+                Outcome::Pass => "pass",
+                Outcome::Warning => "warning",
+                Outcome::Fail(_) => "fail",
+            };
+            json!({"link": check.link, "result": result, "cause": check.cause(), "detail": check.detail})
+        });
+        let mut json = self.claims.as_ref().map_or_else(
+            || json!({"product": null, "vmpl": null, "measurement": null, "report_data": null}),
+            Claims::to_json,
+        );
+        json["verified"] = self.verified().into();
+        json["identity_checked"] = self.identity_checked().into();
+        json["cause"] = json!(self.failure().and_then(Check::cause));
+        json["error"] = json!(self.failure().map(|check| &check.detail));
+        json["checks"] = checks.collect();
+        json
+    }
+}
+
+/// A TCB as it is written in JSON: `fmc` is there only for the products that have it.
+pub fn tcb_json(product: Product, tcb: Tcb) -> Value {
+    let mut json = json!({
+        "bootloader": tcb.bootloader, "tee": tcb.tee, "snp": tcb.snp, "microcode": tcb.microcode,
+    });
+    if product.has_fmc() {
+        json["fmc"] = tcb.fmc.into();
+    }
+    json
+}
+
+impl Claims {
+    /// The enclave's report data in a quote, and the guest's in a bare report.
+    pub fn report_data(&self) -> &[u8; 64] {
+        let enclave = self.enclave.as_ref();
+        enclave.map_or(&self.snp_report.report_data, |body| &body.reportdata)
+    }
+
+    fn mitigation_vectors(&self) -> Option<(u64, u64)> {
+        let report = &self.snp_report;
+        (report.version >= 5).then_some((report.launch_mit_vector, report.current_mit_vector))
+    }
+
+    fn to_json(&self) -> Value {
+        let report = &self.snp_report;
+        let tcb = |version: TcbVersion| self.product.map(|one| tcb_json(one, one.tcb(version)));
+        let enclave = self.enclave.map(|body| {
+            json!({
+                "mrenclave": hex::encode(body.mrenclave),
+                "mrsigner": hex::encode(body.mrsigner),
+                "product_id": body.isvprodid,
+                "svn": body.isvsvn,
+                "debug": body.attributes.has(AttributeFlags::DEBUG),
+                "attributes": body.attributes.flags,
+                "xfrm": body.attributes.xfrm,
+                "miscselect": body.miscselect,
+                "cpusvn": hex::encode(body.cpusvn),
+                "config_id": hex::encode(body.configid),
+                "config_svn": body.configsvn,
+                "family_id": hex::encode(body.isvfamilyid),
+                "extended_product_id": hex::encode(body.isvextprodid),
+            })
+        });
+        json!({
+            "kind": if enclave.is_some() { "quote" } else { "snp_report" },
+            "product": self.product.map(Product::name),
+            "version": report.version,
+            "signing_key": report.signing_key().map(|key| key_name(key).to_lowercase()),
+            "vmpl": report.vmpl,
+            "policy": report.policy.0,
+            "debug": report.policy.allows_debug(),
+            "measurement": hex::encode(report.measurement),
+            "report_data": hex::encode(self.report_data()),
+            "host_data": hex::encode(report.host_data),
+            "chip_id": hex::encode(report.chip_id),
+            "id_key": hex::encode(report.id_key_digest),
+            "author_key": hex::encode(report.author_key_digest),
+            "family_id": hex::encode(report.family_id),
+            "image_id": hex::encode(report.image_id),
+            "guest_svn": report.guest_svn,
+            "platform_info": report.platform_info,
+            "current_tcb": tcb(report.current_tcb),
+            "reported_tcb": tcb(report.reported_tcb),
+            "committed_tcb": tcb(report.committed_tcb),
+            "launch_tcb": tcb(report.launch_tcb),
+            "launch_mit_vector": self.mitigation_vectors().map(|(launch, _)| launch),
+            "current_mit_vector": self.mitigation_vectors().map(|(_, current)| current),
+            "policy_number": self.policy_number,
+            "enclave": enclave,
+        })
+    }
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for check in &self.checks {
+            let result = match check.outcome {
+                Outcome::Pass => "pass",
+                Outcome::Warning => "note",
+                Outcome::Fail(_) => "FAIL",
+            };
+            writeln!(f, "{result}  {:<18} {}", check.link.title(), check.detail)?;
+        }
+        let claims = match self.claims() {
+            Ok(claims) => claims,
+            Err(check) => {
+                return write!(f, "\nREFUSED at {}: {}", check.link.title(), check.detail);
+            }
+        };
+        write!(f, "\nPlatform flags {:#x}", claims.snp_report.platform_info)?;
+        if let Some((launch, current)) = claims.mitigation_vectors() {
+            write!(
+                f,
+                ", mitigation vector {launch:#x} at launch and {current:#x} now"
+            )?;
+        }
+        if let Some(enclave) = claims.enclave {
+            write!(f, ", CPUSVN {}", hex::encode(enclave.cpusvn))?;
+        }
+        match claims.product {
+            Some(Product::Simulated) | None => write!(f, ".\nVERIFIED, on a SIMULATED machine.")?,
+            Some(product) => write!(f, ".\nVERIFIED, on an AMD {product} processor.")?,
+        }
+        match (self.identity_checked(), claims.enclave) {
+            (true, _) => Ok(()),
+            (false, Some(_)) => f.write_str(
+                "\nThe identity was NOT checked: this could be any enclave. Name the one that you \
+                 expect with --mrenclave or --mrsigner.",
+            ),
+            (false, None) => f.write_str(
+                "\nThe identity was NOT checked: this could be any guest. Name the one that you \
+                 expect with --measurement or --id-key.",
+            ),
+        }
+    }
+}

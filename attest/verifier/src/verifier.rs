@@ -1,0 +1,247 @@
+//! From bytes to a verdict.
+
+use nestedsgx_abi::snp_report::AttestationReport;
+use nestedsgx_attest_core::cert_table::CertTable;
+use nestedsgx_attest_core::policy::Policy;
+use nestedsgx_attest_core::quote::{self, Quote};
+use nestedsgx_attest_core::verify::{
+    self, Anchors, Cause, Certificate, Evidence, Expectations, Findings, Link, roots,
+};
+use zerocopy::FromBytes;
+
+use crate::{Claims, Collateral, Verdict, currency, input};
+
+/// How the answer to Linux's `SNP_GET_REPORT` begins: no error, and the size of a report.
+const RESPONSE_START: [u8; 8] = [0, 0, 0, 0, 0xa0, 4, 0, 0];
+const RESPONSE_HEADER_SIZE: usize = 32;
+
+/// A relying party's settings. One verifier serves any number of threads.
+pub struct Verifier {
+    pub expectations: Expectations,
+    /// Certificates and revocation lists from the operator.
+    pub collateral: Collateral,
+    /// The time to verify at, in Unix seconds, in place of the system's.
+    pub at: Option<u64>,
+    /// Refuse evidence for which there is no current revocation list.
+    pub require_crl: bool,
+    /// Without one, the verifier never uses the network.
+    #[cfg(feature = "kds")]
+    pub key_server: Option<crate::kds::KeyServer>,
+    anchors: Anchors,
+}
+
+impl Default for Verifier {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Verifier {
+    /// An offline verifier with AMD's roots, which expects no identity.
+    pub fn new() -> Self {
+        Self::with_anchors(Anchors::new(roots::BUILT_IN).expect("the built-in roots parse"))
+    }
+
+    /// A verifier that trusts other roots than AMD's.
+    pub fn with_anchors(anchors: Anchors) -> Self {
+        Self {
+            expectations: Expectations::default(),
+            collateral: Collateral::default(),
+            at: None,
+            require_crl: false,
+            #[cfg(feature = "kds")]
+            key_server: None,
+            anchors,
+        }
+    }
+
+    /// Verifies a quote, or an SNP report that a certificate table may follow, given as it is or
+    /// in hex or base64.
+    pub fn verify(&self, evidence: &[u8]) -> Verdict {
+        if evidence.len() > input::MAX_SIZE {
+            return Verdict::unreadable("the evidence is too large: the limit is 1 MiB");
+        }
+        match input::binary(evidence) {
+            Ok(bytes) if Quote::is_ours(&bytes) => self.verify_quote(&bytes),
+            Ok(bytes) => self.verify_report(&bytes),
+            Err(reason) => Verdict::unreadable(reason),
+        }
+    }
+
+    fn verify_quote(&self, bytes: &[u8]) -> Verdict {
+        match Quote::parse(bytes) {
+            Ok(quote) => self.judge(&Evidence::Quote(quote), &quote.certificates()),
+            Err(error @ (quote::Error::Version(_) | quote::Error::UnknownRecord(_))) => Verdict {
+                checks: vec![Link::Format.fail(Cause::UnsupportedVersion, error.to_string())],
+                claims: None,
+            },
+            Err(error) => Verdict::unreadable(error.to_string()),
+        }
+    }
+
+    fn verify_report(&self, bytes: &[u8]) -> Verdict {
+        if let [3..=5, 0, 2 | 3, 0, ..] = bytes {
+            return Verdict::unreadable("this is an Intel quote; verify it with Intel's library");
+        }
+        let bytes = match bytes.get(RESPONSE_HEADER_SIZE..) {
+            Some(report) if bytes.starts_with(&RESPONSE_START) => report,
+            _ => bytes,
+        };
+        let (have, need) = (bytes.len(), AttestationReport::SIZE);
+        let Ok((report, rest)) = AttestationReport::read_from_prefix(bytes) else {
+            return Verdict::unreadable(format!(
+                "the evidence is truncated, or is not evidence: it has {have} bytes, and an SNP \
+                 report has {need}"
+            ));
+        };
+        let only_padding = rest.iter().all(|&byte| byte == 0);
+        match CertTable::parse(if only_padding { &[] } else { rest }) {
+            Ok(table) => self.judge(&Evidence::Report(&report), &table),
+            Err(_) => Verdict::unreadable(format!(
+                "these {have} bytes are not a quote, nor an SNP report of {need} bytes, alone or \
+                 followed by a whole certificate table"
+            )),
+        }
+    }
+
+    fn judge(&self, evidence: &Evidence<'_>, table: &CertTable<'_>) -> Verdict {
+        let (report, now) = (evidence.snp_report(), self.at.unwrap_or_else(crate::now));
+        let mut collateral = self.collateral.clone();
+        // The operator's certificates are the cure for a host that supplies bad ones.
+        if !has_signer(&collateral, &report) {
+            match Collateral::from_table(table) {
+                Ok(more) => collateral.extend(more),
+                Err(error) => {
+                    return Verdict::unreadable(format!("in the evidence's certificates: {error}"));
+                }
+            }
+        }
+        let Findings { mut checks, chain } = self.find(evidence, &mut collateral, now);
+        if let Some(chain) = &chain {
+            checks.push(currency::check_validity(chain, now));
+            checks.push(self.check_revocation(chain, collateral, now));
+        }
+        checks.sort_by_key(|check| check.link);
+
+        let policy = match evidence {
+            Evidence::Quote(quote) => quote.policy(),
+            Evidence::Report(_) => None,
+        };
+        let policy = policy.and_then(|bytes| Policy::verify(bytes, &report.host_data).ok());
+        let claims = Claims {
+            snp_report: report,
+            product: chain.map(|chain| chain.product),
+            enclave: evidence.enclave(),
+            policy_number: policy.map(|policy| policy.number()),
+        };
+        Verdict {
+            checks,
+            claims: Some(claims),
+        }
+    }
+
+    fn find_offline(&self, evidence: &Evidence<'_>, have: &mut Collateral, now: u64) -> Findings {
+        // AMD issues a new certificate for the same key at each download.
+        let certificates = &mut have.certificates;
+        certificates.sort_by_key(|one: &Certificate| {
+            let (first, last) = one.validity();
+            !(first..=last).contains(&now)
+        });
+        verify::verify(evidence, certificates, &self.anchors, &self.expectations)
+    }
+
+    fn revocation_offline(
+        &self,
+        chain: &verify::Chain,
+        have: &Collateral,
+        now: u64,
+    ) -> verify::Check {
+        let lists = &have.revocation_lists;
+        currency::check_revocation(chain, lists, &self.anchors, now, self.require_crl)
+    }
+}
+
+#[cfg(not(feature = "kds"))]
+impl Verifier {
+    fn find(&self, evidence: &Evidence<'_>, have: &mut Collateral, now: u64) -> Findings {
+        self.find_offline(evidence, have, now)
+    }
+
+    fn check_revocation(&self, chain: &verify::Chain, have: Collateral, now: u64) -> verify::Check {
+        self.revocation_offline(chain, &have, now)
+    }
+}
+
+#[cfg(feature = "kds")]
+impl Verifier {
+    /// Verifies with what we have and, if that lacks something that AMD publishes, again with it.
+    fn find(&self, evidence: &Evidence<'_>, have: &mut Collateral, now: u64) -> Findings {
+        use nestedsgx_abi::snp_report::SigningKey;
+
+        let mut findings = self.find_offline(evidence, have, now);
+        let (Some(server), Some(failure), Ok(key)) = (
+            &self.key_server,
+            findings.failure(),
+            evidence.check_format(),
+        ) else {
+            return findings;
+        };
+        let report = evidence.snp_report();
+        let vlek = verify::signing_certificate(&report, &have.certificates);
+        let fetched = match (key, failure.cause(), vlek) {
+            (
+                SigningKey::Vcek,
+                Some(Cause::MissingCertificate | Cause::TcbMismatch | Cause::ChipIdMismatch),
+                _,
+            ) => server.vcek(&report, &self.anchors),
+            (SigningKey::Vlek, Some(Cause::MissingCertificate), Some(vlek)) => {
+                server.asvk(vlek, &self.anchors)
+            }
+            _ => return findings,
+        };
+        match fetched {
+            Ok(mut fetched) => {
+                fetched.extend(std::mem::take(have));
+                *have = fetched;
+                self.find_offline(evidence, have, now)
+            }
+            Err(reason) => {
+                let detail = format!("cannot download the missing certificate: {reason}");
+                findings
+                    .checks
+                    .retain(|check| check.cause() != Some(Cause::MissingCertificate));
+                findings
+                    .checks
+                    .push(Link::SigningCertificate.fail(Cause::MissingCertificate, detail));
+                findings
+            }
+        }
+    }
+
+    fn check_revocation(
+        &self,
+        chain: &verify::Chain,
+        mut have: Collateral,
+        now: u64,
+    ) -> verify::Check {
+        let mut check = self.revocation_offline(chain, &have, now);
+        let simulated = chain.product == crate::Product::Simulated;
+        if let (Some(server), Some(Cause::NoRevocationList), false) =
+            (&self.key_server, check.cause(), simulated)
+        {
+            match server.revocation_list(chain) {
+                Ok(fetched) => {
+                    have.extend(fetched);
+                    return self.revocation_offline(chain, &have, now);
+                }
+                Err(reason) => check.detail += &format!("; cannot download one: {reason}"),
+            }
+        }
+        check
+    }
+}
+
+fn has_signer(collateral: &Collateral, report: &AttestationReport) -> bool {
+    let signing = verify::signing_certificate(report, &collateral.certificates);
+    signing.is_some_and(|certificate| certificate.signed_report(report))
+}
