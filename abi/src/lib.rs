@@ -4,5 +4,6 @@
 #![forbid(unsafe_code)]
 
 pub mod snp_report;
+pub mod snp_request;
 pub mod protocol;
 pub mod sgx;

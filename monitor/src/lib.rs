@@ -7,8 +7,9 @@ extern crate alloc;
 
 #[allow(dead_code)]
 mod error;
+pub mod keys;
 #[allow(dead_code)]
 pub mod platform;
 
 pub use error::Refusal;
-pub use platform::Platform;
+pub use platform::{Arguments, Platform};

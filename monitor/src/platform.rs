@@ -24,6 +24,15 @@ pub struct NotGuestMemory;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct NoEntropy;
 
+/// The registers of a call from the guest, which go back to it as the call leaves them.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Arguments {
+    pub rcx: u64,
+    pub rdx: u64,
+    pub r8: u64,
+    pub r9: u64,
+}
+
 /// Vector state in the standard `XSAVE` format.
 #[repr(C, align(64))]
 pub struct XsaveArea(pub [u8; XSAVE_BYTES]);
@@ -45,7 +54,7 @@ pub enum Event {
 ///
 /// The monitor takes spin locks, so it must not be entered from an interrupt handler. It calls
 /// these methods with its locks held, except [`run`](Self::run).
-pub trait Platform {
+pub trait Platform: crate::keys::SecureProcessor {
     /// Copies from the monitor's regions. An enclave may be writing there at the same time.
     fn read(&self, from: PrivateAddress, to: &mut [u8]);
     fn write(&self, to: PrivateAddress, from: &[u8]);

@@ -11,6 +11,7 @@
 //! runs on), plus [`SPACE_FIVE_LEVEL`] if it has five levels.
 
 mod info;
+pub mod keys;
 mod page;
 mod thread;
 

@@ -1,0 +1,31 @@
+//! The calls for quotes and the owner's policy. Each may return
+//! [`UNAVAILABLE`](super::status::UNAVAILABLE) while the host withholds the AMD-SP.
+
+/// The call numbers. Where a call takes a buffer and its size, it returns in RCX the size of what
+/// it has to write, also when that does not fit and the status is `INVALID_PARAMETER`.
+pub mod call {
+    /// RCX: where to write the TARGETINFO for which an enclave makes a report to be quoted.
+    pub const QUOTING_TARGET: u32 = 0x100;
+    /// RCX: a buffer, RDX: its size, R8: a REPORT. Gives `MacCompareFail` unless an enclave made
+    /// the report for the quoting target since this VM started, and `InvalidCpuSvn` if the VM was
+    /// launched with a CPUSVN beyond the platform's.
+    pub const QUOTE: u32 = 0x101;
+    /// RCX: a signed policy, RDX: its size. With `INVALID_REQUEST`, RCX is a
+    /// [`policy_refusal`](super::policy_refusal).
+    pub const LOAD_POLICY: u32 = 0x102;
+    /// RCX: a buffer, RDX: its size. Writes the policy in force, which has size 0 if there is none.
+    pub const READ_POLICY: u32 = 0x103;
+    /// RCX: where to write the current CPUSVN and then the latest that the platform allows.
+    pub const CPUSVN: u32 = 0x104;
+}
+
+/// Why `LOAD_POLICY` left the policy as it was.
+pub mod policy_refusal {
+    /// It is malformed, too large, or from a later release.
+    pub const UNREADABLE: u64 = 1;
+    pub const BAD_SIGNATURE: u64 = 2;
+    /// `HOST_DATA` does not name its signer.
+    pub const OTHER_OWNER: u64 = 3;
+    /// Another policy, whose number is no lower, is in force.
+    pub const SUPERSEDED: u64 = 4;
+}

@@ -1,0 +1,38 @@
+//! What the monitor asks of the AMD-SP (SNP firmware ABI 56860, "Guest Messages").
+
+use crate::snp_report::TcbVersion;
+
+bitflags::bitflags! {
+    /// `GUEST_FIELD_SELECT`. The VMPL, `HOST_DATA`, the ID or author key and these bits themselves
+    /// are always mixed in.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct GuestFields: u64 {
+        const POLICY = 1 << 0;
+        const IMAGE_ID = 1 << 1;
+        const FAMILY_ID = 1 << 2;
+        const MEASUREMENT = 1 << 3;
+        const GUEST_SVN = 1 << 4;
+        const TCB_VERSION = 1 << 5;
+    }
+}
+
+/// What varies in our `MSG_KEY_REQ`. The rest is fixed: VMPL0, and the VCEK as the root.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct KeySelection {
+    pub fields: GuestFields,
+    /// At most that of the ID block.
+    pub guest_svn: u32,
+    /// At most the platform's, in each component.
+    pub tcb: TcbVersion,
+}
+
+/// The status with which the AMD-SP refuses, among other things, a version that is too high.
+pub const INVALID_PARAM: u32 = 0x16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RequestError {
+    /// No authentic response came. The host may deliver one if it is asked again.
+    NoResponse,
+    /// The AMD-SP itself refused, with this status. The host cannot forge that.
+    Refused(u32),
+}

@@ -1,0 +1,65 @@
+//! The guest's calls for quotes and the policy. [`call`] describes each.
+
+use nestedsgx_abi::protocol::keys::{call, policy_refusal};
+use nestedsgx_abi::sgx::Report;
+use nestedsgx_attest_core::{policy::MAX_SIZE as MAX_POLICY, quote::MAX_SIZE as MAX_QUOTE};
+use zerocopy::{FromZeros, IntoBytes};
+
+use super::{KeyError, Keys, policy, quote};
+use crate::error::require;
+use crate::platform::GuestAddress;
+use crate::{Arguments, Platform, Refusal};
+
+impl Keys {
+    pub fn call<P: Platform>(
+        &self,
+        platform: &P,
+        number: u32,
+        args: &mut Arguments,
+    ) -> Result<(), Refusal> {
+        let buffer = GuestAddress(args.rcx);
+        match number {
+            call::QUOTING_TARGET => Ok(platform.write_guest(buffer, quote::target().as_bytes())?),
+            call::QUOTE => {
+                let mut report = Report::new_zeroed();
+                platform.read_guest(GuestAddress(args.r8), report.as_mut_bytes())?;
+                let mut out = <[u8; MAX_QUOTE]>::new_box_zeroed().or(Err(Refusal::NoMemory))?;
+                let size = self.quote(platform, &report, &mut out)?;
+                deliver(platform, &out[..size], args)
+            }
+            call::LOAD_POLICY => self.load_policy(platform, args),
+            call::READ_POLICY => {
+                let policy = self.policy.lock();
+                let bytes = policy.as_ref().map_or(&[][..], |policy| &policy.bytes);
+                deliver(platform, bytes, args)
+            }
+            call::CPUSVN => {
+                let launch = self.roots.launch(platform).map_err(KeyError::from)?;
+                let versions = [platform.cpusvn().0, launch.latest.0];
+                Ok(platform.write_guest(buffer, versions.as_bytes())?)
+            }
+            _ => Err(Refusal::UnsupportedCall),
+        }
+    }
+
+    fn load_policy<P: Platform>(&self, platform: &P, args: &mut Arguments) -> Result<(), Refusal> {
+        let outcome = if args.rdx <= MAX_POLICY as u64 {
+            let bytes = <[u8]>::new_box_zeroed_with_elems(args.rdx as usize);
+            let mut bytes = bytes.or(Err(Refusal::NoMemory))?;
+            platform.read_guest(GuestAddress(args.rcx), &mut bytes)?;
+            let launch = self.roots.launch(platform).map_err(KeyError::from)?;
+            policy::replace(&mut self.policy.lock(), bytes, &launch.host_data)
+        } else {
+            Err(policy_refusal::UNREADABLE)
+        };
+        args.rcx = outcome.err().unwrap_or(0);
+        outcome.or(Err(Refusal::InvalidRequest))
+    }
+}
+
+/// Writes `bytes` to the buffer in RCX and RDX, and returns their size.
+fn deliver(platform: &impl Platform, bytes: &[u8], args: &mut Arguments) -> Result<(), Refusal> {
+    let buffer = GuestAddress(core::mem::replace(&mut args.rcx, bytes.len() as u64));
+    require(args.rcx <= args.rdx, Refusal::InvalidParameter)?;
+    Ok(platform.write_guest(buffer, bytes)?)
+}

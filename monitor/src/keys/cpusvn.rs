@@ -1,0 +1,37 @@
+//! CPUSVN: the version of the platform and firmware to which data is sealed.
+
+use nestedsgx_abi::snp_report::{AttestationReport, TcbVersion};
+
+/// A `TCB_VERSION`, the ID block's `GUEST_SVN` (little-endian), and four zeros.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct CpuSvn(pub [u8; 16]);
+
+impl CpuSvn {
+    /// The latest that the AMD-SP gives keys for. Some of its releases hold a request against the
+    /// committed TCB, and some against the TCB at launch.
+    pub(super) fn latest(report: &AttestationReport) -> Self {
+        let (committed, launch) = (report.committed_tcb.0, report.launch_tcb.0);
+        let mut bytes = [0; 16];
+        bytes[..8].copy_from_slice(&core::array::from_fn::<_, 8, _>(|i| {
+            committed[i].min(launch[i])
+        }));
+        bytes[8..12].copy_from_slice(&report.guest_svn.to_le_bytes());
+        Self(bytes)
+    }
+
+    pub(super) fn tcb(self) -> TcbVersion {
+        TcbVersion(core::array::from_fn(|i| self.0[i]))
+    }
+
+    pub(super) fn guest_svn(self) -> u32 {
+        u32::from_le_bytes(core::array::from_fn(|i| self.0[8 + i]))
+    }
+
+    /// Whether any component is later than in `limit`. In every processor's `TCB_VERSION` each
+    /// byte is a component of its own.
+    pub(super) fn is_beyond(self, limit: Self) -> bool {
+        core::iter::zip(self.tcb().0, limit.tcb().0).any(|(own, limit)| own > limit)
+            || self.guest_svn() > limit.guest_svn()
+            || self.0[12..] != [0; 4]
+    }
+}

@@ -1,0 +1,73 @@
+//! Local attestation. Its keys come from a secret that is new at each launch, so a report proves
+//! that an enclave runs in this very VM, and no key of an older firmware or TCB can forge one.
+
+use aes::Aes128;
+use cmac::{Cmac, Mac};
+use nestedsgx_abi::sgx::{Report, ReportBody, TargetInfo};
+use zerocopy::{FromZeros, IntoBytes};
+use zeroize::Zeroizing;
+
+use super::expand;
+use crate::platform::{NoEntropy, Platform};
+
+pub(super) struct Secret {
+    root: Zeroizing<[u8; 32]>,
+    /// The SDM's `CR_REPORT_KEYID`.
+    keyid: [u8; 32],
+}
+
+/// The TARGETINFO that names `enclave`.
+pub(super) fn as_target(enclave: &ReportBody) -> TargetInfo {
+    TargetInfo {
+        measurement: enclave.mrenclave,
+        attributes: enclave.attributes,
+        configsvn: enclave.configsvn,
+        miscselect: enclave.miscselect,
+        configid: enclave.configid,
+        ..TargetInfo::new_zeroed()
+    }
+}
+
+impl Secret {
+    pub fn new(platform: &impl Platform) -> Result<Self, NoEntropy> {
+        let mut secret = Self {
+            root: Zeroizing::new([0; 32]),
+            keyid: [0; 32],
+        };
+        platform.random(&mut *secret.root)?;
+        platform.random(&mut secret.keyid)?;
+        Ok(secret)
+    }
+
+    pub fn report_key(&self, target: &TargetInfo, keyid: &[u8; 32]) -> Zeroizing<[u8; 16]> {
+        let dependencies: [&[u8]; 6] = [
+            keyid,
+            &target.measurement,
+            target.attributes.as_bytes(),
+            target.miscselect.as_bytes(),
+            &target.configid,
+            target.configsvn.as_bytes(),
+        ];
+        expand(&self.root, &dependencies)
+    }
+
+    pub fn report(&self, body: ReportBody, target: &TargetInfo) -> Report {
+        let mac = self.mac(&body, target, &self.keyid).finalize();
+        Report {
+            body,
+            keyid: self.keyid,
+            mac: mac.into_bytes().into(),
+        }
+    }
+
+    /// Whether `EREPORT` made `report` for `target`. It compares in constant time.
+    pub fn is_authentic(&self, report: &Report, target: &TargetInfo) -> bool {
+        let mac = self.mac(&report.body, target, &report.keyid);
+        mac.verify(&report.mac.into()).is_ok()
+    }
+
+    fn mac(&self, body: &ReportBody, target: &TargetInfo, keyid: &[u8; 32]) -> Cmac<Aes128> {
+        let key = self.report_key(target, keyid);
+        Cmac::<Aes128>::new((&*key).into()).chain_update(body.as_bytes())
+    }
+}

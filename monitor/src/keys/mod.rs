@@ -1,0 +1,146 @@
+//! Keys and evidence: `EREPORT`, `EGETKEY`, quotes and the owner's policy. docs/sealing.md gives
+//! the derivations and the reasons for them.
+//!
+//! Nothing is asked of the AMD-SP before an enclave or the guest needs it, and each answer is kept,
+//! so a call that a throttling host interrupts gets further every time that it is repeated.
+
+mod calls;
+mod cpusvn;
+mod local;
+mod policy;
+mod quote;
+mod request;
+mod roots;
+mod seal;
+#[cfg(test)]
+pub(crate) mod tests;
+
+use nestedsgx_abi::sgx::{ErrorCode, KeyRequest, Report, ReportBody, TargetInfo};
+use nestedsgx_abi::snp_report::AttestationReport;
+use nestedsgx_abi::snp_request::{INVALID_PARAM, KeySelection, RequestError};
+use spin::{Mutex, Once};
+use zeroize::Zeroizing;
+
+use crate::platform::NoEntropy;
+use crate::{Platform, Refusal};
+pub use cpusvn::CpuSvn;
+use request::Wanted;
+
+/// Room for the host's certificate table.
+pub type Certificates = [u8; 0x4000];
+
+/// What the keys need from the firmware. The monitor may hold a lock during these calls.
+pub trait SecureProcessor {
+    /// The CPUSVN that the operator gave at launch. It is host input, and never changes.
+    fn cpusvn(&self) -> CpuSvn;
+    /// `MSG_KEY_REQ` for VMPL0, from the VCEK alone.
+    fn derived_key(&self, selection: &KeySelection) -> Result<Zeroizing<[u8; 32]>, RequestError>;
+    /// `MSG_REPORT_REQ` for VMPL0. `certificates` gets whatever the host supplies.
+    fn report(
+        &self,
+        report_data: &[u8; 64],
+        certificates: Option<&mut Certificates>,
+    ) -> Result<AttestationReport, RequestError>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KeyError {
+    /// The leaf raises #GP(0).
+    GeneralProtection,
+    /// The leaf returns this code.
+    Sgx(ErrorCode),
+    /// The host withholds the AMD-SP, or there are no random numbers. Repeating the leaf may help.
+    Unavailable,
+}
+
+impl From<RequestError> for KeyError {
+    fn from(error: RequestError) -> Self {
+        match error {
+            RequestError::NoResponse => Self::Unavailable,
+            // Of what we send, only the versions can be out of range.
+            RequestError::Refused(INVALID_PARAM) => Self::Sgx(ErrorCode::InvalidCpuSvn),
+            // The host has masked the chip key or disabled the VCEK, so there is no such key.
+            RequestError::Refused(_) => Self::Sgx(ErrorCode::InvalidKeyName),
+        }
+    }
+}
+
+impl From<NoEntropy> for KeyError {
+    fn from(_: NoEntropy) -> Self {
+        Self::Unavailable
+    }
+}
+
+impl From<KeyError> for Refusal {
+    fn from(error: KeyError) -> Self {
+        match error {
+            KeyError::GeneralProtection => Self::GeneralProtection,
+            KeyError::Sgx(code) => Self::Sgx(code),
+            KeyError::Unavailable => Self::Unavailable,
+        }
+    }
+}
+
+/// The secrets of one VM.
+#[derive(Default)]
+pub struct Keys {
+    local: Once<local::Secret>,
+    roots: roots::Roots,
+    quoting: Mutex<quote::Quoting>,
+    policy: Mutex<Option<policy::InForce>>,
+}
+
+impl Keys {
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// `identity` describes the calling enclave. Its CPUSVN and report data are not read.
+    pub fn ereport<P: Platform>(
+        &self,
+        platform: &P,
+        identity: &ReportBody,
+        target: &TargetInfo,
+        report_data: &[u8; 64],
+    ) -> Result<Report, KeyError> {
+        let body = ReportBody {
+            cpusvn: platform.cpusvn().0,
+            reportdata: *report_data,
+            ..*identity
+        };
+        Ok(self.local(platform)?.report(body, target))
+    }
+
+    pub fn egetkey<P: Platform>(
+        &self,
+        platform: &P,
+        identity: &ReportBody,
+        request: &KeyRequest,
+    ) -> Result<Zeroizing<[u8; 16]>, KeyError> {
+        match request::check(identity, request, platform.cpusvn())? {
+            Wanted::Report => {
+                let own = local::as_target(identity);
+                Ok(self.local(platform)?.report_key(&own, &request.keyid))
+            }
+            Wanted::Lasting(scope, details) => {
+                let root = self.roots.sealing(platform, CpuSvn(scope.cpusvn))?;
+                Ok(seal::key(&root, &scope, &details))
+            }
+        }
+    }
+
+    fn local<P: Platform>(&self, platform: &P) -> Result<&local::Secret, NoEntropy> {
+        self.local.try_call_once(|| local::Secret::new(platform))
+    }
+}
+
+/// HKDF-Expand with SHA-256, over the concatenation of `info`.
+fn expand<const N: usize>(secret: &[u8; 32], info: &[&[u8]]) -> Zeroizing<[u8; N]> {
+    const { assert!(N <= 255 * 32) };
+    let mut output = Zeroizing::new([0; N]);
+    hkdf::Hkdf::<sha2::Sha256>::from_prk(secret)
+        .expect("the secret is as long as the hash")
+        .expand_multi_info(info, &mut *output)
+        .expect("the length is checked above");
+    output
+}

@@ -1,0 +1,31 @@
+//! The owner's policy. No key depends on it.
+
+use alloc::boxed::Box;
+
+use nestedsgx_abi::protocol::keys::policy_refusal;
+use nestedsgx_attest_core::policy::{Error, Policy};
+
+/// A policy that the owner named by `HOST_DATA` signed.
+pub(super) struct InForce {
+    pub bytes: Box<[u8]>,
+    number: u64,
+}
+
+/// Puts `bytes` in force, or gives a [`policy_refusal`].
+pub(super) fn replace(
+    in_force: &mut Option<InForce>,
+    bytes: Box<[u8]>,
+    host_data: &[u8; 32],
+) -> Result<(), u64> {
+    let policy = Policy::verify(&bytes, host_data).map_err(|error| match error {
+        Error::Signature => policy_refusal::BAD_SIGNATURE,
+        Error::OtherOwner => policy_refusal::OTHER_OWNER,
+        _ => policy_refusal::UNREADABLE,
+    })?;
+    let number = policy.number();
+    if (in_force.as_ref()).is_some_and(|old| number <= old.number && bytes != old.bytes) {
+        return Err(policy_refusal::SUPERSEDED);
+    }
+    *in_force = Some(InForce { bytes, number });
+    Ok(())
+}

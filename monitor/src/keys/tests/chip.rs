@@ -1,0 +1,98 @@
+//! A [`SecureProcessor`] for tests.
+
+use core::sync::atomic::{AtomicUsize, Ordering};
+
+use nestedsgx_abi::snp_report::AttestationReport;
+use nestedsgx_abi::snp_request::{KeySelection, RequestError};
+use nestedsgx_amd_sp::{AmdSp, Launch, PAGE_SIZE, Settings};
+use nestedsgx_guest_message::{Channel, Host};
+use spin::Mutex;
+use zeroize::Zeroizing;
+
+use crate::keys::{Certificates, CpuSvn, SecureProcessor};
+
+pub const LAUNCH: Launch = Launch {
+    measurement: [0x4d; 48],
+    policy: 0x30000,
+    entropy: [9; 32],
+};
+
+pub struct Chip {
+    cpusvn: CpuSvn,
+    link: Mutex<(Channel, Relay)>,
+    requests: AtomicUsize,
+}
+
+impl Chip {
+    pub fn new(settings: Settings, launch: &Launch, cpusvn: CpuSvn) -> Self {
+        let sp = AmdSp::launch(settings, launch).unwrap();
+        Self {
+            cpusvn,
+            link: Mutex::new((Channel::new(&sp.vmpck(0)), Relay(sp))),
+            requests: AtomicUsize::new(0),
+        }
+    }
+
+    /// How often the monitor has turned to the AMD-SP.
+    pub fn requests(&self) -> usize {
+        self.requests.load(Ordering::Relaxed)
+    }
+
+    /// Stands for an update of the platform under the running VM.
+    pub fn update(&self, settings: Settings) {
+        *self.link.lock() = Self::new(settings, &LAUNCH, self.cpusvn).link.into_inner();
+    }
+}
+
+impl Default for Chip {
+    fn default() -> Self {
+        Self::new(Settings::new([1; 32]), &LAUNCH, CpuSvn::default())
+    }
+}
+
+impl SecureProcessor for Chip {
+    fn cpusvn(&self) -> CpuSvn {
+        self.cpusvn
+    }
+
+    fn derived_key(&self, selection: &KeySelection) -> Result<Zeroizing<[u8; 32]>, RequestError> {
+        self.requests.fetch_add(1, Ordering::Relaxed);
+        let (channel, relay) = &mut *self.link.lock();
+        channel.derived_key(relay, selection)
+    }
+
+    fn report(
+        &self,
+        report_data: &[u8; 64],
+        certificates: Option<&mut Certificates>,
+    ) -> Result<AttestationReport, RequestError> {
+        self.requests.fetch_add(1, Ordering::Relaxed);
+        let (channel, relay) = &mut *self.link.lock();
+        channel.report(relay, report_data, certificates)
+    }
+}
+
+struct Relay(AmdSp);
+
+impl Host for Relay {
+    fn guest_request(
+        &mut self,
+        request: &[u8],
+        response: &mut [u8],
+        certificates: Option<&mut Certificates>,
+    ) -> u64 {
+        let mut page = [0; PAGE_SIZE];
+        page[..request.len()].copy_from_slice(request);
+        let response = response.try_into().unwrap();
+        let status = match certificates {
+            None => self.0.guest_request(&page, response),
+            Some(table) => {
+                let answer = self.0.extended_guest_request(&page, response, 4);
+                table[..answer.certificates.len()].copy_from_slice(answer.certificates);
+                answer.exit_info_2
+            }
+        };
+        assert!(!self.0.nonce_was_reused());
+        status
+    }
+}
