@@ -26,7 +26,7 @@ export NESTEDSGX := $(CURDIR)/$(BIN)/nestedsgx
 
 # Each build.mk appends to these.
 APT_PACKAGES := ca-certificates gcc libc6-dev xz-utils
-TEST_APT_PACKAGES := git shellcheck
+TEST_APT_PACKAGES := bsdutils git perl-base procps shellcheck
 BUILD_TARGETS :=
 LINT_TARGETS := lint-workspace lint-shell
 UNIT_TARGETS := unit-workspace
@@ -70,7 +70,7 @@ test: test-setup all
 lint: test-setup
 	@$(TALLY) $(LINT_TARGETS)
 
-unit: test-setup
+unit: test-setup all
 	@$(TALLY) $(UNIT_TARGETS)
 
 vm-test: test-setup all

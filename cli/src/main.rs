@@ -2,6 +2,7 @@
 //!
 //! The exit status is 0 for success, 1 for a refusal or an error, and 2 for wrong usage.
 
+mod doctor;
 mod run;
 
 use std::process::ExitCode;
@@ -17,14 +18,18 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
+#[allow(clippy::large_enum_variant, reason = "a process makes one")]
 enum Command {
     /// Run a program in a simulated SEV-SNP machine that has SGX
     Run(run::Args),
+    /// Check that this host can run the simulator, or that this guest can run enclaves
+    Doctor(doctor::Args),
 }
 
 fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Run(args) => run::run(args),
+        Command::Doctor(args) => doctor::run(args),
     }
 }
 

@@ -7,7 +7,7 @@ use anyhow::Result;
 use cpio::NewcBuilder;
 use nestedsgx_init::{JOB_FILE, Job};
 
-use crate::installation::{DRIVER, INIT, MODULE_LIST};
+use crate::installation::{DRIVER, INIT, MODULE_LIST, part};
 use crate::{Installation, Machine};
 
 fn entry(name: &str, mut source: impl Read) -> Result<(NewcBuilder, Cursor<Vec<u8>>)> {
@@ -31,8 +31,7 @@ pub fn build(installation: &Installation, machine: &Machine, job: &mut Job) -> R
             _ => true,
         };
         if is_needed {
-            let file = installation
-                .open_path(&format!("modules/{path}"), "a module of the guest's kernel")?;
+            let file = installation.open(part("module", &format!("modules/{path}")))?;
             let name = Path::new(path)
                 .file_name()
                 .unwrap_or_default()

@@ -3,26 +3,30 @@
 use std::fs::File;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
+
+pub const CURE: &str = "run `make`, or `make install` again";
 
 /// One of those files.
 #[derive(Clone, Copy)]
-pub struct Part {
-    pub name: &'static str,
-    pub description: &'static str,
+pub struct Part<'a> {
+    pub role: &'static str,
+    pub name: &'a str,
 }
 
-const fn part(name: &'static str, description: &'static str) -> Part {
-    Part { name, description }
+pub const fn part<'a>(role: &'static str, name: &'a str) -> Part<'a> {
+    Part { role, name }
 }
 
-pub const SIMULATOR: Part = part("snp-sim", "the simulator");
-pub const FIRMWARE: Part = part("svsm.igvm", "the firmware");
-pub const KERNEL: Part = part("vmlinuz", "the guest's kernel");
-pub const INIT: Part = part("init", "the guest's init");
-pub const DRIVER: Part = part("nestedsgx.ko", "the guest's driver");
+pub const SIMULATOR: Part = part("simulator", "snp-sim");
+pub const FIRMWARE: Part = part("firmware", "svsm.igvm");
+pub const KERNEL: Part = part("kernel", "vmlinuz");
+pub const INIT: Part = part("init", "init");
+pub const DRIVER: Part = part("driver", "nestedsgx.ko");
 /// Lines of a group's name and a path under `modules/`, each module after those that it needs.
-pub const MODULE_LIST: Part = part("modules/boot.list", "the list of the guest's modules");
+pub const MODULE_LIST: Part = part("modules", "modules/boot.list");
+/// Every part that a run needs.
+pub const PARTS: [Part; 6] = [SIMULATOR, FIRMWARE, KERNEL, INIT, DRIVER, MODULE_LIST];
 
 /// The running command, and the files beside it.
 pub struct Installation {
@@ -31,9 +35,6 @@ pub struct Installation {
 }
 
 impl Installation {
-    /// Every part that a run needs.
-    pub const PARTS: [Part; 6] = [SIMULATOR, FIRMWARE, KERNEL, INIT, DRIVER, MODULE_LIST];
-
     pub fn locate() -> Result<Self> {
         let command = std::env::current_exe().context("cannot find our own executable")?;
         let prefix = command.ancestors().nth(2).unwrap_or("/".as_ref());
@@ -43,15 +44,11 @@ impl Installation {
         })
     }
 
-    pub fn open(&self, part: Part) -> Result<File> {
-        self.open_path(part.name, part.description)
-    }
-
-    pub(crate) fn open_path(&self, name: &str, description: &str) -> Result<File> {
+    pub(crate) fn open(&self, Part { role, name }: Part) -> Result<File> {
         let path = self.directory.join(name);
         File::open(&path).map_err(|error| {
-            anyhow::anyhow!(
-                "cannot open {description}, {}: {error}; `make` builds it and `make install` installs it",
+            anyhow!(
+                "cannot open the {role} file {}: {error}; {CURE}",
                 path.display()
             )
         })

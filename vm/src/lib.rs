@@ -3,6 +3,7 @@
 //! Everything that QEMU reads or writes is an inherited descriptor. So nothing is left on disk,
 //! however we end, and no path of the user's is ever parsed as a QEMU option.
 
+pub mod doctor;
 mod initramfs;
 mod installation;
 mod job;
@@ -16,5 +17,4 @@ mod supervisor;
 pub use installation::Installation;
 pub use machine::{Machine, Publish, SimOption, parse_size};
 pub use nestedsgx_init::Ending;
-pub use qemu::version as qemu_version;
 pub use supervisor::{Outcome, Run, die_by_signal, run};

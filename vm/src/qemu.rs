@@ -19,6 +19,7 @@ use rustix::process::{
 use crate::installation::{FIRMWARE, KERNEL, SIMULATOR};
 use crate::{Installation, Machine, state};
 
+pub const CURE: &str = "install Debian's package qemu-system-x86";
 const PROGRAM: &str = "qemu-system-x86_64";
 /// An SNP guest reaches its devices through shared bounce buffers only.
 const VIRTIO: &str = "disable-legacy=on,iommu_platform=on";
@@ -40,29 +41,23 @@ const KERNEL_ARGUMENTS: &[&str] = &[
 
 fn not_started(error: io::Error) -> anyhow::Error {
     match error.kind() {
-        ErrorKind::NotFound => anyhow!(
-            "QEMU is missing: there is no {PROGRAM} on PATH; install Debian's package qemu-system-x86"
-        ),
+        ErrorKind::NotFound => anyhow!("QEMU is missing: there is no {PROGRAM} on PATH"),
         _ => anyhow!("cannot start QEMU ({PROGRAM}): {error}"),
     }
 }
 
-/// The first line of `qemu-system-x86_64 --version`.
-pub fn version() -> Result<String> {
+/// What QEMU prints for arguments such as `--version`.
+pub fn ask(arguments: &[&str]) -> Result<String> {
     let output = Command::new(PROGRAM)
-        .arg("--version")
+        .args(arguments)
         .output()
         .map_err(not_started)?;
     ensure!(
         output.status.success(),
-        "`{PROGRAM} --version` failed: {}",
+        "{PROGRAM} failed: {}",
         output.status
     );
-    Ok(String::from_utf8_lossy(&output.stdout)
-        .lines()
-        .next()
-        .unwrap_or_default()
-        .into())
+    Ok(String::from_utf8_lossy(&output.stdout).into())
 }
 
 /// Our ends of QEMU's channels.
@@ -271,7 +266,10 @@ impl Builder {
                     .try_for_each(|fd| fcntl_setfd(fd, FdFlags::empty()))?)
             })
         };
-        command.spawn().map(Qemu).map_err(not_started)
+        command
+            .spawn()
+            .map(Qemu)
+            .map_err(|error| anyhow!("{}; {CURE}", not_started(error)))
     }
 }
 

@@ -1,0 +1,49 @@
+//! `make install` gives a command that stands alone.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use crate::{checkout, shell_with, stdout_of};
+
+const NOBODY: u32 = 65534;
+
+#[test]
+fn an_installation_works_moved_and_without_root_or_a_home_in_vm() {
+    let top = tempfile::tempdir().unwrap();
+    fs::set_permissions(&top, Permissions::from_mode(0o777)).unwrap();
+    let (prefix, moved) = (top.path().join("pre fix"), top.path().join("moved,here"));
+    let mut install = Command::new("sh");
+    install
+        .args([
+            "-c",
+            r#"umask 077; make --assume-old=all install PREFIX="$0""#,
+        ])
+        .arg(&prefix);
+    stdout_of(install.current_dir(checkout()).output().unwrap());
+    fs::rename(&prefix, &moved).unwrap();
+    let links = Command::new("find")
+        .arg(&moved)
+        .args(["-type", "l"])
+        .output()
+        .unwrap();
+    assert_eq!(stdout_of(links), "");
+
+    let script = "nestedsgx doctor >/dev/null && mkdir made && id -u >made/here";
+    let mut command = shell_with(
+        &moved.join("bin/nestedsgx"),
+        &["--cpus", "2", "--state", "state"],
+        script,
+    );
+    command.env_clear().current_dir(&top);
+    let mut user = rustix::process::geteuid().as_raw();
+    if user == 0 {
+        user = NOBODY;
+        command.uid(user).gid(user);
+    }
+    stdout_of(command.output().unwrap());
+    let made = top.path().join("made/here");
+    assert_eq!(fs::read_to_string(&made).unwrap(), "0\n");
+    assert_eq!(fs::metadata(&made).unwrap().uid(), user);
+}

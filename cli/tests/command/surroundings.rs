@@ -1,0 +1,146 @@
+//! The program finds the host's files, environment and streams.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::os::unix::ffi::OsStrExt;
+use std::process::{Command, Stdio};
+
+use crate::{nestedsgx, shell, start, stdout_of, text};
+
+#[test]
+fn arguments_environment_and_files_are_the_hosts_in_vm() {
+    let top = tempfile::tempdir().unwrap();
+    let work = top.path().join(OsStr::from_bytes(b"a,readonly=on b\xff"));
+    fs::create_dir(&work).unwrap();
+    fs::write(top.path().join("outside"), "host").unwrap();
+    fs::write(work.join("doomed"), "").unwrap();
+    let script = r#"set -e
+        printf '[%s]' "$0" "$@" "$ODD" "$(pwd -P)" >seen
+        rm doomed
+        cat ../outside; echo guest >../outside; cat ../outside; touch ../new
+        id -u; umask
+        awk '$2 ~ "^/(dev|dev/pts|dev/shm|proc|sys|sys/fs/cgroup)$" && $4 !~ /noexec/' /proc/mounts | wc -l
+        ls /sys/class/net; cat /sys/class/net/lo/flags
+        ls -d /dev/sev-guest /dev/sgx_enclave
+        PATH=$PATH:/sbin; modprobe zram; echo 16M >/sys/block/zram0/disksize
+        mkswap -q /dev/zram0; swapon /dev/zram0; grep -c zram0 /proc/swaps
+        nestedsgx --version | cut -d ' ' -f 1
+        sleep 1000 &"#;
+    let long = "x".repeat(100_000);
+    let mut command = shell(&["--state", "s,t", "--stats", "c,d.json"], script);
+    command
+        .args(["", "-v", "a b\n'\"$x,", &long])
+        .arg(OsStr::from_bytes(b"\xfe"));
+    command
+        .env("ODD", OsStr::from_bytes(b"=\n\xfd"))
+        .env("PATH", "/usr/bin:/bin")
+        .current_dir(&work);
+    let stdout = stdout_of(command.output().unwrap());
+
+    let umask = stdout_of(Command::new("sh").args(["-c", "umask"]).output().unwrap());
+    assert_eq!(
+        stdout,
+        format!(
+            "hostguest\n0\n{umask}6\nlo\n0x9\n/dev/sev-guest\n/dev/sgx_enclave\n1\nnestedsgx\n"
+        )
+    );
+    let place = work.canonicalize().unwrap();
+    let seen = [
+        b"[][-v][a b\n'\"$x,][",
+        long.as_bytes(),
+        b"][\xfe][=\n\xfd][",
+        place.as_os_str().as_bytes(),
+        b"]",
+    ];
+    assert!(fs::read(work.join("seen")).unwrap() == seen.concat());
+    assert_eq!(
+        fs::read_to_string(top.path().join("outside")).unwrap(),
+        "host"
+    );
+    assert!(!top.path().join("new").exists() && !work.join("doomed").exists());
+    assert_eq!(fs::read(work.join("s,t/chip")).unwrap().len(), 32);
+    let stats: serde_json::Value =
+        serde_json::from_slice(&fs::read(work.join("c,d.json")).unwrap()).unwrap();
+    assert!(stats["vmpl_switches"].as_u64().unwrap() > 0);
+}
+
+#[test]
+fn streams_are_binary_clean_and_separate_and_the_status_is_ours_in_vm() {
+    let data: Vec<u8> = (0..3_000_000u32)
+        .map(|i| (i.wrapping_mul(2_654_435_761) >> 24) as u8)
+        .collect();
+    let mut child = shell(&[], "tee /dev/stderr; exit 42")
+        .stdin(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let mut stdin = child.stdin.take().unwrap();
+    let input = data.clone();
+    std::thread::spawn(move || stdin.write_all(&input).unwrap());
+    let output = child.wait_with_output().unwrap();
+    assert_eq!(output.status.code(), Some(42));
+    assert!(output.stdout == data);
+    let notice = output.stderr.strip_suffix(&data[..]).map(text).unwrap();
+    assert!(
+        notice.contains("no protection") && notice.lines().count() == 1,
+        "{notice}"
+    );
+}
+
+#[test]
+fn a_terminal_stays_one_and_from_the_root_folder_nothing_is_written_in_vm() {
+    let top = tempfile::tempdir().unwrap();
+    let inner =
+        r#"test -t 1 && pwd && for i in 1 2 3; do echo o$i; echo e$i >&2; done; touch "$TOP/new""#;
+    let mut command = Command::new("script");
+    command.args([
+        "-qec",
+        r#""$NESTEDSGX" run --timeout 300 -- sh -c "$INNER""#,
+        "/dev/null",
+    ]);
+    command
+        .env("NESTEDSGX", nestedsgx())
+        .env("INNER", inner)
+        .env("TOP", top.path())
+        .env("SHELL", "/bin/sh");
+    let shown = stdout_of(command.current_dir("/").output().unwrap());
+    assert!(
+        shown.ends_with("every write is discarded\r\n/\r\no1\r\ne1\r\no2\r\ne2\r\no3\r\ne3\r\n"),
+        "{shown:?}"
+    );
+    assert!(!top.path().join("new").exists());
+}
+
+#[test]
+fn a_published_port_is_the_only_way_in_or_out_in_vm() {
+    let private = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = TcpListener::bind("127.0.0.1:0")
+        .unwrap()
+        .local_addr()
+        .unwrap()
+        .port();
+    // In the guest, 10.0.2.2 is QEMU's name for this machine's loopback, where `private` listens.
+    let script = r#"perl -MIO::Socket::INET -e '
+        IO::Socket::INET->new(PeerAddr => "10.0.2.2:$ARGV[0]", Timeout => 2) and die "got out";
+        $server = IO::Socket::INET->new(LocalPort => 80, Listen => 1) or die;
+        syswrite STDOUT, "ready\n";
+        print { $server->accept } "hello";
+        <STDIN>' "$0""#;
+    let mut command = shell(&["--publish", &format!("{port}:80")], script);
+    let child = start(
+        command
+            .arg(private.local_addr().unwrap().port().to_string())
+            .stdin(Stdio::piped()),
+    );
+    assert!(TcpStream::connect(("127.0.0.2", port)).is_err());
+    let mut reply = String::new();
+    TcpStream::connect(("127.0.0.1", port))
+        .unwrap()
+        .read_to_string(&mut reply)
+        .unwrap();
+    assert_eq!(reply, "hello");
+    stdout_of(child.wait_with_output().unwrap());
+    private.set_nonblocking(true).unwrap();
+    assert!(private.accept().is_err());
+}
