@@ -1,0 +1,20 @@
+TEST_APT_PACKAGES += sparse
+BUILD_TARGETS += $(LIB)/nestedsgx.ko
+LINT_TARGETS += lint-driver
+
+DRIVER_SOURCES := $(wildcard guest-driver/*.[ch] guest-driver/include/*.h) guest-driver/Kbuild
+DRIVER_BUILD := $(BUILD)/guest-driver
+# Kbuild writes beside the sources, so it is given links to them.
+KBUILD = mkdir -p $(DRIVER_BUILD)/include \
+	&& $(foreach file,$(DRIVER_SOURCES),ln -sfr $(file) $(BUILD)/$(file) &&) \
+	$(MAKE) -s -C '$(KERNEL_HEADERS)' M='$(abspath $(DRIVER_BUILD))' CONFIG_DEBUG_INFO_BTF_MODULES=
+
+$(LIB)/nestedsgx.ko: $(DRIVER_SOURCES) $(KERNEL_DIR)/release
+	@echo 'Building $@'
+	@+$(KBUILD) modules
+	@mkdir -p $(@D)
+	strip --strip-debug -o $@ $(DRIVER_BUILD)/nestedsgx.ko
+
+.PHONY: lint-driver
+lint-driver:
+	@+$(KBUILD) C=2 CF=-Wsparse-error modules

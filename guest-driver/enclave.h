@@ -1,0 +1,123 @@
+/* SPDX-License-Identifier: GPL-2.0 OR MIT */
+/*
+ * An enclave, as the guest keeps track of it.
+ *
+ * Locks nest in this order: mmap_lock, the reclaimer's, an enclave's, and
+ * nsgx_enclaves_lock. So nobody asks for EPC pages with an enclave locked.
+ */
+#ifndef NSGX_ENCLAVE_H
+#define NSGX_ENCLAVE_H
+
+#include <linux/fs.h>
+#include <linux/kref.h>
+#include <linux/mm.h>
+#include <linux/xarray.h>
+#include <asm/sgx.h>
+
+#include "monitor.h"
+
+enum nsgx_enclave_flag {
+	NSGX_CREATED,
+	NSGX_INITIALIZED,
+	NSGX_IN_IOCTL,
+};
+
+/* Marks the entries of nsgx_enclave.pages that are in the EPC. */
+#define NSGX_RESIDENT XA_MARK_0
+
+struct nsgx_page {
+	/* Authenticates the copy in the backing file. */
+	u8 tag[16];
+	/* The most that a mapping may allow, of VM_ACCESS_FLAGS. */
+	u8 max_access;
+	/* An enum sgx_page_type. */
+	u8 type;
+	/* A thread has just asked for it, and may not have run since. */
+	bool awaited;
+};
+
+struct nsgx_enclave {
+	struct kref ref;
+	unsigned long flags;
+
+	/* Constant once NSGX_CREATED is set. */
+	u64 id;
+	u64 base;
+	u64 size;
+	u64 attributes;
+	u64 xfrm;
+	struct file *backing;
+	struct pid *pid;
+	kuid_t uid;
+	struct cgroup *cgroup;
+	struct mem_cgroup *memcg;
+
+	/* Written under NSGX_IN_IOCTL. */
+	bool may_provision;
+	u32 einit_error;
+
+	/* Held across each call that changes a page, so that we agree with the monitor. */
+	struct mutex lock;
+	/* Each struct nsgx_page, by its number within the enclave. */
+	struct xarray pages;
+	unsigned long resident;
+	unsigned long clock_hand;
+
+	/* Under nsgx_enclaves_lock. @charged is @resident plus what is reserved. */
+	struct list_head link;
+	unsigned long charged;
+
+	/* What processes see of it: see abort_page.c. */
+	struct address_space mapping;
+	struct mutex scratch_lock;
+	struct page *scratch;
+};
+
+/* Every created enclave, in the order in which the reclaimer will visit them. */
+extern struct list_head nsgx_enclaves;
+extern spinlock_t nsgx_enclaves_lock;
+
+static inline bool nsgx_is(const struct nsgx_enclave *enclave, enum nsgx_enclave_flag flag)
+{
+	return test_bit_acquire(flag, &enclave->flags);
+}
+
+static inline bool nsgx_contains(const struct nsgx_enclave *enclave, u64 address)
+{
+	return nsgx_is(enclave, NSGX_CREATED) && address - enclave->base < enclave->size;
+}
+
+static inline pgoff_t nsgx_index(const struct nsgx_enclave *enclave, u64 address)
+{
+	return (address - enclave->base) >> PAGE_SHIFT;
+}
+
+/* enclave.c */
+struct nsgx_enclave *nsgx_enclave_alloc(struct inode *inode);
+void nsgx_enclave_publish(struct nsgx_enclave *enclave);
+void nsgx_enclave_put(struct nsgx_enclave *enclave);
+bool nsgx_range_is_valid(const struct nsgx_enclave *enclave, u64 offset, u64 length);
+int nsgx_page_insert(struct nsgx_enclave *enclave, pgoff_t index, u8 type, u8 max_access);
+void nsgx_page_erase(struct nsgx_enclave *enclave, pgoff_t index);
+void nsgx_page_set_resident(struct nsgx_enclave *enclave, pgoff_t index, bool resident);
+
+/* build.c */
+long nsgx_ioctl_create(struct nsgx_enclave *enclave, void __user *argument);
+long nsgx_ioctl_add_pages(struct nsgx_enclave *enclave, void __user *argument);
+long nsgx_ioctl_init(struct nsgx_enclave *enclave, void __user *argument);
+
+/* modify.c */
+long nsgx_ioctl_restrict_permissions(struct nsgx_enclave *enclave, void __user *argument);
+long nsgx_ioctl_modify_types(struct nsgx_enclave *enclave, void __user *argument);
+long nsgx_ioctl_remove_pages(struct nsgx_enclave *enclave, void __user *argument);
+
+/* info.c */
+long nsgx_ioctl_machine_info(void __user *argument);
+long nsgx_ioctl_enclave_info(struct nsgx_enclave *enclave, void __user *argument);
+long nsgx_ioctl_next_enclave(void __user *argument);
+
+/* device.c */
+int nsgx_devices_init(void);
+void nsgx_devices_exit(void);
+
+#endif /* NSGX_ENCLAVE_H */

@@ -1,0 +1,42 @@
+/* SPDX-License-Identifier: GPL-2.0 OR MIT */
+/* Enclaves in a process's address space, and that space as the monitor sees it. */
+#ifndef NSGX_MAPPING_H
+#define NSGX_MAPPING_H
+
+#include <linux/mmu_notifier.h>
+
+#include "enclave.h"
+
+/* A process that has entered an enclave. It lasts as long as its mm. */
+struct nsgx_space {
+	struct mmu_notifier notifier;
+	/* The monitor's name for it. */
+	u64 name;
+	atomic64_t entries;
+	atomic64_t exits;
+	/* While @entries equals this, the monitor has none of the process's pages. */
+	u64 empty_at;
+	/* TLB flushes since the last entry. */
+	atomic_t flushes;
+};
+
+/* space.c */
+struct nsgx_space *nsgx_current_space(void);
+u32 nsgx_space_enter(struct nsgx_space *space, u64 enclave, struct nsgx_thread *thread);
+void nsgx_withdraw_grants(struct mm_struct *mm, unsigned long start, unsigned long end);
+
+/* mapping.c */
+struct nsgx_enclave *nsgx_enclave_of(const struct vm_area_struct *vma);
+int nsgx_grant(struct nsgx_space *space, struct vm_area_struct *vma, unsigned long address);
+int nsgx_mmap(struct file *file, struct vm_area_struct *vma);
+unsigned long nsgx_get_unmapped_area(struct file *file, unsigned long address,
+				     unsigned long length, unsigned long pgoff,
+				     unsigned long flags);
+
+/* abort_page.c */
+vm_fault_t nsgx_abort_page_map(struct nsgx_enclave *enclave, struct vm_fault *vmf);
+void nsgx_abort_page_unmap(struct nsgx_enclave *enclave);
+int nsgx_abort_page_init(void);
+void nsgx_abort_page_exit(void);
+
+#endif /* NSGX_MAPPING_H */

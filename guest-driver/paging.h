@@ -1,0 +1,47 @@
+/* SPDX-License-Identifier: GPL-2.0 OR MIT */
+/* Sharing the EPC among enclaves that do not all fit in it. */
+#ifndef NSGX_PAGING_H
+#define NSGX_PAGING_H
+
+#include "enclave.h"
+
+/* The enclaves under one limit: a process's, a cgroup's or, with neither, all. */
+struct nsgx_scope {
+	struct pid *pid;
+	struct cgroup *cgroup;
+	/* In pages. */
+	unsigned long limit;
+	unsigned long used;
+};
+
+enum nsgx_purpose {
+	NSGX_TO_GROW,
+	NSGX_TO_RELOAD,
+};
+
+/* limits.c */
+bool nsgx_scope_covers(const struct nsgx_scope *scope, const struct nsgx_enclave *enclave);
+void nsgx_narrow_scope(struct nsgx_scope *scope, const struct nsgx_enclave *enclave);
+void nsgx_limits_exit(void);
+
+/* Negative once a limit has been lowered below what is in use. */
+static inline long nsgx_scope_room(const struct nsgx_scope *scope)
+{
+	return scope->limit - scope->used;
+}
+
+/* reclaim.c */
+long nsgx_epc_reserve(struct nsgx_enclave *enclave, unsigned long pages, enum nsgx_purpose purpose);
+void nsgx_epc_release(struct nsgx_enclave *enclave, unsigned long pages);
+int nsgx_reclaim_init(void);
+void nsgx_reclaim_exit(void);
+
+/* paging.c */
+int nsgx_page_augment(struct nsgx_enclave *enclave, pgoff_t index);
+int nsgx_page_load(struct nsgx_enclave *enclave, pgoff_t index);
+unsigned int nsgx_pages_evict(struct nsgx_enclave *enclave, struct nsgx_batch *batch,
+			      unsigned int count);
+struct page *nsgx_backing_get(struct nsgx_enclave *enclave, pgoff_t index);
+void nsgx_backing_drop(struct nsgx_enclave *enclave, pgoff_t first, unsigned long count);
+
+#endif /* NSGX_PAGING_H */

@@ -1,0 +1,145 @@
+/* SPDX-License-Identifier: GPL-2.0 OR MIT */
+/*
+ * The calls to the monitor. abi/src/protocol defines and explains them, and a
+ * test holds this file to it.
+ */
+#ifndef NSGX_PROTOCOL_H
+#define NSGX_PROTOCOL_H
+
+#include "include/nestedsgx.h"
+
+#define NSGX_PROTOCOL			0x80534758
+#define NSGX_VERSION			1
+#define NSGX_SPACE_FIVE_LEVEL		1
+#define NSGX_MAX_BATCH			1024
+#define NSGX_XSAVE_BYTES		3584
+
+#define NSGX_CALL_MACHINE_INFO		0
+#define NSGX_CALL_ENCLAVE_INFO		1
+#define NSGX_CALL_ECREATE		2
+#define NSGX_CALL_EADD			3
+#define NSGX_CALL_EINIT			4
+#define NSGX_CALL_EREMOVE		5
+#define NSGX_CALL_DESTROY		6
+#define NSGX_CALL_ENTER			7
+#define NSGX_CALL_GRANT			8
+#define NSGX_CALL_WITHDRAW		9
+#define NSGX_CALL_RELEASE		10
+#define NSGX_CALL_EAUG			11
+#define NSGX_CALL_EMODPR		12
+#define NSGX_CALL_EMODT			13
+#define NSGX_CALL_EWB			14
+#define NSGX_CALL_ELDU			15
+#define NSGX_CALL_EDBGRD		16
+#define NSGX_CALL_EDBGWR		17
+
+#define NSGX_WITHDRAW_PROCESS_PAGES	0
+#define NSGX_WITHDRAW_GRANTS		1
+
+#define NSGX_STATUS_SUCCESS		0
+#define NSGX_STATUS_INCOMPLETE		0x80000000
+#define NSGX_STATUS_INVALID_ADDRESS	0x80000003
+#define NSGX_STATUS_BUSY		0x80000007
+#define NSGX_STATUS_SGX_ERROR		0x80001000
+#define NSGX_STATUS_GENERAL_PROTECTION	0x80002000
+#define NSGX_STATUS_WRONG_PAGE		0x80002001
+#define NSGX_STATUS_NOT_RESIDENT	0x80002002
+#define NSGX_STATUS_NO_EPC		0x80002003
+#define NSGX_STATUS_NO_MEMORY		0x80002004
+#define NSGX_STATUS_NO_ENCLAVE		0x80002005
+#define NSGX_STATUS_UNAVAILABLE		0x80002007
+
+#define NSGX_PAGE_FLAG_ONLY_TRIMMED	1
+#define NSGX_PAGE_FLAG_ONLY_IDLE	1
+
+#define NSGX_CAUSE_EEXIT		1
+#define NSGX_CAUSE_INTERRUPT		2
+#define NSGX_CAUSE_EXCEPTION		3
+#define NSGX_CAUSE_FAULT		4
+
+#define NSGX_NEED_NOTHING		0
+#define NSGX_NEED_PROCESS_PAGE		1
+#define NSGX_NEED_GRANT			2
+#define NSGX_NEED_ENCLAVE_PAGE		3
+#define NSGX_NEED_RETRY			4
+
+struct nsgx_attributes {
+	__u64 flags;
+	__u64 xfrm;
+};
+
+struct nsgx_machine_info {
+	__u64 epc_pages;
+	__u64 epc_free;
+	__u64 table_pages;
+	__u64 table_free;
+	__u64 enclaves;
+	__u64 max_enclaves;
+	struct nsgx_attributes attributes;
+	__u64 miscselect;
+	__u64 max_enclave_size;
+	__u64 reserved[22];
+};
+
+struct nsgx_enclave_counts {
+	__u64 eenters;
+	__u64 eresumes;
+	__u64 eexits;
+	__u64 interrupts;
+	__u64 exceptions;
+	__u64 page_faults;
+	__u64 shadow_fills;
+	__u64 evictions;
+};
+
+struct nsgx_enclave_info {
+	__u8 mrenclave[32];
+	__u8 mrsigner[32];
+	struct nsgx_attributes attributes;
+	__u64 base;
+	__u64 size;
+	__u64 pages;
+	__u64 resident;
+	struct nsgx_enclave_counts counts;
+	__u64 reserved[10];
+};
+
+struct nsgx_page_op {
+	__u64 offset;
+	__u64 address;
+	__u64 flags;
+	__u32 chunks;
+	__u32 result;
+	__u8 tag[16];
+};
+
+struct nsgx_grant {
+	__u64 start;
+	__u64 end;
+	__u64 permissions;
+};
+
+struct nsgx_context {
+	struct nestedsgx_registers registers;
+	__u64 fs_base;
+	__u64 gs_base;
+	__u32 pkru;
+	__u32 reserved;
+};
+
+struct nsgx_exit {
+	__u32 cause;
+	__u32 need;
+	__u32 vector;
+	__u32 error_code;
+	__u64 address;
+};
+
+struct nsgx_thread {
+	struct nsgx_context context;
+	struct nsgx_exit exit;
+	__u8 reserved[320];
+	__u8 xsave[NSGX_XSAVE_BYTES];
+};
+
+#endif /* NSGX_PROTOCOL_H */

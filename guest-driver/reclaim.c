@@ -1,0 +1,195 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+/*
+ * Who gets the EPC. Pages are reserved before they are asked of the monitor,
+ * and whoever finds no room makes some, with a second-chance clock that runs
+ * through each enclave's pages and then on to the next enclave.
+ */
+
+#include <linux/sched/signal.h>
+#include <linux/swap.h>
+
+#include "paging.h"
+
+/* Evict at least this many for a round trip, and at most this share of a scope. */
+#define EVICTION_BATCH		256UL
+#define EVICTION_SHARE		8
+/* The first turn of the clock may only clear our mark, and the second the monitor's. */
+#define POLITE_TURNS		3
+/* How long to wait for pages that are in use, or on their way back. */
+#define PATIENCE		(2 * HZ)
+/* The share of RAM that growing enclaves leave for everything else. */
+#define SPARE_MEMORY_SHARE	16
+
+/* Under nsgx_enclaves_lock. */
+static unsigned long charged;
+
+static DEFINE_MUTEX(reclaim_lock);
+static struct nsgx_batch victims;
+
+/* Lists up to @limit pages from the clock's hand on. True if it has gone round. */
+static bool pick_pages(struct nsgx_enclave *enclave, unsigned int limit, bool polite,
+		       unsigned int *count, unsigned long *seen)
+{
+	struct nsgx_page *page;
+	struct page *backing;
+	unsigned long index;
+
+	for (*count = 0; *count < limit; ++*seen) {
+		index = enclave->clock_hand;
+		page = xa_find(&enclave->pages, &index, ULONG_MAX, NSGX_RESIDENT);
+		if (!page)
+			return true;
+		enclave->clock_hand = index + 1;
+		if (polite && page->awaited) {
+			page->awaited = false;
+			continue;
+		}
+
+		backing = nsgx_backing_get(enclave, index);
+		if (IS_ERR(backing)) {
+			*seen += enclave->resident;
+			return true;
+		}
+		victims.pages[*count] = backing;
+		victims.ops[(*count)++] = (struct nsgx_page_op){
+			.offset = PFN_PHYS(index),
+			.address = PFN_PHYS(page_to_pfn(backing)),
+			.flags = polite ? NSGX_PAGE_FLAG_ONLY_IDLE : 0,
+		};
+	}
+	return false;
+}
+
+static unsigned int sweep_enclave(struct nsgx_enclave *enclave, unsigned int limit, bool polite,
+				  unsigned long *seen)
+{
+	unsigned int count;
+
+	guard(mutex)(&enclave->lock);
+
+	if (pick_pages(enclave, limit, polite, &count, seen)) {
+		enclave->clock_hand = 0;
+		spin_lock(&nsgx_enclaves_lock);
+		list_move_tail(&enclave->link, &nsgx_enclaves);
+		spin_unlock(&nsgx_enclaves_lock);
+	}
+	return nsgx_pages_evict(enclave, &victims, count);
+}
+
+static struct nsgx_enclave *get_victim(const struct nsgx_scope *scope)
+{
+	struct nsgx_enclave *enclave;
+
+	guard(spinlock)(&nsgx_enclaves_lock);
+	list_for_each_entry(enclave, &nsgx_enclaves, link) {
+		if (READ_ONCE(enclave->resident) && nsgx_scope_covers(scope, enclave) &&
+		    kref_get_unless_zero(&enclave->ref))
+			return enclave;
+	}
+	return NULL;
+}
+
+/* Tries to evict @goal pages of @scope, and returns how many it did. */
+static unsigned long sweep(const struct nsgx_scope *scope, unsigned long goal)
+{
+	unsigned long evicted = 0, seen = 0;
+	struct nsgx_enclave *enclave;
+
+	while (evicted < goal && !fatal_signal_pending(current)) {
+		bool polite = seen < POLITE_TURNS * scope->used;
+
+		/* Pages in use go only when there are no others. */
+		if (!polite && (evicted || seen > (POLITE_TURNS + 1) * scope->used))
+			break;
+		enclave = get_victim(scope);
+		if (!enclave)
+			break;
+		evicted += sweep_enclave(enclave, min(goal, victims.capacity), polite, &seen);
+		nsgx_enclave_put(enclave);
+		cond_resched();
+	}
+	return evicted;
+}
+
+/*
+ * Reserves @pages, or as much as one eviction would free, or with @settle
+ * whatever there is. Leaves the tightest of the enclave's scopes in @scope.
+ */
+static long try_reserve(struct nsgx_enclave *enclave, long pages, bool settle,
+			struct nsgx_scope *scope)
+{
+	long room;
+
+	guard(spinlock)(&nsgx_enclaves_lock);
+
+	*scope = (struct nsgx_scope){ .limit = nsgx_machine.epc_free, .used = charged };
+	nsgx_narrow_scope(scope, enclave);
+	room = nsgx_scope_room(scope);
+	if (room < pages) {
+		if (room <= 0 || (!settle && room < scope->limit / EVICTION_SHARE))
+			return 0;
+		pages = room;
+	}
+	enclave->charged += pages;
+	charged += pages;
+	return pages;
+}
+
+/* Reloading frees as much memory as it takes, so it can go on when growth cannot. */
+static bool memory_is_short(void)
+{
+	return si_mem_available() + get_nr_swap_pages() < totalram_pages() / SPARE_MEMORY_SHARE;
+}
+
+/* Returns how many pages it reserved, from 1 to @pages, or -ENOMEM or -EINTR. */
+long nsgx_epc_reserve(struct nsgx_enclave *enclave, unsigned long pages, enum nsgx_purpose purpose)
+{
+	unsigned long deadline = jiffies + PATIENCE;
+	struct nsgx_scope scope;
+	long reserved;
+
+	while (!(reserved = try_reserve(enclave, pages, false, &scope))) {
+		unsigned long goal = min(max(pages, EVICTION_BATCH),
+					 DIV_ROUND_UP(scope.limit, EVICTION_SHARE));
+		unsigned long evicted = 0;
+
+		if (purpose == NSGX_TO_GROW && memory_is_short())
+			return try_reserve(enclave, pages, true, &scope) ?: -ENOMEM;
+		if (fatal_signal_pending(current) || mutex_lock_killable(&reclaim_lock))
+			return -EINTR;
+		/* Whoever held the lock may have made room for us too. */
+		reserved = try_reserve(enclave, pages, false, &scope);
+		if (!reserved) {
+			evicted = sweep(&scope, goal);
+			reserved = try_reserve(enclave, pages, true, &scope);
+		}
+		mutex_unlock(&reclaim_lock);
+
+		if (reserved)
+			break;
+		if (evicted)
+			deadline = jiffies + PATIENCE;
+		else if (time_after(jiffies, deadline))
+			return -ENOMEM;
+		else
+			schedule_timeout_killable(1);
+	}
+	return reserved;
+}
+
+void nsgx_epc_release(struct nsgx_enclave *enclave, unsigned long pages)
+{
+	guard(spinlock)(&nsgx_enclaves_lock);
+	enclave->charged -= pages;
+	charged -= pages;
+}
+
+int __init nsgx_reclaim_init(void)
+{
+	return nsgx_batch_alloc(&victims, NSGX_MAX_BATCH);
+}
+
+void nsgx_reclaim_exit(void)
+{
+	nsgx_batch_free(&victims);
+}
