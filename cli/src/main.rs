@@ -3,6 +3,7 @@
 //! The exit status is 0 for success, 1 for a refusal or an error, and 2 for wrong usage.
 
 mod doctor;
+mod hotcalls;
 mod run;
 
 use std::process::ExitCode;
@@ -24,12 +25,15 @@ enum Command {
     Run(run::Args),
     /// Check that this host can run the simulator, or that this guest can run enclaves
     Doctor(doctor::Args),
+    /// Add HotCalls to the bridges of a program built with Intel's SGX SDK
+    Hotcalls(hotcalls::Args),
 }
 
 fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Run(args) => run::run(args),
         Command::Doctor(args) => doctor::run(args),
+        Command::Hotcalls(args) => hotcalls::run(args),
     }
 }
 

@@ -1,0 +1,210 @@
+/* HotCalls in the application: its enclaves, and the way that each call takes. */
+
+static pthread_once_t nsgx_hot_once = PTHREAD_ONCE_INIT;
+static pthread_mutex_t nsgx_hot_list_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct nsgx_hot_enclave *nsgx_hot_enclaves;
+
+static void nsgx_hot_interrupted(int signal_number)
+{
+	(void)signal_number;
+}
+
+/* A child has no responders, and shares its enclaves with a parent that has. */
+static void nsgx_hot_forked(void)
+{
+	nsgx_hot_budget = 0;
+	nsgx_hot_current = NULL;
+}
+
+static void nsgx_hot_initialise(void)
+{
+	struct sigaction action;
+	cpu_set_t processors;
+
+	if (!sched_getaffinity(0, sizeof(processors), &processors))
+		nsgx_hot_budget = CPU_COUNT(&processors) / 2;
+	if (!nsgx_hot_budget)
+		return;
+	pthread_atfork(NULL, NULL, nsgx_hot_forked);
+	if (!sigaction(NSGX_HOT_SIGNAL, NULL, &action) && action.sa_handler == SIG_DFL) {
+		memset(&action, 0, sizeof(action));
+		action.sa_handler = nsgx_hot_interrupted;
+		nsgx_hot_can_interrupt = !sigaction(NSGX_HOT_SIGNAL, &action, NULL);
+	}
+}
+
+/*
+ * Hands the enclave its queue, and scales the spinning to what an ordinary call costs here. On
+ * failure, as with an enclave that was linked without HotCalls, every call stays ordinary.
+ */
+static sgx_status_t nsgx_hot_attach(struct nsgx_hot_enclave *enclave)
+{
+	const uint64_t spins = 256;
+	uint64_t call_ns = UINT64_MAX, spins_ns = UINT64_MAX, spins_per_call;
+
+	for (int trial = 0; trial < 4; trial++) {
+		uint64_t start = nsgx_hot_now(), middle, end;
+		sgx_status_t status = nsgx_hot_control(enclave, NSGX_HOT_ATTACH, (uintptr_t)&enclave->queue);
+
+		if (status != SGX_SUCCESS)
+			return status;
+		middle = nsgx_hot_now();
+		for (uint64_t i = 0; i < spins; i++)
+			nsgx_hot_relax();
+		end = nsgx_hot_now();
+		if (middle - start < call_ns)
+			call_ns = middle - start;
+		if (end - middle < spins_ns)
+			spins_ns = end - middle;
+	}
+	spins_per_call = call_ns * spins / (spins_ns + 1) + 1;
+	nsgx_hot_store(&enclave->queue.caller_spins, NSGX_HOT_CALLER_PATIENCE * spins_per_call);
+	nsgx_hot_store(&enclave->queue.responder_spins, NSGX_HOT_RESPONDER_PATIENCE * spins_per_call);
+	nsgx_hot_store(&enclave->idle_ns, NSGX_HOT_RESPONDER_PATIENCE * call_ns);
+	return SGX_SUCCESS;
+}
+
+static void nsgx_hot_make_pool(struct nsgx_hot_pool *pool, struct nsgx_hot_enclave *enclave,
+			       struct nsgx_hot_slot *slots)
+{
+	pool->enclave = enclave;
+	pthread_mutex_init(&pool->lock, NULL);
+	for (size_t i = 0; i < NSGX_HOT_SLOTS; i++) {
+		pool->responders[i].pool = pool;
+		pool->responders[i].slot = &slots[i];
+	}
+}
+
+static struct nsgx_hot_enclave *nsgx_hot_make(const struct nsgx_hot_bridge *bridge, sgx_enclave_id_t id)
+{
+	struct nsgx_hot_enclave *enclave = aligned_alloc(__alignof__(*enclave), sizeof(*enclave));
+
+	if (!enclave)
+		return NULL;
+	memset(enclave, 0, sizeof(*enclave));
+	enclave->id = id;
+	enclave->bridge = bridge;
+	enclave->references = 1;
+	nsgx_hot_make_pool(&enclave->ecalls, enclave, enclave->queue.ecalls);
+	nsgx_hot_make_pool(&enclave->ocalls, enclave, enclave->queue.ocalls);
+	return enclave;
+}
+
+/* Where the list points to an enclave, or its end. The list is locked. */
+static struct nsgx_hot_enclave **nsgx_hot_link(sgx_enclave_id_t id)
+{
+	struct nsgx_hot_enclave **link = &nsgx_hot_enclaves;
+
+	while (*link && (*link)->id != id)
+		link = &(*link)->next;
+	return link;
+}
+
+/* Takes an enclave off the list, whose reference passes to the caller. */
+static struct nsgx_hot_enclave *nsgx_hot_unlist(sgx_enclave_id_t id)
+{
+	struct nsgx_hot_enclave **link, *enclave;
+
+	pthread_mutex_lock(&nsgx_hot_list_lock);
+	link = nsgx_hot_link(id);
+	enclave = *link;
+	if (enclave)
+		*link = enclave->next;
+	pthread_mutex_unlock(&nsgx_hot_list_lock);
+	return enclave;
+}
+
+/* Returns a reference to an enclave's record, which its first ECALL creates. */
+static struct nsgx_hot_enclave *nsgx_hot_find(const struct nsgx_hot_bridge *bridge, sgx_enclave_id_t id)
+{
+	struct nsgx_hot_enclave **link, *enclave, *unknown;
+	int first;
+
+	pthread_mutex_lock(&nsgx_hot_list_lock);
+	link = nsgx_hot_link(id);
+	first = !*link;
+	if (first)
+		*link = nsgx_hot_make(bridge, id);
+	enclave = *link;
+	if (enclave)
+		__atomic_add_fetch(&enclave->references, 1, __ATOMIC_RELAXED);
+	pthread_mutex_unlock(&nsgx_hot_list_lock);
+
+	if (enclave && first && nsgx_hot_attach(enclave) == SGX_ERROR_INVALID_ENCLAVE_ID) {
+		unknown = nsgx_hot_unlist(id);
+		if (unknown)
+			nsgx_hot_release(unknown);
+	}
+	return enclave;
+}
+
+static sgx_status_t nsgx_hot_ordinary_ecall(struct nsgx_hot_enclave *enclave, int index, void *arguments)
+{
+	struct nsgx_hot_enclave *outer = nsgx_hot_current;
+	sgx_status_t status;
+
+	nsgx_hot_current = enclave;
+	status = sgx_ecall(enclave->id, index, enclave->bridge->ocalls, arguments);
+	if (status == SGX_ERROR_OUT_OF_TCS && nsgx_hot_close(&enclave->ecalls)) {
+		/* The program's threads come first. The SDK sees that a thread has ended a little late. */
+		for (int tries = 0; tries < 100 && status == SGX_ERROR_OUT_OF_TCS; tries++) {
+			usleep(100);
+			status = sgx_ecall(enclave->id, index, enclave->bridge->ocalls, arguments);
+		}
+	}
+	nsgx_hot_current = outer;
+	return status;
+}
+
+sgx_status_t nsgx_hot_ecall(struct nsgx_hot_bridge *bridge, sgx_enclave_id_t id, int index,
+			    void *arguments)
+{
+	struct nsgx_hot_enclave *enclave;
+	sgx_status_t status;
+	int made = 0;
+
+	pthread_once(&nsgx_hot_once, nsgx_hot_initialise);
+	enclave = nsgx_hot_budget ? nsgx_hot_find(bridge, id) : NULL;
+	if (!enclave)
+		return sgx_ecall(id, index, bridge->ocalls, arguments);
+
+	/* An ECALL from within an OCALL belongs on that OCALL's TCS, and under its allow list. */
+	if (bridge->listed_ecalls[index] && !nsgx_hot_current && !nsgx_hot_load(&enclave->ecalls.closed)) {
+		made = nsgx_hot_call(enclave->queue.ecalls, enclave->taken,
+				     nsgx_hot_load(&enclave->queue.caller_spins), nsgx_hot_wait,
+				     (uint64_t)index, arguments, &status);
+		if (!made)
+			nsgx_hot_missed(&enclave->ecalls);
+	}
+	if (!made)
+		status = nsgx_hot_ordinary_ecall(enclave, index, arguments);
+	nsgx_hot_release(enclave);
+	return status;
+}
+
+sgx_status_t nsgx_hot_ordinary_ocall(const struct nsgx_hot_bridge *bridge, size_t index, void *arguments)
+{
+	if (bridge->listed_ocalls[index] && nsgx_hot_current && nsgx_hot_current->bridge == bridge) {
+		int error = errno;
+
+		nsgx_hot_missed(&nsgx_hot_current->ocalls);
+		errno = error;
+	}
+	return nsgx_hot_run_ocall(bridge, index, arguments);
+}
+
+sgx_status_t __wrap_sgx_destroy_enclave(sgx_enclave_id_t id)
+{
+	struct nsgx_hot_enclave *enclave = nsgx_hot_budget ? nsgx_hot_unlist(id) : NULL;
+	sgx_status_t status;
+
+	if (enclave) {
+		nsgx_hot_close(&enclave->ecalls);
+		nsgx_hot_close(&enclave->ocalls);
+	}
+	/* The enclave's destructors may still look at the queue. */
+	status = __real_sgx_destroy_enclave(id);
+	if (enclave)
+		nsgx_hot_release(enclave);
+	return status;
+}

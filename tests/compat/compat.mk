@@ -1,0 +1,52 @@
+# make compat: third-party SGX software on the simulator. docs/compatibility.md lists the variables
+# that say where it is, ready-built. What is absent is skipped.
+
+COMPAT := $(BUILD)/compat
+
+.PHONY: compat compat-programs compat-sdk-addons compat-bench
+
+compat: test-setup all
+	@$(TALLY) compat-programs compat-sdk-addons
+
+compat-programs: $(BUILD)/tests/run-cases
+	$< --on-host $(wildcard tests/compat/*.sh)
+
+# Our own tests of the add-ons, built with Intel's SDK.
+ifdef SGX_SDK
+SDK_CFLAGS := -O2 -D_GNU_SOURCE -Wall -Wextra -Werror -I$(SGX_SDK)/include -I$(COMPAT)
+SDK_ENCLAVE = $(CC) $(SDK_CFLAGS) -nostdinc -I$(SGX_SDK)/include/tlibc -fpie -fvisibility=hidden \
+	-o $@.unsigned $(filter %.c,$^) -nostdlib -L$(SGX_SDK)/lib64 \
+	-Wl,--whole-archive -lsgx_trts -Wl,--no-whole-archive \
+	-Wl,--start-group -lsgx_tstdc -lsgx_tcxx -lsgx_tcrypto -lsgx_tservice -Wl,--end-group \
+	-Wl,-Bstatic,-Bsymbolic,--no-undefined,-pie,-eenclave_entry,--export-dynamic \
+	-Wl,--defsym,__ImageBase=0,--gc-sections && \
+	$(SGX_SDK)/bin/x64/sgx_sign sign -key $(KIT_KEY) -enclave $@.unsigned -out $@ \
+	-config tests/compat/Enclave.config.xml >/dev/null
+SDK_APP = $(CC) $(SDK_CFLAGS) -pthread -o $@ $(filter %.c,$^) -L$(SGX_SDK)/lib64 -lsgx_urts
+
+$(COMPAT)/Calls_t_hot.c $(COMPAT)/Calls_u_hot.c &: $(HOT_TESTS)/calls.list $(HOT_TESTS)/Calls.edl \
+		$(BIN)/nestedsgx
+	mkdir -p $(@D)
+	$(SGX_SDK)/bin/x64/sgx_edger8r --trusted-dir $(@D) --untrusted-dir $(@D) $(HOT_TESTS)/Calls.edl
+	$(BIN)/nestedsgx hotcalls --calls $< $(@D)/Calls_t.c $(@D)/Calls_u.c
+
+$(COMPAT)/hotcalls.signed.so: $(HOT_TESTS)/enclave.c $(COMPAT)/Calls_t_hot.c $(KIT_KEY)
+	$(SDK_ENCLAVE)
+
+SDK_HOT_PROGRAMS := $(addprefix $(COMPAT)/sdk-,hotcalls hostile bench)
+$(SDK_HOT_PROGRAMS): $(COMPAT)/sdk-%: $(HOT_TESTS)/%.c $(COMPAT)/Calls_u_hot.c $(wildcard $(HOT_TESTS)/*.h)
+	$(SDK_APP) -Isdk-patches/hotcalls/runtime -Wl,--wrap=sgx_destroy_enclave
+
+compat-sdk-addons compat-bench: export HOTCALLS_ENCLAVE := $(COMPAT)/hotcalls.signed.so
+compat-sdk-addons compat-bench: export LD_LIBRARY_PATH := $(SGX_PSW)
+
+compat-sdk-addons: $(BUILD)/tests/run-cases $(COMPAT)/hotcalls.signed.so $(SDK_HOT_PROGRAMS)
+	$< $(COMPAT)/sdk-hotcalls $(COMPAT)/sdk-hostile -- --cpus 2
+
+compat-bench: all $(COMPAT)/hotcalls.signed.so $(COMPAT)/sdk-bench
+	$(NESTEDSGX) run --cpus 2 --timeout 300 -- $(COMPAT)/sdk-bench
+	$(NESTEDSGX) run --cpus 1 --timeout 300 -- $(COMPAT)/sdk-bench
+else
+compat-sdk-addons compat-bench:
+	@echo "SKIP: the add-ons on Intel's SDK: SGX_SDK is not set"
+endif
