@@ -4,6 +4,7 @@
 
 mod doctor;
 mod hotcalls;
+mod list;
 mod run;
 
 use std::process::ExitCode;
@@ -25,6 +26,8 @@ enum Command {
     Run(run::Args),
     /// Check that this host can run the simulator, or that this guest can run enclaves
     Doctor(doctor::Args),
+    /// Show the enclaves of this guest, and the use of its EPC
+    List(list::Args),
     /// Add HotCalls to the bridges of a program built with Intel's SGX SDK
     Hotcalls(hotcalls::Args),
 }
@@ -33,6 +36,7 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Run(args) => run::run(args),
         Command::Doctor(args) => doctor::run(args),
+        Command::List(args) => list::run(args),
         Command::Hotcalls(args) => hotcalls::run(args),
     }
 }

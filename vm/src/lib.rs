@@ -4,6 +4,7 @@
 //! however we end, and no path of the user's is ever parsed as a QEMU option.
 
 pub mod doctor;
+pub mod enclaves;
 mod initramfs;
 mod installation;
 mod job;

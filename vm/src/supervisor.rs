@@ -233,6 +233,13 @@ fn forward_output(stream: UnixStream, port: Port, fd: BorrowedFd<'static>, event
     });
 }
 
+fn catch_signals() -> io::Result<Signals> {
+    // SAFETY: ignoring a signal runs no code of ours.
+    let is_under_nohup = unsafe { libc::signal(SIGHUP, libc::SIG_IGN) } == libc::SIG_IGN;
+    let hangup = (!is_under_nohup).then_some(SIGHUP);
+    Signals::new([SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2].into_iter().chain(hangup))
+}
+
 /// Fails before the run if its counts could not be written after it.
 fn check_writable(path: &Path) -> Result<()> {
     let folder = std::path::absolute(path)?;
@@ -258,7 +265,7 @@ pub fn run(run: &Run, notify: impl Fn(&str)) -> Result<Outcome> {
     let installation = Installation::locate()?;
     let mut job = job::describe(&installation, &run.machine, &run.command)?;
     let initramfs = initramfs::build(&installation, &run.machine, &mut job)?;
-    let mut signals = Signals::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2])?;
+    let mut signals = catch_signals()?;
     let (qemu, channels) = qemu::start(&installation, &run.machine, &job, &initramfs, run.verbose)?;
     drop(initramfs);
     notify("this is a simulated SEV-SNP machine, which gives enclaves no protection");

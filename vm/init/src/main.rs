@@ -1,6 +1,7 @@
 //! Process 1 of the guest: makes it look like the host, runs one program, and reports its end.
 
 mod aesm;
+mod devices;
 mod filesystems;
 mod network;
 mod program;
@@ -66,6 +67,7 @@ fn run_job(report: &dyn Fn(ToHost)) -> Result<Ending> {
         }
     }
     filesystems::enter_host_root(&job)?;
+    devices::assign_groups().context("cannot give the SGX devices to their groups")?;
     sethostname(job.hostname.as_bytes())?;
     network::configure(job.has_network).context("cannot set up the network")?;
     program::run(&job, || report(ToHost::Started))
