@@ -12,3 +12,9 @@ $(LIB)/vmlinuz: $(KERNEL_DIR)/release
 
 $(LIB)/modules/boot.list: vm/modules.sh $(KERNEL_DIR)/release
 	vm/modules.sh $(KERNEL_DIR) $(LIB)/modules
+
+.PHONY: bench-boot
+bench-boot: all
+	@vm/setup.sh packages hyperfine
+	hyperfine --warmup 1 --runs 5 --shell none --parameter-list cpus 1,2,4 \
+		'$(BIN)/nestedsgx run --cpus {cpus} -- true' '$(BIN)/nestedsgx run --cpus {cpus} --no-firmware -- true'

@@ -91,11 +91,15 @@ pub fn list() -> Result<(Epc, Vec<Enclave>)> {
         anyhow!("cannot open {DEVICE}: {error}; this command is for a guest, where `nestedsgx doctor` names the cure")
     })?;
     // SAFETY: the driver fills the whole structure, whose size is part of the opcode.
-    let epc = unsafe { ioctl(&device, Getter::<MACHINE_INFO, Epc>::new()) }.context("cannot ask for the EPC's use")?;
+    let epc = unsafe { ioctl(&device, Getter::<MACHINE_INFO, Epc>::new()) }
+        .context("cannot ask for the EPC's use")?;
     let mut enclaves = Vec::<Enclave>::new();
     loop {
         let id = enclaves.last().map_or(0, |last| last.info.id);
-        let mut info = EnclaveInfo { id, ..Default::default() };
+        let mut info = EnclaveInfo {
+            id,
+            ..Default::default()
+        };
         // SAFETY: the driver writes only integers, within the size that is part of the opcode.
         match unsafe { ioctl(&device, Updater::<NEXT_ENCLAVE, _>::new(&mut info)) } {
             Ok(()) => enclaves.push(info.into()),

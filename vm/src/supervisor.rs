@@ -237,7 +237,11 @@ fn catch_signals() -> io::Result<Signals> {
     // SAFETY: ignoring a signal runs no code of ours.
     let is_under_nohup = unsafe { libc::signal(SIGHUP, libc::SIG_IGN) } == libc::SIG_IGN;
     let hangup = (!is_under_nohup).then_some(SIGHUP);
-    Signals::new([SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2].into_iter().chain(hangup))
+    Signals::new(
+        [SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2]
+            .into_iter()
+            .chain(hangup),
+    )
 }
 
 /// Fails before the run if its counts could not be written after it.

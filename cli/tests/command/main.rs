@@ -5,6 +5,7 @@ mod endings;
 mod install;
 mod refusals;
 mod surroundings;
+mod tally;
 
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
