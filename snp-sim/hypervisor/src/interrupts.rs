@@ -1,0 +1,110 @@
+//! Restricted Injection for VMPL0 (GHCB specification, section 5), and NMIs for the guest.
+
+use crate::host_timer;
+use crate::machine::COUNTERS;
+use crate::svm::{self, Exception};
+use crate::vcpu::{Activity, Vcpu};
+use core::sync::atomic::{AtomicU16, Ordering::SeqCst};
+use nestedsgx_snp_model::counters::Total;
+use nestedsgx_snp_model::{apic, vmsa};
+
+const PENDING_VECTOR: u16 = 0xff;
+const NO_FURTHER_SIGNAL: u16 = 1 << 15;
+const STI: u8 = 0xfb;
+const HLT: u8 = 0xf4;
+pub const RFLAGS_IF: u64 = 1 << 9;
+
+impl Vcpu {
+    /// Runs before each entry to the guest and each sleep.
+    pub fn prepare_interrupts(&mut self) {
+        if self.activity == Activity::Parked {
+            return;
+        }
+        if self.apic.advance(host_timer::now()) {
+            COUNTERS.add(Total::TimerEvents);
+        }
+        if self.vmpl != 0 && self.machine.options.wake_vmpl0 && self.ring_doorbell() {
+            self.switch_to(0, svm::EXIT_NMI);
+        }
+        if self.vmpl == 0 {
+            self.ring_doorbell();
+            if self.hv_pending && self.inject_soon(Exception::Hv) {
+                COUNTERS.add(Total::HvInjections);
+                self.hv_pending = false;
+                self.activity = Activity::Running;
+            }
+            if let Some(deadline) = self.apic.deadline() {
+                self.alarm.set(deadline);
+            }
+        } else if self.nmi_pending && !self.nmi_masked && self.inject_soon(Exception::Nmi) {
+            (self.nmi_pending, self.nmi_masked) = (false, true);
+        }
+    }
+
+    /// Injects now, or else arranges an exit just after the event that is in the way.
+    fn inject_soon(&mut self, exception: Exception) -> bool {
+        let free = self.vmcb.event().is_none();
+        if free {
+            self.vmcb.inject(exception);
+        } else {
+            self.mailbox.kick();
+        }
+        free
+    }
+
+    /// Moves an interrupt to the doorbell page. Returns whether that calls for a #HV.
+    fn ring_doorbell(&mut self) -> bool {
+        let restricted = self.levels[0].features & vmsa::RESTRICTED_INJECTION != 0;
+        let Some(gpa) = self.doorbell else {
+            return false;
+        };
+        if !restricted || !self.apic.has_interrupt() || !self.is_shared(gpa, 2) {
+            return false;
+        }
+        // SAFETY: the page is shared RAM, and registration refuses address 0.
+        let events = unsafe { AtomicU16::from_ptr(gpa as *mut u16) };
+        if events.load(SeqCst) & PENDING_VECTOR != 0 {
+            return false;
+        }
+        let vector = self.apic.acknowledge().map_or(0, u16::from);
+        let signal = events.fetch_or(vector | NO_FURTHER_SIGNAL, SeqCst) & NO_FURTHER_SIGNAL == 0;
+        self.hv_pending |= signal;
+        signal
+    }
+
+    pub fn return_timer(&mut self) {
+        if self.alarm.is_borrowed() {
+            self.alarm.give_back();
+            // The alarm may just have rung. A kick that is consumed with it must be sent again.
+            self.mailbox.take_foreign_nmi();
+            self.mailbox.kick_if_mail();
+        }
+    }
+
+    pub fn nmi_exit(&mut self) {
+        self.nmi_pending |= self.mailbox.take_foreign_nmi() && !self.alarm.is_borrowed();
+        self.alarm.may_have_rung();
+        // TCG's VMRUN does not restore the interrupt shadow, so the guest could take its last
+        // interrupt before HLT and then sleep. Let it run STI again.
+        if self.vmpl != 0
+            && self.vmcb.in_interrupt_shadow()
+            && (self.code(u64::MAX), self.code(0)) == (Some(STI), Some(HLT))
+        {
+            self.vmcb.skip(u64::MAX);
+            self.vmcb
+                .set(vmsa::RFLAGS, self.vmcb.get(vmsa::RFLAGS) & !RFLAGS_IF);
+        }
+    }
+
+    /// Sends an x2APIC interrupt command to VMPL0 of its destinations. Only fixed delivery works.
+    pub fn send_ipi(&mut self, command: u64) -> Option<()> {
+        let sender = self.mailbox.apic_id();
+        ((command >> 8) & 7 == 0).then(|| {
+            for other in self.machine.mailboxes() {
+                if apic::is_destination(command, sender, other.apic_id()) {
+                    other.post(|mail| mail.vectors.insert(command as u8));
+                }
+            }
+        })
+    }
+}

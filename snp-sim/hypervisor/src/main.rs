@@ -1,0 +1,36 @@
+//! A thin SVM hypervisor that presents SEV-SNP to an IGVM guest. See docs/simulator.md.
+#![no_std]
+#![no_main]
+
+extern crate alloc;
+
+mod boot;
+mod cpu;
+mod delivery;
+mod devices;
+mod events;
+mod exits;
+mod fw_cfg;
+mod host_timer;
+mod instructions;
+mod interrupts;
+mod lapic;
+mod machine;
+mod mailbox;
+mod memory;
+mod nested;
+mod requests;
+mod svm;
+mod vcpu;
+
+use buddy_system_allocator::LockedHeap;
+
+core::arch::global_asm!(include_str!("runtime.s"), options(att_syntax));
+
+#[global_allocator]
+static HEAP: LockedHeap<32> = LockedHeap::empty();
+
+#[panic_handler]
+fn panic(info: &core::panic::PanicInfo<'_>) -> ! {
+    events::stop!(SimulatorError, "{info}")
+}

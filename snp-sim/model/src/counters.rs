@@ -1,0 +1,114 @@
+//! What the simulator counts. A counter's index is an interface: new ones take free indices.
+
+use crate::VMPLS;
+use core::fmt;
+use core::sync::atomic::{AtomicU64, Ordering};
+
+#[derive(Clone, Copy, Debug)]
+pub enum Total {
+    VmplSwitches,
+    TimerEvents,
+    HvInjections,
+    ImplicitConversions,
+    TlbShootdowns,
+}
+
+const TOTALS: [&str; 5] = [
+    "vmpl_switches",
+    "timer_events",
+    "hv_injections",
+    "implicit_conversions",
+    "tlb_shootdowns",
+];
+
+/// Up to `OtherRequest` these reach the host on hardware too. The rest only cost time here.
+#[derive(Clone, Copy, Debug)]
+pub enum Exit {
+    RunVmpl,
+    Io,
+    Mmio,
+    Msr,
+    Cpuid,
+    PageState,
+    GuestRequest,
+    ApCreation,
+    Apic,
+    Halt,
+    OtherRequest,
+    Vc,
+    Pvalidate,
+    Rmpadjust,
+    Invlpgb,
+    Internal,
+}
+
+const EXITS: [&str; 16] = [
+    "run_vmpl",
+    "io",
+    "mmio",
+    "msr",
+    "cpuid",
+    "page_state",
+    "guest_request",
+    "ap_creation",
+    "apic",
+    "halt",
+    "other_request",
+    "vc",
+    "pvalidate",
+    "rmpadjust",
+    "invlpgb",
+    "internal",
+];
+
+const COUNT: usize = 16 * (1 + VMPLS);
+
+pub struct Counters([AtomicU64; COUNT]);
+
+impl Counters {
+    pub const fn new() -> Self {
+        Self([const { AtomicU64::new(0) }; COUNT])
+    }
+
+    pub fn add(&self, total: Total) {
+        self.0[total as usize].fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub fn add_exit(&self, vmpl: usize, exit: Exit) {
+        self.0[16 * (1 + vmpl) + exit as usize].fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub fn get(&self, index: usize) -> u64 {
+        let counter = self.0.get(index);
+        counter.map_or(0, |counter| counter.load(Ordering::Relaxed))
+    }
+}
+
+impl Default for Counters {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+/// The members of a JSON object, without its braces.
+impl fmt::Display for Counters {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (index, name) in TOTALS.iter().enumerate() {
+            write!(f, "\"{name}\":{},", self.get(index))?;
+        }
+        f.write_str("\"exits\":")?;
+        for vmpl in 0..VMPLS {
+            write!(f, "{}\"vmpl{vmpl}\":", if vmpl == 0 { '{' } else { ',' })?;
+            for (index, name) in EXITS.iter().enumerate() {
+                let separator = if index == 0 { '{' } else { ',' };
+                write!(
+                    f,
+                    "{separator}\"{name}\":{}",
+                    self.get(16 * (1 + vmpl) + index)
+                )?;
+            }
+            f.write_str("}")?;
+        }
+        f.write_str("}")
+    }
+}

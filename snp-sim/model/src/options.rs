@@ -1,0 +1,132 @@
+//! Ways in which hosts differ, chosen by the fw_cfg files `opt/snp-sim/<name>`.
+
+use crate::rmp::HostPages;
+use crate::{ghcb, vmsa};
+use alloc::format;
+use alloc::string::String;
+use alloc::vec::Vec;
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub ghcb_features: u64,
+    /// `None` leaves the feature as the IGVM file has it.
+    pub restricted_injection: Option<bool>,
+    pub debug_swap: Option<bool>,
+    pub extra_vmsas: u64,
+    pub host_pages: HostPages,
+    /// Ports and MMIO raise #VC at every VMPL, not only at VMPL0.
+    pub trap_devices: bool,
+    /// An interrupt for VMPL0 takes the vCPU away from the guest.
+    pub wake_vmpl0: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            ghcb_features: ghcb::FEATURES,
+            restricted_injection: None,
+            debug_swap: None,
+            extra_vmsas: 0,
+            host_pages: HostPages::Large,
+            trap_devices: false,
+            wake_vmpl0: false,
+        }
+    }
+}
+
+struct Files<F>(F);
+
+impl<F: Fn(&str) -> Option<Vec<u8>>> Files<F> {
+    fn get<T>(
+        &self,
+        name: &str,
+        expected: &str,
+        parse: impl Fn(&str) -> Option<T>,
+    ) -> Result<Option<T>, String> {
+        let Some(bytes) = self.0(name) else {
+            return Ok(None);
+        };
+        let text = String::from_utf8_lossy(&bytes).to_ascii_lowercase();
+        let text = text.trim_start_matches('\u{feff}').trim();
+        let refusal = || format!("opt/snp-sim/{name} must be {expected}, not {text:?}");
+        parse(text).map(Some).ok_or_else(refusal)
+    }
+
+    fn switch(&self, name: &str) -> Result<Option<bool>, String> {
+        self.get(name, "on or off", |text| match text {
+            "on" => Some(true),
+            "off" => Some(false),
+            _ => None,
+        })
+    }
+
+    fn number(&self, name: &str, most: u64) -> Result<Option<u64>, String> {
+        self.get(name, &format!("a number from 0 to {most}"), |text| {
+            let (digits, radix) = text.strip_prefix("0x").map_or((text, 10), |hex| (hex, 16));
+            let number = u64::from_str_radix(digits, radix).ok();
+            number.filter(|&number| number <= most)
+        })
+    }
+}
+
+impl Options {
+    pub fn parse(file: impl Fn(&str) -> Option<Vec<u8>>) -> Result<Self, String> {
+        let files = Files(file);
+        let host_pages = files.get("host-pages", "2m, 4k or mixed", |text| match text {
+            "2m" => Some(HostPages::Large),
+            "4k" => Some(HostPages::Small),
+            "mixed" => Some(HostPages::Mixed),
+            _ => None,
+        })?;
+        Ok(Self {
+            ghcb_features: files
+                .number("ghcb-features", ghcb::FEATURES)?
+                .unwrap_or(ghcb::FEATURES),
+            restricted_injection: files.switch("restricted-injection")?,
+            debug_swap: files.switch("debug-swap")?,
+            extra_vmsas: files.number("extra-vmsas", 255)?.unwrap_or(0),
+            host_pages: host_pages.unwrap_or(HostPages::Large),
+            trap_devices: files.switch("trap-devices")?.unwrap_or(false),
+            wake_vmpl0: files.switch("wake-vmpl0")?.unwrap_or(false),
+        })
+    }
+
+    /// The SEV features that the host puts in the first VMSA when the file asks for `features`.
+    pub fn launch_features(&self, mut features: u64) -> u64 {
+        for (setting, bit) in [
+            (self.restricted_injection, vmsa::RESTRICTED_INJECTION),
+            (self.debug_swap, vmsa::DEBUG_SWAP),
+        ] {
+            match setting {
+                Some(true) => features |= bit,
+                Some(false) => features &= !bit,
+                None => {}
+            }
+        }
+        features
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(name: &str, text: &str) -> Result<Options, String> {
+        Options::parse(|asked| (asked == name).then(|| text.into()))
+    }
+
+    #[test]
+    fn a_saved_file_reads_like_a_clean_one() {
+        let options = parse("ghcb-features", "\u{feff}0X3B\r\n\r\n").unwrap();
+        assert_eq!(options.ghcb_features, 0x3b);
+    }
+
+    #[test]
+    fn a_bad_value_names_the_option_and_its_values() {
+        assert_eq!(
+            parse("host-pages", "1g").unwrap_err(),
+            "opt/snp-sim/host-pages must be 2m, 4k or mixed, not \"1g\""
+        );
+        assert!(parse("extra-vmsas", "256").is_err());
+    }
+}
