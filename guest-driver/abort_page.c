@@ -123,7 +123,7 @@ static int on_debug_trap(struct notifier_block *block, unsigned long event, void
 	if (event != DIE_DEBUG || !user_mode(trap->regs))
 		return NOTIFY_DONE;
 
-	guard(spinlock)(&loans_lock);
+	spin_lock(&loans_lock);
 	list_for_each_entry(loan, &loans, link) {
 		if (loan->task != current)
 			continue;
@@ -134,6 +134,7 @@ static int on_debug_trap(struct notifier_block *block, unsigned long event, void
 			current->thread.virtual_dr6 &= ~DR_STEP;
 		}
 	}
+	spin_unlock(&loans_lock);
 	return NOTIFY_DONE;
 }
 

@@ -32,8 +32,6 @@ struct nsgx_page {
 	u8 max_access;
 	/* An enum sgx_page_type. */
 	u8 type;
-	/* A thread has just asked for it, and may not have run since. */
-	bool awaited;
 };
 
 struct nsgx_enclave {

@@ -89,7 +89,7 @@ static enum nsgx_outcome enter(struct nsgx_enclave *enclave, struct nestedsgx_re
 	if (nsgx_errno(status) == -ENOMEM || nsgx_errno(status) == -EAGAIN)
 		return nsgx_wait_out_shortage();
 	if (status) {
-		pr_err_ratelimited("the monitor refused to enter enclave %llu: status %#x\n",
+		pr_err_ratelimited("the monitor refused a thread of enclave %llu: status %#x\n",
 				   enclave->id, status);
 		return general_protection(exception);
 	}

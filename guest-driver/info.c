@@ -70,7 +70,7 @@ static struct nsgx_enclave *get_next(u64 after, bool of_all_users)
 {
 	struct nsgx_enclave *enclave, *next;
 
-	guard(spinlock)(&nsgx_enclaves_lock);
+	spin_lock(&nsgx_enclaves_lock);
 	do {
 		next = NULL;
 		list_for_each_entry(enclave, &nsgx_enclaves, link) {
@@ -79,10 +79,10 @@ static struct nsgx_enclave *get_next(u64 after, bool of_all_users)
 			    (of_all_users || uid_eq(enclave->uid, current_euid())))
 				next = enclave;
 		}
-		if (!next)
-			return NULL;
-		after = next->id;
-	} while (!kref_get_unless_zero(&next->ref));
+		if (next)
+			after = next->id;
+	} while (next && !kref_get_unless_zero(&next->ref));
+	spin_unlock(&nsgx_enclaves_lock);
 	return next;
 }
 

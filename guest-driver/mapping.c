@@ -133,8 +133,8 @@ static int debug_call(struct nsgx_enclave *enclave, u32 call, u64 offset, void *
 static int enclave_access(struct vm_area_struct *vma, unsigned long address, void *buffer,
 			  int length, int write)
 {
-	struct nsgx_enclave *enclave = vma->vm_private_data;
 	void *bytes __free(kfree) = NULL;
+	struct nsgx_enclave *enclave = vma->vm_private_data;
 	int err;
 
 	if (!nsgx_contains(enclave, address) || !(enclave->attributes & SGX_ATTR_DEBUG))

@@ -85,13 +85,6 @@ static unsigned int pages_to_load(struct nsgx_enclave *enclave, pgoff_t index)
 	return count;
 }
 
-static void mark_awaited(struct nsgx_enclave *enclave, pgoff_t index)
-{
-	struct nsgx_page *page = xa_load(&enclave->pages, index);
-
-	page->awaited = true;
-}
-
 /* Only a failure of the first page is an error: nobody has asked for the others. */
 static int load_run(struct nsgx_enclave *enclave, pgoff_t first, struct nsgx_batch *batch,
 		    unsigned int limit, unsigned int *done)
@@ -126,7 +119,6 @@ static int load_run(struct nsgx_enclave *enclave, pgoff_t first, struct nsgx_bat
 
 	for (i = 0; i < *done; i++)
 		nsgx_page_set_resident(enclave, first + i, true);
-	mark_awaited(enclave, first);
 	nsgx_backing_drop(enclave, first, *done);
 	return 0;
 }
@@ -172,7 +164,6 @@ static int augment(struct nsgx_enclave *enclave, pgoff_t index, struct nsgx_page
 		return err;
 	}
 	nsgx_page_set_resident(enclave, index, true);
-	mark_awaited(enclave, index);
 	return 0;
 }
 

@@ -13,8 +13,8 @@
 /* Evict at least this many for a round trip, and at most this share of a scope. */
 #define EVICTION_BATCH		256UL
 #define EVICTION_SHARE		8
-/* The first turn of the clock may only clear our mark, and the second the monitor's. */
-#define POLITE_TURNS		3
+/* The first turn of the clock may do no more than clear the marks of use. */
+#define POLITE_TURNS		2
 /* How long to wait for pages that are in use, or on their way back. */
 #define PATIENCE		(2 * HZ)
 /* The share of RAM that growing enclaves leave for everything else. */
@@ -30,20 +30,14 @@ static struct nsgx_batch victims;
 static bool pick_pages(struct nsgx_enclave *enclave, unsigned int limit, bool polite,
 		       unsigned int *count, unsigned long *seen)
 {
-	struct nsgx_page *page;
 	struct page *backing;
 	unsigned long index;
 
 	for (*count = 0; *count < limit; ++*seen) {
 		index = enclave->clock_hand;
-		page = xa_find(&enclave->pages, &index, ULONG_MAX, NSGX_RESIDENT);
-		if (!page)
+		if (!xa_find(&enclave->pages, &index, ULONG_MAX, NSGX_RESIDENT))
 			return true;
 		enclave->clock_hand = index + 1;
-		if (polite && page->awaited) {
-			page->awaited = false;
-			continue;
-		}
 
 		backing = nsgx_backing_get(enclave, index);
 		if (IS_ERR(backing)) {
@@ -78,15 +72,18 @@ static unsigned int sweep_enclave(struct nsgx_enclave *enclave, unsigned int lim
 
 static struct nsgx_enclave *get_victim(const struct nsgx_scope *scope)
 {
-	struct nsgx_enclave *enclave;
+	struct nsgx_enclave *enclave, *victim = NULL;
 
-	guard(spinlock)(&nsgx_enclaves_lock);
+	spin_lock(&nsgx_enclaves_lock);
 	list_for_each_entry(enclave, &nsgx_enclaves, link) {
 		if (READ_ONCE(enclave->resident) && nsgx_scope_covers(scope, enclave) &&
-		    kref_get_unless_zero(&enclave->ref))
-			return enclave;
+		    kref_get_unless_zero(&enclave->ref)) {
+			victim = enclave;
+			break;
+		}
 	}
-	return NULL;
+	spin_unlock(&nsgx_enclaves_lock);
+	return victim;
 }
 
 /* Tries to evict @goal pages of @scope, and returns how many it did. */
@@ -120,18 +117,15 @@ static long try_reserve(struct nsgx_enclave *enclave, long pages, bool settle,
 {
 	long room;
 
-	guard(spinlock)(&nsgx_enclaves_lock);
-
+	spin_lock(&nsgx_enclaves_lock);
 	*scope = (struct nsgx_scope){ .limit = nsgx_machine.epc_free, .used = charged };
 	nsgx_narrow_scope(scope, enclave);
-	room = nsgx_scope_room(scope);
-	if (room < pages) {
-		if (room <= 0 || (!settle && room < scope->limit / EVICTION_SHARE))
-			return 0;
-		pages = room;
-	}
+	room = max(nsgx_scope_room(scope), 0);
+	if (room < pages)
+		pages = settle || room >= scope->limit / EVICTION_SHARE ? room : 0;
 	enclave->charged += pages;
 	charged += pages;
+	spin_unlock(&nsgx_enclaves_lock);
 	return pages;
 }
 
@@ -167,21 +161,23 @@ long nsgx_epc_reserve(struct nsgx_enclave *enclave, unsigned long pages, enum ns
 
 		if (reserved)
 			break;
-		if (evicted)
+		if (evicted) {
 			deadline = jiffies + PATIENCE;
-		else if (time_after(jiffies, deadline))
+			continue;
+		}
+		if (time_after(jiffies, deadline))
 			return -ENOMEM;
-		else
-			schedule_timeout_killable(1);
+		schedule_timeout_killable(1);
 	}
 	return reserved;
 }
 
 void nsgx_epc_release(struct nsgx_enclave *enclave, unsigned long pages)
 {
-	guard(spinlock)(&nsgx_enclaves_lock);
+	spin_lock(&nsgx_enclaves_lock);
 	enclave->charged -= pages;
 	charged -= pages;
+	spin_unlock(&nsgx_enclaves_lock);
 }
 
 int __init nsgx_reclaim_init(void)

@@ -46,15 +46,17 @@ static bool divert_to_vdso(struct pt_regs *regs, const struct nsgx_exception *ex
  */
 static void raise_fault(int signal, int code, unsigned long address, int pkey)
 {
+	/* Only this thread could replace it. */
+	struct sighand_struct *sighand = rcu_dereference_protected(current->sighand, true);
 	struct kernel_siginfo info;
 	__sighandler_t handler;
 	bool receivable;
 
-	spin_lock_irq(&current->sighand->siglock);
-	handler = current->sighand->action[signal - 1].sa.sa_handler;
+	spin_lock_irq(&sighand->siglock);
+	handler = sighand->action[signal - 1].sa.sa_handler;
 	receivable = !sigismember(&current->blocked, signal) && handler != SIG_IGN &&
 		     !(handler == SIG_DFL && current->signal->flags & SIGNAL_UNKILLABLE);
-	spin_unlock_irq(&current->sighand->siglock);
+	spin_unlock_irq(&sighand->siglock);
 	if (!receivable) {
 		force_sig(signal);
 		return;

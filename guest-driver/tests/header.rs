@@ -1,0 +1,106 @@
+//! `protocol.h` against `abi`, with the C compiler as the judge.
+
+use nestedsgx_abi::protocol::{self, *};
+use nestedsgx_abi::sgx::{Attributes, Registers, enclu};
+use std::io::Write;
+use std::process::{Command, Stdio};
+
+/// A C expression, and the value that `abi` gives it.
+type Fact = (String, u64);
+
+macro_rules! constants {
+    ($prefix:literal, $module:ident: $($name:ident)*) => {
+        vec![$((format!("{}{}", $prefix, stringify!($name)), $module::$name as u64)),*]
+    };
+}
+
+/// The pattern has no `..`, so a field added in `abi` stops this from compiling.
+macro_rules! layout {
+    ($c:literal, $rust:ident: $($field:ident)*) => {{
+        let _ = |$rust { $($field: _),* }: $rust| ();
+        let mut facts: Vec<Fact> = vec![(format!("sizeof(struct {})", $c), size_of::<$rust>() as u64)];
+        $(
+            let (name, offset) = (stringify!($field), std::mem::offset_of!($rust, $field));
+            facts.push((format!("__builtin_offsetof(struct {}, {name})", $c), offset as u64));
+        )*
+        facts
+    }};
+}
+
+fn facts() -> Vec<Fact> {
+    [
+        constants!("NSGX_", protocol: PROTOCOL VERSION SPACE_FIVE_LEVEL MAX_BATCH XSAVE_BYTES),
+        constants!("NSGX_CALL_", call: MACHINE_INFO ENCLAVE_INFO ECREATE EADD EINIT EREMOVE DESTROY
+            ENTER GRANT WITHDRAW RELEASE EAUG EMODPR EMODT EWB ELDU EDBGRD EDBGWR),
+        constants!("NSGX_WITHDRAW_", withdraw: PROCESS_PAGES GRANTS),
+        constants!("NSGX_STATUS_", status: SUCCESS INCOMPLETE INVALID_ADDRESS BUSY SGX_ERROR
+            GENERAL_PROTECTION WRONG_PAGE NOT_RESIDENT NO_EPC NO_MEMORY NO_ENCLAVE UNAVAILABLE),
+        constants!("NSGX_PAGE_FLAG_", page_flag: ONLY_TRIMMED ONLY_IDLE),
+        constants!("NSGX_CAUSE_", cause: EEXIT INTERRUPT EXCEPTION FAULT),
+        constants!("NSGX_NEED_", need: NOTHING PROCESS_PAGE GRANT ENCLAVE_PAGE RETRY),
+        constants!("NESTEDSGX_", enclu: EENTER ERESUME),
+        layout!("nsgx_attributes", Attributes: flags xfrm),
+        layout!("nsgx_machine_info", MachineInfo: epc_pages epc_free table_pages table_free
+            enclaves max_enclaves attributes miscselect max_enclave_size reserved),
+        layout!("nsgx_enclave_counts", EnclaveCounts: eenters eresumes eexits interrupts
+            exceptions page_faults shadow_fills evictions),
+        layout!("nsgx_enclave_info", EnclaveInfo: mrenclave mrsigner attributes base size pages
+            resident counts reserved),
+        layout!("nsgx_page_op", PageOp: offset address flags chunks result tag),
+        layout!("nsgx_grant", Grant: start end permissions),
+        layout!("nestedsgx_registers", Registers: rax rcx rdx rbx rsp rbp rsi rdi
+            r8 r9 r10 r11 r12 r13 r14 r15 rflags rip),
+        layout!("nsgx_context", Context: registers fs_base gs_base pkru reserved),
+        layout!("nsgx_exit", Exit: cause need vector error_code address),
+        layout!("nsgx_thread", Thread: context exit reserved xsave),
+    ]
+    .concat()
+}
+
+#[track_caller]
+fn assert_in_c(facts: &[Fact]) {
+    let mut compiler = Command::new("gcc")
+        .args(["-fsyntax-only", "-Wall", "-Wextra", "-Werror", "-xc", "-"])
+        .args(["-include", "protocol.h"])
+        .current_dir(crate::driver_folder())
+        .stdin(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let mut source = compiler.stdin.take().unwrap();
+    for (expression, value) in facts {
+        let claim = format!("{expression} == {value:#x}");
+        writeln!(source, "_Static_assert({claim}, \"{claim}\");").unwrap();
+    }
+    drop(source);
+    assert!(compiler.wait().unwrap().success());
+}
+
+#[test]
+fn the_header_agrees_with_abi() {
+    assert_in_c(&facts());
+}
+
+#[test]
+fn nothing_in_the_header_goes_unchecked() {
+    let header = std::fs::read_to_string(crate::driver_folder().join("protocol.h")).unwrap();
+    let facts = facts();
+    for line in header.lines() {
+        let expression = match line.split_whitespace().collect::<Vec<_>>()[..] {
+            ["#define", name, _, ..] => name.to_owned(),
+            ["struct", name, "{"] => format!("sizeof(struct {name})"),
+            _ => continue,
+        };
+        assert!(facts.iter().any(|fact| fact.0 == expression), "{line}");
+    }
+}
+
+/// Programs have these built in. Each number includes the size of its structure.
+#[test]
+fn released_ioctls_keep_their_numbers() {
+    assert_in_c(&[
+        ("NESTEDSGX_IOC_MACHINE_INFO".into(), 0x8100_a480),
+        ("NESTEDSGX_IOC_ENCLAVE_INFO".into(), 0x8100_a481),
+        ("NESTEDSGX_IOC_NEXT_ENCLAVE".into(), 0xc100_a482),
+        ("NESTEDSGX_IOC_ENTER".into(), 0xc0c0_a483),
+    ]);
+}

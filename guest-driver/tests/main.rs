@@ -1,0 +1,10 @@
+//! The driver's agreement with `abi`, and its loading. The tests with enclaves are in `tests/`.
+
+mod header;
+mod loading_in_vm;
+
+use std::path::Path;
+
+fn driver_folder() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
+}
