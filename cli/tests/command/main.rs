@@ -3,6 +3,7 @@
 mod doctor;
 mod endings;
 mod install;
+mod list;
 mod refusals;
 mod surroundings;
 mod tally;
