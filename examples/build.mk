@@ -38,3 +38,30 @@ $(BUILD)/%.enclave: $(BUILD)/%.elf $(KIT_SIGNER) $(KIT_KEY)
 $(BUILD)/%.app: %.c $(KIT_HOST)
 	@mkdir -p $(@D)
 	$(CC) $(KIT_CFLAGS) -pthread -o $@ $(filter %.c %.S %.o,$^) $(LDLIBS)
+
+SECRET := $(BUILD)/examples/secret
+PEEK := $(SECRET)/peek/peek.ko
+PKEY_EXAMPLE := $(addprefix $(BUILD)/examples/pkey/,host.app compartments.enclave)
+
+DEMO_TARGETS += demo-secret
+.PHONY: demo-secret demo-pkey
+
+$(SECRET)/vault.elf $(SECRET)/demo.app: examples/secret/vault.h
+$(SECRET)/demo.app: examples/secret/kernel.h
+
+# Kbuild writes beside its sources, so it gets a copy.
+$(PEEK): examples/secret/peek/peek.c examples/secret/peek/Kbuild $(KERNEL_DIR)/release
+	@mkdir -p $(@D)
+	cp examples/secret/peek/peek.c examples/secret/peek/Kbuild $(@D)
+	$(MAKE) -s -C '$(KERNEL_HEADERS)' M='$(abspath $(@D))' CONFIG_DEBUG_INFO_BTF_MODULES= modules
+	@touch $@
+
+demo-secret: $(SECRET)/vault.enclave $(SECRET)/demo.app $(PEEK)
+	@examples/secret/demo.sh $(BIN)/nestedsgx $(SECRET)
+
+$(BUILD)/examples/pkey/compartments.elf: KIT_CFLAGS += -Isdk-patches/pkey
+$(BUILD)/examples/pkey/compartments.elf: sdk-patches/pkey/enclave_pkey.h examples/pkey/compartments.h
+$(BUILD)/examples/pkey/host.app: examples/pkey/compartments.h
+
+demo-pkey: all $(PKEY_EXAMPLE)
+	@$(BIN)/nestedsgx run --timeout 300 -- $(PKEY_EXAMPLE)

@@ -13,3 +13,87 @@ SELFTESTS := $(CACHE)/sgx-selftests
 $(SELFTESTS)/test_sgx: | kernel-source
 	mkdir -p '$(@D)'
 	env -u MAKEFLAGS make -s -C '$(KERNEL_SOURCE)/tools/testing/selftests/sgx' OUTPUT='$(@D)'
+
+# Not part of `make test`: it takes minutes to build. The test runs it if it is there.
+SGX_DETECT ?= $(CACHE)/sgxs-tools/bin/sgx-detect
+
+sgx-detect: setup
+	@vm/setup.sh packages g++ protobuf-compiler
+	$(CARGO) install --debug sgxs-tools --version 0.10.0 --bin sgx-detect --root '$(CACHE)/sgxs-tools'
+
+# The test enclaves: two programs, signed in several shapes.
+IMAGES := $(TESTS)/enclaves
+PROBE_IMAGES := $(patsubst %,$(IMAGES)/%.enclave,probe small measured sparse kss large crowd \
+	heap-100M heap-1G)
+BARE_IMAGES := $(patsubst %,$(IMAGES)/%.enclave,bare notify)
+
+$(IMAGES)/probe.enclave: SIGN_FLAGS := --any-attributes --threads 2 --stack 16K --heap 64K --range 4M
+$(IMAGES)/small.enclave: SIGN_FLAGS := --stack 8K
+$(IMAGES)/measured.enclave: SIGN_FLAGS := --heap 8M --measure-heap
+$(IMAGES)/sparse.enclave: SIGN_FLAGS := --range 64G
+$(IMAGES)/kss.enclave: SIGN_FLAGS := --product 7 --svn 3 --family 11 --extended-product 12
+$(IMAGES)/large.enclave: SIGN_FLAGS := --heap 32M
+$(IMAGES)/crowd.enclave: SIGN_FLAGS := --heap 16M --threads 8
+$(IMAGES)/heap-100M.enclave: SIGN_FLAGS := --heap 100M
+$(IMAGES)/heap-1G.enclave: SIGN_FLAGS := --heap 1G
+$(IMAGES)/bare.enclave $(IMAGES)/low.enclave: SIGN_FLAGS := --any-attributes --stack 0
+$(IMAGES)/notify.enclave: SIGN_FLAGS := --any-attributes --stack 0 --aex-notify
+
+$(PROBE_IMAGES): $(IMAGES)/probe.elf $(KIT_SIGNER) $(KIT_KEY)
+	$(SIGN_ENCLAVE)
+
+$(BARE_IMAGES): $(IMAGES)/bare.elf $(KIT_SIGNER) $(KIT_KEY)
+	$(SIGN_ENCLAVE)
+
+$(IMAGES)/probe.elf: tests/enclaves/probe.h
+$(IMAGES)/probe.elf: KIT_CFLAGS += -mgeneral-regs-only
+$(IMAGES)/bare.elf: KIT_CFLAGS += -DPADDING=0
+$(IMAGES)/low.elf: KIT_CFLAGS += -DPADDING=65536
+
+$(IMAGES)/bare.elf $(IMAGES)/low.elf: tests/enclaves/bare.S tests/enclaves/bare.h $(KIT)/enclave.lds
+	@mkdir -p $(@D)
+	$(LINK_ENCLAVE)
+
+# The programs, by the guest that they need.
+apps = $(patsubst %,$(TESTS)/sgx/%.app,$1)
+BASIC_APPS := $(call apps,entry loading registers isolation exceptions coherence growth debugging \
+	identity pkeys errors lifetime)
+PRESSURE_APPS := $(call apps,threads paging)
+SCALE_APPS := $(call apps,scale)
+CASE_APPS := $(BASIC_APPS) $(PRESSURE_APPS) $(SCALE_APPS)
+
+$(CASE_APPS): KIT_CFLAGS += -Iguest-driver/include -Isdk-patches/pkey
+$(CASE_APPS): tests/cases/case.c tests/sgx/subject.c tests/sgx/accounts.c \
+	$(wildcard tests/cases/*.h tests/sgx/*.h tests/enclaves/*.h) \
+	guest-driver/include/nestedsgx.h sdk-patches/pkey/enclave_pkey.h
+$(call apps,kernel_access): examples/secret/kernel.h
+
+SGX_TARGETS := sgx-basic sgx-pressure sgx-scale sgx-third-party sgx-machine sgx-demo
+VM_TARGETS += $(SGX_TARGETS)
+.PHONY: $(SGX_TARGETS) sgx-detect
+
+$(SGX_TARGETS): $(RUN_CASES)
+sgx-basic sgx-pressure sgx-scale: $(PROBE_IMAGES) $(BARE_IMAGES) $(IMAGES)/low.enclave
+
+sgx-basic: $(BASIC_APPS) $(PKEY_EXAMPLE)
+	$(RUN_CASES) $(BASIC_APPS) -- --epc 32M $(RUN_FLAGS)
+
+sgx-pressure: $(PRESSURE_APPS)
+	$(RUN_CASES) $(PRESSURE_APPS) -- --cpus 4 --epc 8M $(RUN_FLAGS)
+
+sgx-scale: $(SCALE_APPS)
+	$(RUN_CASES) $(SCALE_APPS) -- --memory 1800M --epc 1100M $(RUN_FLAGS)
+
+sgx-third-party: $(SELFTESTS)/test_sgx
+	SELFTESTS='$(SELFTESTS)' SGX_DETECT='$(SGX_DETECT)' \
+		$(RUN_CASES) tests/third-party.sh -- --epc 8M $(RUN_FLAGS)
+
+sgx-machine: $(call apps,kernel_access) $(PEEK)
+	TESTS=$(TESTS) PEEK=$(PEEK) $(RUN_CASES) --on-host tests/machine.sh
+
+sgx-demo: demo-secret
+
+# Builds every test program without running one.
+.PHONY: sgx-programs
+sgx-programs: $(RUN_CASES) $(CASE_APPS) $(call apps,kernel_access) $(PROBE_IMAGES) $(BARE_IMAGES) \
+	$(IMAGES)/low.enclave $(PKEY_EXAMPLE) $(SECRET)/vault.enclave $(SECRET)/demo.app $(PEEK)

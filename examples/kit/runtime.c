@@ -64,7 +64,7 @@ bool copy_in(void *to, const void *host, size_t size)
 	if (!is_outside(host, size))
 		return false;
 	/* Nor may the copy run ahead of the check. */
-	__builtin_ia32_lfence();
+	__asm__ volatile("lfence" : : : "memory");
 	memcpy(to, host, size);
 	return true;
 }

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "host.h"
+#include "kernel.h"
 #include "vault.h"
 
 static struct enclave vault;
@@ -43,8 +44,8 @@ int main(int argc, char **argv)
 {
 	uint8_t guess[SECRET_BYTES];
 
-	if (argc != 2)
-		errx(2, "usage: %s VAULT.enclave", argv[0]);
+	if (argc != 2 && argc != 3)
+		errx(2, "usage: %s VAULT.enclave [PEEK.ko]", argv[0]);
 	setlinebuf(stdout);
 	enclave_load(&vault, argv[1]);
 	show_identity();
@@ -69,5 +70,12 @@ int main(int argc, char **argv)
 	if (enclave_call(&vault, 0, VAULT_GUESS, secret) != -1)
 		errx(1, "the enclave took a pointer into itself");
 	printf("%-26srefused (the pointer is inside the enclave)\n", "As a guess, by pointer:");
-	return 0;
+	if (argc == 2)
+		return 0;
+
+	printf("%-26sa module reads the EPC, at physical address %#lx\n", "From the kernel:",
+	       epc_address());
+	let_output_drain();
+	touch_from_kernel(argv[2], epc_address(), false);
+	errx(1, "the kernel read the EPC");
 }

@@ -1,0 +1,24 @@
+/* What the monitor and the simulator have counted. Only this goes beyond Linux's SGX interface. */
+#ifndef TESTS_ACCOUNTS_H
+#define TESTS_ACCOUNTS_H
+
+#include "nestedsgx.h"
+#include "subject.h"
+
+struct nestedsgx_machine_info machine_info(void);
+struct nestedsgx_enclave_info enclave_info(const struct enclave *);
+
+/* Waits until the last case's enclaves are gone, and fails unless the whole EPC is free. */
+struct nestedsgx_machine_info idle_machine(void);
+/* Waits until all enclaves are gone, and fails unless all is as idle_machine() found it. */
+void check_all_returned(struct nestedsgx_machine_info before);
+
+/* One for each direction. */
+uint64_t vmpl_switches(void);
+
+/* Adds zeros that are not measured. Returns as ioctl() does, with the bytes added in `count`. */
+int add_zeros(int fd, uint64_t offset, uint64_t length, uint64_t *count);
+/* A descriptor for an empty enclave, or -1. */
+int create_empty(uint64_t size);
+
+#endif

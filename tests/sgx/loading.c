@@ -1,0 +1,236 @@
+/* Measurement, EINIT, and the ways in which real loaders differ. */
+#include <grp.h>
+#include <sys/stat.h>
+
+#include "accounts.h"
+
+enum { INVALID_SIG_STRUCT = 1, INVALID_ATTRIBUTE = 2, INVALID_MEASUREMENT = 4, INVALID_SIGNATURE = 8 };
+
+#define MMAP_MIN_ADDR 65536
+#define NOBODY 65534
+
+CASE(mrenclave_is_the_one_that_the_sgxs_crate_computes)
+{
+	const char *names[] = { "probe", "measured" };
+
+	for (size_t i = 0; i < LENGTH(names); i++) {
+		struct enclave *e = load(names[i]);
+		struct sgx_report report;
+
+		run(e, REPORT, &report);
+		CHECK(!memcmp(report.mrenclave, e->image->sigstruct.enclavehash, 32));
+		CHECK(!memcmp(enclave_info(e).mrenclave, report.mrenclave, 32));
+		unload(e);
+	}
+}
+
+static uint64_t einit_error(struct enclave *e)
+{
+	CHECK_ERRNO(enclave_init(e), EPERM);
+	return enclave_info(e).einit_error;
+}
+
+static struct enclave *built(struct enclave *e)
+{
+	CHECK(!enclave_create(e) && !enclave_add_pages(e));
+	return e;
+}
+
+CASE(one_changed_byte_in_a_measured_page_fails_einit)
+{
+	/* The first byte, the last of the code, and one in the TCS. */
+	for (int i = 0; i < 3; i++) {
+		struct enclave *e = open_image("bare");
+		struct segment *s = &e->image->segments[i];
+
+		while (i == 2 && s->flags != SGX_TCS)
+			s++;
+
+		const size_t places[] = { 0, s->size - 1, offsetof(struct sgx_tcs, oentry) };
+
+		((uint8_t *)e->image)[s->file_offset + places[i]] ^= 1;
+		CHECK_EQ(einit_error(built(e)), INVALID_MEASUREMENT);
+	}
+}
+
+CASE(changed_permissions_fail_einit)
+{
+	struct enclave *e = open_image("bare");
+
+	e->image->segments[0].flags |= SGX_W;
+	CHECK_EQ(einit_error(built(e)), INVALID_MEASUREMENT);
+}
+
+CASE(one_changed_byte_in_the_sigstruct_fails_einit)
+{
+#define FIELD(name, error) { #name, offsetof(struct sgx_sigstruct, name), error }
+	const struct {
+		const char *name;
+		size_t offset;
+		uint64_t error;
+	} changes[] = {
+		FIELD(header[0], INVALID_SIG_STRUCT),	   FIELD(header[20], INVALID_SIGNATURE),
+		FIELD(header[24], INVALID_SIG_STRUCT),	   FIELD(modulus[100], INVALID_SIGNATURE),
+		FIELD(exponent, INVALID_SIG_STRUCT),	   FIELD(signature[0], INVALID_SIGNATURE),
+		FIELD(enclavehash[31], INVALID_SIGNATURE), FIELD(isvprodid, INVALID_SIGNATURE),
+		FIELD(isvsvn, INVALID_SIGNATURE),	   FIELD(reserved3[0], INVALID_SIG_STRUCT),
+		FIELD(q1[0], INVALID_SIGNATURE),	   FIELD(q2[200], INVALID_SIGNATURE),
+	};
+	struct enclave *e = built(open_image("bare"));
+	uint8_t *bytes = (uint8_t *)&e->image->sigstruct;
+
+	for (size_t i = 0; i < LENGTH(changes); i++) {
+		puts(changes[i].name);
+		bytes[changes[i].offset] ^= 1;
+		CHECK_EQ(einit_error(e), changes[i].error);
+		bytes[changes[i].offset] ^= 1;
+	}
+	CHECK(!enclave_init(e));
+}
+
+CASE(the_host_cannot_make_a_production_enclave_debuggable)
+{
+	struct enclave *e = open_image("measured");
+
+	e->secs.attributes.flags |= SGX_DEBUG;
+	CHECK_EQ(einit_error(built(e)), INVALID_ATTRIBUTE);
+}
+
+static struct segment *heap_segment(struct enclave *e)
+{
+	struct segment *s = e->image->segments;
+
+	while (s->offset != e->image->heap)
+		s++;
+	return s;
+}
+
+/* Adds the segments from `first` up to `end`. */
+static void add_some(struct enclave *e, const struct segment *first, const struct segment *end)
+{
+	struct image *whole = e->image, *part = memcpy(malloc(e->image_bytes), whole, e->image_bytes);
+
+	part->segment_count = end - first;
+	memcpy(part->segments, first, (end - first) * sizeof(*first));
+	e->image = part;
+	CHECK(!enclave_add_pages(e));
+	e->image = whole;
+	free(part);
+}
+
+/* Loads the enclave, but leaves its large, measured heap to `add_heap`. */
+static void load_with(void (*add_heap)(int fd, struct sgx_enclave_add_pages))
+{
+	struct enclave *e = open_image("measured");
+	struct segment *heap = heap_segment(e);
+	struct sgx_secinfo secinfo = { .flags = heap->flags };
+	void *zeros = memset(new_memory(heap->size, MAP_PRIVATE), 0, heap->size);
+
+	CHECK(!enclave_create(e));
+	add_some(e, e->image->segments, heap);
+	add_heap(e->fd, (struct sgx_enclave_add_pages){ (uintptr_t)zeros, heap->offset, heap->size,
+							(uintptr_t)&secinfo, SGX_PAGE_MEASURE, 0 });
+	add_some(e, heap + 1, e->image->segments + e->image->segment_count);
+	CHECK(!enclave_init(e));
+}
+
+static void add_and_count(int fd, struct sgx_enclave_add_pages add)
+{
+	uint64_t before = vmpl_switches();
+
+	CHECK(!ioctl(fd, SGX_IOC_ENCLAVE_ADD_PAGES, &add));
+
+	uint64_t round_trips = (vmpl_switches() - before) / 2;
+
+	printf("%llu pages in %lu round trips\n", add.count / SGX_PAGE, round_trips);
+	CHECK_EQ(add.count, add.length);
+	COMPARE(round_trips, >, 0);
+	COMPARE(add.count / SGX_PAGE / round_trips, >=, 512);
+}
+
+CASE(a_round_trip_adds_and_measures_at_least_512_pages)
+{
+	load_with(add_and_count);
+}
+
+static void ignore(int signal, siginfo_t *info, void *context)
+{
+	(void)signal, (void)info, (void)context;
+}
+
+static void add_under_signals(int fd, struct sgx_enclave_add_pages add)
+{
+	int calls = 0;
+
+	on_signal(SIGALRM, ignore, 0);
+	tick_every(3000);
+	for (; add.length; calls++) {
+		add.count = 0;
+		if (ioctl(fd, SGX_IOC_ENCLAVE_ADD_PAGES, &add)) {
+			CHECK_EQ(errno, EINTR);
+			CHECK_EQ(add.count, 0);
+		}
+		add.src += add.count;
+		add.offset += add.count;
+		add.length -= add.count;
+	}
+	tick_every(0);
+	COMPARE(calls, >, 1);
+}
+
+CASE(a_load_that_signals_interrupt_gives_the_same_mrenclave)
+{
+	load_with(add_under_signals);
+}
+
+static void become_nobody(size_t count, const gid_t *groups)
+{
+	CHECK(!setgroups(count, groups) && !setgid(NOBODY) && !setuid(NOBODY));
+}
+
+static gid_t group_of(const char *device)
+{
+	struct stat file;
+
+	CHECK(!stat(device, &file));
+	CHECK_EQ(file.st_mode & 0777, 0660);
+	COMPARE(file.st_gid, !=, 0);
+	return file.st_gid;
+}
+
+CASE(a_member_of_the_group_needs_no_root)
+{
+	struct enclave *e = open_image("bare");
+	gid_t sgx = group_of("/dev/sgx_enclave");
+
+	COMPARE(group_of("/dev/sgx_provision"), !=, sgx);
+	become_nobody(1, &sgx);
+	enclave_start(e);
+	CHECK_EQ(bare(e, BARE_ECHO, 1).rsi, 2);
+	CHECK_ERRNO(open("/dev/sgx_provision", O_RDONLY), EACCES);
+}
+
+CASE(other_users_cannot_open_the_devices)
+{
+	become_nobody(0, NULL);
+	CHECK_ERRNO(open("/dev/sgx_enclave", O_RDWR), EACCES);
+	CHECK_ERRNO(open(NESTEDSGX_DEVICE, O_RDWR), EACCES);
+}
+
+CASE(an_enclave_can_have_the_base_zero)
+{
+	struct enclave *e = open_image("low");
+	struct sgx_enclave_create create = { (uintptr_t)&e->secs };
+	struct segment *first = &e->image->segments[0];
+
+	e->fd = open(e->device, O_RDWR);
+	become_nobody(0, NULL);
+	CHECK_ERRNO(mmap(NULL, SGX_PAGE, PROT_READ, MAP_SHARED | MAP_FIXED, e->fd, 0), EPERM);
+	CHECK(!ioctl(e->fd, SGX_IOC_ENCLAVE_CREATE, &create));
+	CHECK(!enclave_add_pages(e) && !enclave_init(e));
+	first->offset += MMAP_MIN_ADDR;
+	first->size -= MMAP_MIN_ADDR;
+	CHECK(!enclave_map(e));
+	CHECK_EQ(bare(e, BARE_ECHO, 1).rsi, 2);
+	COMPARE(bare(e, BARE_STEPS, 0).rdx, <, e->secs.size);
+}
