@@ -26,6 +26,10 @@ pub enum Refusal {
 }
 
 impl Refusal {
+    pub(crate) fn status_of(result: Result<(), Self>) -> u32 {
+        result.map_or_else(Self::status, |()| status::SUCCESS)
+    }
+
     pub const fn status(self) -> u32 {
         match self {
             Self::Incomplete => status::INCOMPLETE,
@@ -100,4 +104,9 @@ impl Fault {
 /// Fails with `error` unless `condition` holds, so that a leaf reads as its list of checks.
 pub(crate) fn require<E>(condition: bool, error: E) -> Result<(), E> {
     if condition { Ok(()) } else { Err(error) }
+}
+
+/// The check that reserved fields get.
+pub(crate) fn is_zero(bytes: &[u8]) -> bool {
+    bytes.iter().fold(0, |all, byte| all | byte) == 0
 }

@@ -1,15 +1,154 @@
 //! The SGX machine. It reaches hardware only through [`Platform`].
+//!
+//! The firmware makes one [`Monitor`], and hands it each call of
+//! [our SVSM protocol](nestedsgx_abi::protocol) from whichever vCPU made it.
 
 #![no_std]
 #![forbid(unsafe_code)]
 
 extern crate alloc;
 
-#[allow(dead_code)]
+mod enclave;
+mod encls;
 mod error;
+mod info;
 pub mod keys;
-#[allow(dead_code)]
+mod memory;
 pub mod platform;
+mod processor;
+mod thread;
 
 pub use error::Refusal;
 pub use platform::{Arguments, Platform};
+pub use processor::Processor;
+
+use core::ops::Range;
+use enclave::{Enclaves, MAX_ENCLAVES, Slot};
+use encls::Batch;
+use encls::debug::Direction;
+use error::require;
+use memory::pool::Pool;
+use nestedsgx_abi::protocol::call;
+use nestedsgx_abi::sgx::PAGE_SIZE;
+use platform::GuestAddress;
+
+/// Page-aligned physical memory that only VMPL0 can reach. It need not be zeroed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Region {
+    pub start: u64,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Layout {
+    pub epc: Region,
+    /// Half holds the EPCM and the views, and half the shadow page tables.
+    pub tables: Region,
+}
+
+impl Layout {
+    /// The size to give `tables`. The EPCM takes 1/512 of an enclave's size, so this describes
+    /// enclaves that together fill the EPC and all of RAM, and 6 GiB more. A small enclave takes
+    /// about 6 pages.
+    pub const fn table_bytes(ram_bytes: u64, epc_bytes: u64) -> u64 {
+        ((24 << 20) + ram_bytes / 256 + epc_bytes / 256).next_multiple_of(2 << 20)
+    }
+}
+
+pub struct Monitor {
+    processor: Processor,
+    epc: Pool,
+    metadata: Pool,
+    /// Apart from `metadata`, so that no enclave's growth can keep another from running.
+    shadows: Pool,
+    enclaves: Enclaves,
+    keys: keys::Keys,
+}
+
+const _: () = assert!(size_of::<Slot>() * MAX_ENCLAVES <= Monitor::HEAP_BYTES);
+
+impl Monitor {
+    /// At most what [`new`](Self::new) takes from the heap. After that, no call keeps any of the
+    /// heap for an enclave.
+    pub const HEAP_BYTES: usize = 4 << 20;
+
+    pub fn new(processor: Processor, layout: Layout) -> Result<Self, Refusal> {
+        /// Enough shadow tables for every page that one instruction can touch.
+        const LEAST_TABLE_BYTES: u64 = 32 * PAGE_SIZE;
+        let Layout { epc, tables } = layout;
+        let aligned = (epc.start | epc.bytes | tables.start | tables.bytes) % PAGE_SIZE == 0;
+        let valid = aligned && tables.bytes >= LEAST_TABLE_BYTES;
+        require(valid, Refusal::InvalidParameter)?;
+        let bytes = tables.bytes / (2 * PAGE_SIZE) * PAGE_SIZE;
+        let half = |start| Pool::new(Region { start, bytes }, Refusal::NoMemory);
+        Ok(Self {
+            processor,
+            epc: Pool::new(epc, Refusal::NoEpc),
+            metadata: half(tables.start),
+            shadows: half(tables.start + bytes),
+            enclaves: Enclaves::new()?,
+            keys: keys::Keys::new(),
+        })
+    }
+
+    /// Returns the status for RAX. `arguments` goes back to the guest whatever the status.
+    pub fn call<P: Platform>(&self, platform: &P, number: u32, arguments: &mut Arguments) -> u32 {
+        Refusal::status_of(self.on(platform).call(number, arguments))
+    }
+
+    /// Takes the guest's pages at these addresses out of every shadow table and every TLB. See
+    /// [`Platform::guest_owns`].
+    pub fn forget_guest_pages<P: Platform>(&self, platform: &P, addresses: Range<u64>) {
+        self.on(platform).forget_guest_pages(addresses);
+    }
+
+    const fn on<'a, P>(&'a self, platform: &'a P) -> Machine<'a, P> {
+        Machine {
+            platform,
+            monitor: self,
+        }
+    }
+}
+
+/// The monitor as one vCPU has it.
+struct Machine<'a, P> {
+    platform: &'a P,
+    monitor: &'a Monitor,
+}
+
+impl<P> Clone for Machine<'_, P> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<P> Copy for Machine<'_, P> {}
+
+impl<P: Platform> Machine<'_, P> {
+    fn call(self, number: u32, arguments: &mut Arguments) -> Result<(), Refusal> {
+        let Arguments { rcx, rdx, r8, r9 } = *arguments;
+        let batch = |arguments: &mut Arguments| Batch::open(self, arguments);
+        match number {
+            call::ENTER => self.enter(rcx, GuestAddress(rdx), r8),
+            call::MACHINE_INFO => self.machine_info(GuestAddress(rcx)),
+            call::ENCLAVE_INFO => self.enclave_info(rcx, GuestAddress(rdx)),
+            call::ECREATE => self.ecreate(GuestAddress(rcx)).map(|id| arguments.rcx = id),
+            call::EADD => batch(arguments)?.each(&mut arguments.rcx, Batch::eadd),
+            call::EINIT => self.einit(rcx, GuestAddress(rdx)),
+            call::EREMOVE => batch(arguments)?.each(&mut arguments.rcx, Batch::eremove),
+            call::DESTROY => self.destroy(rcx),
+            call::GRANT => self.grant(rcx, GuestAddress(rdx), r8),
+            call::WITHDRAW => self.withdraw(rcx, rdx..r8, r9),
+            call::RELEASE => self.release(rcx),
+            call::EAUG => batch(arguments)?.each(&mut arguments.rcx, Batch::eaug),
+            call::EMODPR => batch(arguments)?.each(&mut arguments.rcx, Batch::emodpr),
+            call::EMODT => batch(arguments)?.each(&mut arguments.rcx, Batch::emodt),
+            call::EWB => batch(arguments)?.ewb(&mut arguments.rcx),
+            call::ELDU => batch(arguments)?.eldu(&mut arguments.rcx),
+            call::EDBGRD => self.edbg(Direction::Read, arguments),
+            call::EDBGWR => self.edbg(Direction::Write, arguments),
+            call::FIRST_KEY_CALL.. => self.monitor.keys.call(self.platform, number, arguments),
+            _ => Err(Refusal::UnsupportedCall),
+        }
+    }
+}

@@ -1,6 +1,7 @@
 //! All that the monitor needs from the firmware that it is linked into.
 
 use nestedsgx_abi::protocol::{Context, XSAVE_BYTES};
+use zerocopy::{FromBytes, IntoBytes};
 
 /// An address that the guest gave us. It is a claim until the [`Platform`] has checked it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -114,4 +115,31 @@ pub trait Platform: crate::keys::SecureProcessor {
     ) -> Event;
 
     fn random(&self, bytes: &mut [u8]) -> Result<(), NoEntropy>;
+
+    fn value<T: FromBytes + IntoBytes>(&self, from: PrivateAddress) -> T {
+        let mut value = T::new_zeroed();
+        self.read(from, value.as_mut_bytes());
+        value
+    }
+
+    fn guest_value<T: FromBytes + IntoBytes>(
+        &self,
+        from: GuestAddress,
+    ) -> Result<T, NotGuestMemory> {
+        let mut value = T::new_zeroed();
+        self.read_guest(from, value.as_mut_bytes())?;
+        Ok(value)
+    }
+
+    /// Changes a word atomically, unless `change` declines. Returns whether it did.
+    fn update(&self, at: PrivateAddress, change: impl Fn(u64) -> Option<u64>) -> bool {
+        loop {
+            let old = self.load(at);
+            match change(old) {
+                None => return false,
+                Some(new) if self.compare_exchange(at, old, new) => return true,
+                Some(_) => {}
+            }
+        }
+    }
 }

@@ -1,0 +1,179 @@
+//! Building an enclave: `ECREATE`, `EADD`, `EEXTEND` and `EINIT`.
+
+use super::{Batch, PageBytes, sigstruct};
+use crate::enclave::Enclave;
+use crate::error::{is_zero, require};
+use crate::memory::USER_END;
+use crate::memory::epcm::{Page, Place};
+use crate::memory::tree::Tree;
+use crate::platform::{GuestAddress, Platform};
+use crate::processor::MAX_ENCLAVE_SIZE;
+use crate::{Machine, Refusal};
+use nestedsgx_abi::protocol::PageOp;
+use nestedsgx_abi::sgx::{
+    AttributeFlags, ErrorCode, MISC_EXINFO, PAGE_SIZE, PageType, SecInfoFlags, Secs, SigStruct,
+    Tcs, TcsFlags,
+};
+use sha2::{Digest, Sha256};
+use zerocopy::{FromBytes, IntoBytes};
+
+const GP: Refusal = Refusal::GeneralProtection;
+const CHUNK: usize = 256;
+
+/// Adds one 64-byte record to MRENCLAVE: the leaf's name, its operands, then zeros.
+fn measure(hash: &mut Sha256, leaf: &[u8; 8], operands: [&[u8]; 2]) {
+    let mut record = [0; 64];
+    let mut at = 0;
+    for part in [leaf, operands[0], operands[1]] {
+        record[at..at + part.len()].copy_from_slice(part);
+        at += part.len();
+    }
+    hash.update(record);
+}
+
+/// A page can be written only if it can be read.
+pub(crate) fn is_coherent(flags: SecInfoFlags) -> bool {
+    flags.contains(SecInfoFlags::R) || !flags.contains(SecInfoFlags::W)
+}
+
+impl<P: Platform> Machine<'_, P> {
+    pub(crate) fn ecreate(self, at: GuestAddress) -> Result<u64, Refusal> {
+        let secs: Secs = self.platform.guest_value(at)?;
+        let processor = &self.monitor.processor;
+        require(processor.accepts_xfrm(secs.attributes.xfrm), GP)?;
+        require(secs.miscselect & !MISC_EXINFO == 0, GP)?;
+        // One page holds the state of any XFRM that the processor accepts.
+        require(secs.ssa_frame_size >= 1, GP)?;
+        require(secs.attributes.has(AttributeFlags::MODE64BIT), GP)?;
+        require((2 * PAGE_SIZE..=MAX_ENCLAVE_SIZE).contains(&secs.size), GP)?;
+        require(
+            secs.size.is_power_of_two() && secs.base % secs.size == 0,
+            GP,
+        )?;
+        require(secs.base < USER_END - secs.size, GP)?;
+        require(
+            secs.attributes.flags & !processor.attributes().flags == 0,
+            GP,
+        )?;
+        let reserved: [&[u8]; 4] = [
+            &secs.reserved1,
+            &secs.reserved2,
+            &secs.reserved3,
+            &secs.reserved4,
+        ];
+        require(reserved.into_iter().all(is_zero), GP)?;
+        let configured = secs.configsvn != 0 || !is_zero(&secs.configid);
+        require(!configured || secs.attributes.has(AttributeFlags::KSS), GP)?;
+
+        let id = self.monitor.enclaves.claim()?;
+        let slot = self.monitor.enclaves.slot(id);
+        let root = (self.monitor.metadata.take_zeroed(self.platform))
+            .inspect_err(|_| slot.vacate(slot.lock()))?;
+        let mut enclave = slot.lock();
+        enclave.id = id;
+        enclave.base = secs.base;
+        enclave.size = secs.size;
+        enclave.ssa_frame_bytes = u64::from(secs.ssa_frame_size) * PAGE_SIZE;
+        enclave.epcm = Tree::new(root, secs.size / PAGE_SIZE);
+        enclave.identity.miscselect = secs.miscselect;
+        enclave.identity.attributes = secs.attributes;
+        enclave.identity.configid = secs.configid;
+        enclave.identity.configsvn = secs.configsvn;
+        let operands = [secs.ssa_frame_size.as_bytes(), secs.size.as_bytes()];
+        measure(&mut enclave.measurement, b"ECREATE\0", operands);
+        Ok(id)
+    }
+
+    pub(crate) fn einit(self, id: u64, at: GuestAddress) -> Result<(), Refusal> {
+        let sig: SigStruct = self.platform.guest_value(at)?;
+        sigstruct::verify(&sig)?;
+
+        let mut enclave = self.monitor.enclaves.slot(id).write(id)?;
+        require(!enclave.has(AttributeFlags::INIT), GP)?;
+        let has_family = !is_zero(&sig.isvfamilyid) || !is_zero(&sig.isvextprodid);
+        let allowed = !has_family || enclave.has(AttributeFlags::KSS);
+        require(allowed, ErrorCode::InvalidSigStruct)?;
+        let mrenclave: [u8; 32] = enclave.measurement.clone().finalize().into();
+        require(mrenclave == sig.enclavehash, ErrorCode::InvalidMeasurement)?;
+        let identity = &mut enclave.identity;
+        let mask = &sig.attributemask;
+        let as_signed = identity.attributes.masked(mask) == sig.attributes.masked(mask)
+            && identity.miscselect & sig.miscmask == sig.miscselect & sig.miscmask;
+        require(as_signed, ErrorCode::InvalidAttribute)?;
+
+        identity.mrenclave = mrenclave;
+        identity.mrsigner = Sha256::digest(sig.modulus).into();
+        identity.isvprodid = sig.isvprodid;
+        identity.isvsvn = sig.isvsvn;
+        identity.isvfamilyid = sig.isvfamilyid;
+        identity.isvextprodid = sig.isvextprodid;
+        identity.attributes.flags |= AttributeFlags::INIT.bits();
+        Ok(())
+    }
+}
+
+impl<P: Platform> Batch<'_, P> {
+    /// `EADD`, then `EEXTEND`. The guest's page is read once, and that copy is both what the EPC
+    /// gets and what is measured.
+    pub(crate) fn eadd(&mut self, op: &PageOp) -> Result<(), Refusal> {
+        let source = Self::guest_page(op)?;
+        let mut flags = SecInfoFlags::from_bits_retain(op.flags);
+        require((SecInfoFlags::RWX | SecInfoFlags::TYPE).contains(flags), GP)?;
+        let chunks = u16::try_from(op.chunks).map_err(|_| Refusal::InvalidParameter)?;
+        let mut content: PageBytes = self.platform.guest_value(source)?;
+        match flags.page_type() {
+            Some(PageType::Reg) => require(is_coherent(flags), GP)?,
+            Some(PageType::Tcs) => {
+                reset_tcs(&mut content)?;
+                flags -= SecInfoFlags::RWX;
+            }
+            _ => return Err(GP),
+        }
+        require(!self.enclave.has(AttributeFlags::INIT), GP)?;
+        self.add_page(op.offset, flags, &content)?;
+
+        let Enclave { measurement, .. } = &mut *self.enclave;
+        let operands = [op.offset, flags.bits()];
+        measure(measurement, b"EADD\0\0\0\0", [operands.as_bytes(), &[]]);
+        for (index, chunk) in content.chunks_exact(CHUNK).enumerate() {
+            if chunks >> index & 1 == 1 {
+                let offset = op.offset + (index * CHUNK) as u64;
+                measure(measurement, b"EEXTEND\0", [offset.as_bytes(), &[]]);
+                measurement.update(chunk);
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives the enclave a page where it has none.
+    pub(super) fn add_page(
+        &mut self,
+        offset: u64,
+        flags: SecInfoFlags,
+        content: &PageBytes,
+    ) -> Result<(), Refusal> {
+        let (platform, monitor) = (self.platform, self.monitor);
+        let number = self.enclave.page_number(offset)?;
+        let at = (self.enclave.epcm).reach(platform, &monitor.metadata, number)?;
+        require(platform.load(at) == 0, Refusal::WrongPage)?;
+        let frame = monitor.epc.take_filled(platform, content)?;
+        Page::from_word(number, at, 0)
+            .with_flags(flags)
+            .with_place(Place::Resident(frame))
+            .store(platform);
+        self.enclave.pages += 1;
+        self.enclave.resident += 1;
+        Ok(())
+    }
+}
+
+/// Checks a new TCS, and clears the fields that the loader may not choose.
+fn reset_tcs(content: &mut PageBytes) -> Result<(), Refusal> {
+    let (mut tcs, reserved) = Tcs::read_from_prefix(content).map_err(|_| GP)?;
+    require(is_zero(reserved), GP)?;
+    tcs.flags &= !TcsFlags::DBGOPTIN.bits();
+    tcs.cssa = 0;
+    tcs.aep = 0;
+    tcs.state = 0;
+    tcs.write_to_prefix(content).map_err(|_| GP)
+}

@@ -1,0 +1,116 @@
+//! What the processor offers to enclaves, and the CPUID leaf that says so.
+
+use crate::Region;
+use core::ops::Range;
+use nestedsgx_abi::protocol::XSAVE_BYTES;
+use nestedsgx_abi::sgx::{AttributeFlags, Attributes, GprSgx, MISC_EXINFO, PAGE_SIZE, xfrm};
+
+/// The legacy region and the header, which every XSAVE area has.
+const XSAVE_MINIMUM: usize = 576;
+const COMPONENTS: usize = 10;
+const MAX_ENCLAVE_BITS: u32 = 46;
+pub(crate) const MAX_ENCLAVE_SIZE: u64 = 1 << MAX_ENCLAVE_BITS;
+
+// So the XSAVE area lies within the first page of any SSA frame.
+const _: () = assert!(XSAVE_BYTES + size_of::<GprSgx>() + 16 <= PAGE_SIZE as usize);
+
+#[derive(Clone, Debug)]
+pub struct Processor {
+    xfrm: u64,
+    mxcsr_mask: u32,
+    components: [Range<usize>; COMPONENTS],
+}
+
+impl Processor {
+    /// `component` gives a state component's offset and size, from CPUID leaf 0xD. A feature
+    /// whose components are not described, or do not fit, is not offered.
+    pub fn new(xcr0: u64, mxcsr_mask: u32, component: impl Fn(u32) -> (u32, u32)) -> Self {
+        let components: [Range<usize>; COMPONENTS] = core::array::from_fn(|bit| {
+            if bit < 2 || xcr0 >> bit & 1 == 0 {
+                return 0..0;
+            }
+            let (offset, size) = component(bit as u32);
+            offset as usize..offset as usize + size as usize
+        });
+        let usable = |feature: u64| {
+            bits(feature).map(|bit| &components[bit]).all(|bytes| {
+                bytes.start >= XSAVE_MINIMUM && bytes.len() >= 4 && bytes.end <= XSAVE_BYTES
+            })
+        };
+        let features = [xfrm::AVX, xfrm::AVX | xfrm::AVX512, xfrm::PKRU];
+        Self {
+            xfrm: features
+                .into_iter()
+                .filter(|&feature| usable(feature))
+                .fold(xfrm::LEGACY, |all, feature| all | feature),
+            // A processor that reports no mask has the architectural default.
+            mxcsr_mask: if mxcsr_mask == 0 { 0xffbf } else { mxcsr_mask },
+            components,
+        }
+    }
+
+    /// The state components that an enclave may enable.
+    pub const fn xfrm(&self) -> u64 {
+        self.xfrm
+    }
+
+    /// EAX, EBX, ECX and EDX of CPUID leaf 0x12, for sub-leaves 0 to 3.
+    pub fn sgx_leaves(&self, epc: Region) -> [[u32; 4]; 4] {
+        const SGX1_SGX2_EDECCSSA: u32 = 1 | 1 << 1 | 1 << 11;
+        const VALID_SECTION: u32 = 1;
+        const CONFIDENTIAL_AND_INTACT: u32 = 1;
+        let attributes = self.attributes();
+        let halves = |value: u64| (value as u32, (value >> 32) as u32);
+        let ((start_low, start_high), (size_low, size_high)) =
+            (halves(epc.start), halves(epc.bytes));
+        [
+            [SGX1_SGX2_EDECCSSA, MISC_EXINFO, 0, MAX_ENCLAVE_BITS << 8],
+            [attributes.flags as u32, 0, attributes.xfrm as u32, 0],
+            [
+                start_low | VALID_SECTION,
+                start_high,
+                size_low | CONFIDENTIAL_AND_INTACT,
+                size_high,
+            ],
+            [0; 4],
+        ]
+    }
+
+    pub(crate) fn attributes(&self) -> Attributes {
+        Attributes {
+            flags: (AttributeFlags::all() - AttributeFlags::INIT).bits(),
+            xfrm: self.xfrm,
+        }
+    }
+
+    /// Whether `XSETBV` would take it.
+    pub(crate) fn accepts_xfrm(&self, wanted: u64) -> bool {
+        let has = |feature: u64| wanted & feature == feature;
+        wanted & !self.xfrm == 0
+            && has(xfrm::LEGACY)
+            && (wanted & xfrm::AVX512 == 0 || has(xfrm::AVX512 | xfrm::AVX))
+    }
+
+    pub(crate) const fn mxcsr_mask(&self) -> u32 {
+        self.mxcsr_mask
+    }
+
+    /// Where the extended components of `mask` lie in an XSAVE area.
+    pub(crate) fn components(&self, mask: u64) -> impl Iterator<Item = Range<usize>> {
+        bits(mask & self.xfrm & !xfrm::LEGACY).map(|bit| self.components[bit].clone())
+    }
+
+    pub(crate) fn xsave_size(&self, mask: u64) -> usize {
+        self.components(mask)
+            .fold(XSAVE_MINIMUM, |size, bytes| size.max(bytes.end))
+    }
+}
+
+/// The numbers of the bits that are set.
+fn bits(mut mask: u64) -> impl Iterator<Item = usize> {
+    core::iter::from_fn(move || {
+        let bit = (mask != 0).then(|| mask.trailing_zeros() as usize);
+        mask &= mask.wrapping_sub(1);
+        bit
+    })
+}

@@ -1,0 +1,215 @@
+//! A thread's time inside an enclave, from `EENTER` or `ERESUME` to `EEXIT` or an AEX.
+
+mod accept;
+mod decode;
+mod entry;
+mod exit;
+mod leaves;
+pub(crate) mod pkey;
+mod ssa;
+mod xstate;
+
+use crate::enclave::{Count, Enclave, Slot};
+use crate::error::{Fault, require};
+use crate::memory::access::{Access, NoShadowTable};
+use crate::memory::epcm::Pin;
+use crate::memory::is_canonical;
+use crate::memory::view::View;
+use crate::platform::{Event, GuestAddress, Platform};
+use crate::{Machine, Refusal};
+use core::mem::offset_of;
+use decode::Instruction;
+use nestedsgx_abi::protocol::{self, Context, Exit, cause, need, page_fault, vector};
+use nestedsgx_abi::sgx::{PAGE_SIZE, Tcs};
+use ssa::SsaFrame;
+use xstate::VectorState;
+use zerocopy::IntoBytes;
+
+mod rflags {
+    pub const ZF: u64 = 1 << 6;
+    pub const TF: u64 = 1 << 8;
+    pub const DF: u64 = 1 << 10;
+    pub const RF: u64 = 1 << 16;
+    /// CF, PF, AF, ZF, SF and OF.
+    pub const STATUS: u64 = 0x8d5;
+    /// All that ring 3 can change but TF: those above, NT, AC and ID.
+    pub const USER: u64 = STATUS | DF | RF | 1 << 14 | 1 << 18 | 1 << 21;
+}
+
+/// A thread that is inside an enclave. Its view counts it, so the enclave stays in its slot.
+struct Thread<'a, P> {
+    machine: Machine<'a, P>,
+    slot: &'a Slot,
+    view: View<'a, P>,
+    xfrm: u64,
+    context: Context,
+    /// The registers at the `ENCLU` that came in.
+    outside: Context,
+    /// A copy, whose CSSA is current.
+    tcs: Tcs,
+    tcs_page: Pin,
+    ssa: SsaFrame,
+    /// Whether a debugger may see single steps and breakpoints.
+    opted_in: bool,
+    /// The generation of protection keys that `context.pkru` speaks of.
+    key_generation: u32,
+}
+
+/// Why a thread leaves.
+#[derive(Clone, Copy)]
+enum Stop {
+    Eexit,
+    Interrupt,
+    Exception(Fault),
+}
+
+impl From<Fault> for Stop {
+    /// A passing shortage is none of the enclave's business.
+    fn from(fault: Fault) -> Self {
+        match fault.need {
+            need::RETRY => Self::Interrupt,
+            _ => Self::Exception(fault),
+        }
+    }
+}
+
+impl Fault {
+    fn exit(self, cause: u32) -> Exit {
+        Exit {
+            cause,
+            need: self.need,
+            vector: self.vector.into(),
+            error_code: self.error_code,
+            address: self.address,
+        }
+    }
+}
+
+impl<P: Platform> Machine<'_, P> {
+    pub(crate) fn enter(self, id: u64, page: GuestAddress, space: u64) -> Result<(), Refusal> {
+        let platform = self.platform;
+        require(page.0 % PAGE_SIZE == 0, Refusal::InvalidParameter)?;
+        let field = |offset: usize| GuestAddress(page.0 + offset as u64);
+        let exit_field = field(offset_of!(protocol::Thread, exit));
+        let xsave_field = field(offset_of!(protocol::Thread, xsave));
+        let outside: Context = platform.guest_value(page)?;
+
+        let slot = self.monitor.enclaves.slot(id);
+        let enclave = slot.read(id)?;
+        let mut vectors =
+            VectorState::new(&self.monitor.processor, enclave.identity.attributes.xfrm);
+        platform.read_guest(xsave_field, vectors.bytes())?;
+        require(vectors.make_restorable(), Refusal::InvalidParameter)?;
+        let entered = Thread::enter(self, slot, &enclave, space, &outside, &mut vectors);
+        drop(enclave);
+
+        let exit = match entered {
+            Ok((mut thread, pending)) => {
+                let stop = pending.unwrap_or_else(|| thread.run(&mut vectors));
+                let (context, exit) = thread.leave(stop, &mut vectors);
+                platform.write_guest(page, context.as_bytes())?;
+                platform.write_guest(xsave_field, vectors.bytes())?;
+                exit
+            }
+            Err(fault) => fault.exit(cause::FAULT),
+        };
+        Ok(platform.write_guest(exit_field, exit.as_bytes())?)
+    }
+}
+
+impl<P: Platform> Thread<'_, P> {
+    fn run(&mut self, vectors: &mut VectorState) -> Stop {
+        let platform = self.machine.platform;
+        let root = self.view.shadow().root();
+        platform.begin_slice();
+        loop {
+            let registers = &mut self.context.registers;
+            if !is_canonical(registers.rip) {
+                return Fault::GP.into();
+            }
+            registers.rflags &= rflags::USER | if self.opted_in { rflags::TF } else { 0 };
+            let served = match platform.run(root, self.xfrm, &mut self.context, &mut vectors.area) {
+                Event::Timer => Err(Stop::Interrupt),
+                Event::Exception {
+                    vector,
+                    error_code,
+                    address,
+                } => self.serve(vector, error_code, address),
+            };
+            if let Err(stop) = served {
+                return stop;
+            }
+        }
+    }
+
+    /// Does what an SGX processor would have done in the place of this exception.
+    fn serve(&mut self, raised: u8, error_code: u64, address: u64) -> Result<(), Stop> {
+        /// The #VC codes of exceptions that the host intercepts.
+        const INTERCEPTED: u64 = 0x40;
+        let fault = match raised {
+            vector::PF => return Ok(self.page_fault(address, error_code as u32)?),
+            vector::UD => match self.instruction()? {
+                Instruction::Enclu { length } => return self.enclu(length),
+                _ => Fault::UD,
+            },
+            vector::GP | vector::NP => match self.instruction() {
+                Ok(Instruction::Int3) if self.opted_in => Fault::plain(vector::BP),
+                Ok(Instruction::Int3 | Instruction::Illegal) => Fault::UD,
+                Err(fault) if fault.need != need::NOTHING => fault,
+                _ => Fault::GP,
+            },
+            vector::VC => match error_code.checked_sub(INTERCEPTED).map(u8::try_from) {
+                Some(Ok(own @ (vector::DB | vector::AC))) => return self.serve(own, 0, 0),
+                // The instruction needs the host, which must never see the enclave's registers.
+                _ => Fault::UD,
+            },
+            // Without the opt-in, `POPF` cannot set TF. The next run clears it.
+            vector::DB if !self.opted_in && self.is_stepping() => return Ok(()),
+            _ => Fault::plain(raised),
+        };
+        Err(fault.into())
+    }
+
+    fn is_stepping(&self) -> bool {
+        self.context.registers.rflags & rflags::TF != 0
+    }
+
+    fn instruction(&self) -> Result<Instruction, Fault> {
+        let rip = self.context.registers.rip;
+        decode::at(self.machine.platform, &self.slot.share(), rip)
+    }
+
+    fn page_fault(&self, address: u64, error_code: u32) -> Result<(), Fault> {
+        let access = Access::of_error_code(error_code);
+        if error_code & page_fault::KEY != 0 {
+            let code = access.error_code() | page_fault::PRESENT | page_fault::KEY;
+            return Err(Fault::page(address, code, need::NOTHING));
+        }
+        let mut enclave = self.slot.lock();
+        let filled = self
+            .machine
+            .fill(&mut enclave, self.view, address, access)?;
+        enclave.count(Count::ShadowFill);
+        drop(enclave);
+        if let Err(NoShadowTable) = filled {
+            self.machine.reclaim_shadows();
+        }
+        Ok(())
+    }
+
+    fn set_cssa(&mut self, cssa: u32) {
+        self.tcs.cssa = cssa;
+        let at = self.tcs_page.frame.plus(offset_of!(Tcs, cssa) as u64);
+        self.machine.platform.write(at, cssa.as_bytes());
+    }
+
+    /// `EDECCSSA`: makes the frame below the current one.
+    fn edeccssa(&mut self, enclave: &Enclave) -> Result<(), Fault> {
+        let platform = self.machine.platform;
+        let cssa = self.tcs.cssa.checked_sub(1).ok_or(Fault::GP)?;
+        let frame = ssa::FramePages::find(platform, enclave, self.view, &self.tcs, cssa)?;
+        core::mem::replace(&mut self.ssa, frame.pin(platform)?).release(platform);
+        self.set_cssa(cssa);
+        Ok(())
+    }
+}
