@@ -6,8 +6,9 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::Result;
-use nestedsgx_vm::{Ending, Machine, Outcome, Publish, Run, SimOption, parse_size};
+use anyhow::{Context, Result};
+use nestedsgx_attest::input;
+use nestedsgx_vm::{Ending, Machine, Outcome, Publish, Run, SimOption, Trust, parse_size};
 
 // The statuses of `timeout` and `env`.
 const TIMED_OUT: u8 = 124;
@@ -15,6 +16,7 @@ const FAILED: u8 = 125;
 const NOT_EXECUTABLE: u8 = 126;
 const NOT_FOUND: u8 = 127;
 
+const KEYS: &str = "Keys (see docs/sealing.md)";
 const TESTING: &str = "For testing the platform";
 
 #[derive(clap::Args)]
@@ -31,6 +33,18 @@ pub struct Args {
     /// Keep the simulated chip's identity here, so that sealed data outlives the VM
     #[arg(long, value_name = "DIR")]
     state: Option<PathBuf>,
+    /// Launch for the owner of this signed policy, and put it in force
+    #[arg(long, value_name = "FILE", help_heading = KEYS)]
+    policy: Option<PathBuf>,
+    /// Launch with this signed ID block, so that sealed data outlives a firmware upgrade
+    #[arg(long, value_name = "FILE", help_heading = KEYS)]
+    id_block: Option<PathBuf>,
+    /// From now on, seal to the present TCB and firmware version
+    #[arg(long, requires = "state", help_heading = KEYS)]
+    advance_cpusvn: bool,
+    /// Seal to this version, for this run only
+    #[arg(long, value_name = "HEX", value_parser = input::hex_array::<16>, conflicts_with = "advance_cpusvn", help_heading = KEYS)]
+    cpusvn: Option<[u8; 16]>,
     /// Make a TCP port of the guest reachable, on 127.0.0.1 unless ADDRESS is given
     #[arg(long, value_name = "[[ADDRESS:]HOST_PORT:]PORT")]
     publish: Vec<Publish>,
@@ -59,7 +73,7 @@ pub struct Args {
     #[arg(long, value_name = "ARG", allow_hyphen_values = true, help_heading = TESTING)]
     qemu_arg: Vec<OsString>,
     /// Boot an ordinary VM, without SEV-SNP, the firmware or enclaves
-    #[arg(long, conflicts_with_all = ["epc", "state", "stats", "igvm", "sim"], help_heading = TESTING)]
+    #[arg(long, conflicts_with_all = ["epc", "state", "stats", "igvm", "sim", "policy", "id_block", "cpusvn"], help_heading = TESTING)]
     no_firmware: bool,
     /// The program and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
@@ -81,8 +95,22 @@ fn notify(message: &str) {
     let _ = io::stderr().write_all(format!("nestedsgx: {message}\n").as_bytes());
 }
 
+fn binary_file(path: PathBuf) -> Result<Vec<u8>> {
+    let read = || -> Result<_> {
+        let bytes = input::read(&path)?;
+        Ok(input::binary(&bytes).map_err(anyhow::Error::msg)?.into())
+    };
+    read().with_context(|| format!("cannot read {}", path.display()))
+}
+
 fn request(args: Args) -> Result<Run> {
-    Ok(Run {
+    let trust = Trust {
+        policy: args.policy.map(binary_file).transpose()?,
+        id_block: args.id_block.map(binary_file).transpose()?,
+        cpusvn: args.cpusvn,
+        advance_cpusvn: args.advance_cpusvn,
+    };
+    let mut run = Run {
         machine: Machine {
             cpus: args.cpus,
             memory: args.memory,
@@ -91,6 +119,7 @@ fn request(args: Args) -> Result<Run> {
             published: args.publish,
             sim_options: args.sim,
             firmware_files: Vec::new(),
+            policy: None,
             igvm: args.igvm,
             has_firmware: !args.no_firmware,
             kernel_arguments: args.kernel_arg,
@@ -101,7 +130,9 @@ fn request(args: Args) -> Result<Run> {
         timeout: args.timeout,
         watchdog: args.watchdog,
         verbose: args.verbose,
-    })
+    };
+    trust.apply(&mut run.machine, notify)?;
+    Ok(run)
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {

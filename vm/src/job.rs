@@ -68,6 +68,7 @@ pub fn describe(
         module_directory: installation.directory.join("modules").into(),
         command: installation.command.clone().into(),
         aesm: aesm.exists().then(|| aesm.into()),
+        policy: machine.policy.clone(),
         has_network: !machine.published.is_empty(),
     })
 }

@@ -14,8 +14,10 @@ mod qemu;
 mod state;
 mod streams;
 mod supervisor;
+mod trust;
 
 pub use installation::Installation;
 pub use machine::{Machine, Publish, SimOption, parse_size};
 pub use nestedsgx_init::Ending;
 pub use supervisor::{Outcome, Run, die_by_signal, run};
+pub use trust::Trust;

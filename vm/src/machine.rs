@@ -23,6 +23,8 @@ pub struct Machine {
     pub sim_options: Vec<SimOption>,
     /// Files for the firmware, by their name under `opt/org.nestedsgx/`.
     pub firmware_files: Vec<(&'static str, Vec<u8>)>,
+    /// A signed policy, which the guest puts in force before the program starts.
+    pub policy: Option<Vec<u8>>,
     /// An IGVM file in place of the installed one.
     pub igvm: Option<PathBuf>,
     /// If false, Linux boots straight on QEMU, with no simulator, firmware or driver.

@@ -20,7 +20,7 @@ pub fn new_chip() -> Result<Chip> {
 }
 
 /// Reads a file, which is made first if it is absent. Runs that race get the same bytes.
-fn read_or_create(directory: &Path, name: &str, initial: &[u8]) -> Result<Vec<u8>> {
+pub fn read_or_create(directory: &Path, name: &str, initial: &[u8]) -> Result<Vec<u8>> {
     let path = directory.join(name);
     if !path.try_exists()? {
         let mut file = tempfile::NamedTempFile::new_in(directory)?;

@@ -64,6 +64,8 @@ pub struct Job {
     pub command: OsString,
     /// The host's `nestedsgx-aesm`, if it is installed.
     pub aesm: Option<OsString>,
+    /// The owner's signed policy.
+    pub policy: Option<Vec<u8>>,
     pub has_network: bool,
 }
 

@@ -66,6 +66,10 @@ fn run_job(report: &dyn Fn(ToHost)) -> Result<Ending> {
             eprintln!("cannot load {name}: {error}");
         }
     }
+    if let Some(policy) = &job.policy {
+        let loaded = nestedsgx_quoting::Device::open().and_then(|sgx| sgx.load_policy(policy));
+        loaded.context("cannot put the policy in force")?;
+    }
     filesystems::enter_host_root(&job)?;
     devices::assign_groups().context("cannot give the SGX devices to their groups")?;
     sethostname(job.hostname.as_bytes())?;
