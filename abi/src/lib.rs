@@ -3,7 +3,8 @@
 #![no_std]
 #![forbid(unsafe_code)]
 
-pub mod snp_report;
-pub mod snp_request;
 pub mod protocol;
 pub mod sgx;
+pub mod snp;
+pub mod snp_report;
+pub mod snp_request;

@@ -1,0 +1,264 @@
+//! The guest as the firmware sees it: its memory, and the calls that it makes.
+
+use crate::launch::{GUEST_BOOT, GUEST_CALLING_AREA, GUEST_VMSA};
+use crate::machine::{Access, Failure, Fault, Machine};
+use crate::memory_map::MemoryMap;
+use crate::record::{Record, Role};
+use crate::vcpu::Vcpu;
+use core::mem::offset_of;
+use core::ops::Range;
+use nestedsgx_abi::snp::ghcb::exit;
+use nestedsgx_abi::snp::vmsa::{EFER_SVME, Vmsa};
+use nestedsgx_abi::snp::{PAGE, PageSize};
+use spin::Mutex;
+
+/// An address is not of private memory that the guest may read and write.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NotGuestMemory;
+
+impl From<Fault> for NotGuestMemory {
+    fn from(_: Fault) -> Self {
+        Self
+    }
+}
+
+/// One SVSM call. The registers go back to the guest as the handler leaves them.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Call {
+    pub protocol: u32,
+    pub number: u32,
+    pub rcx: u64,
+    pub rdx: u64,
+    pub r8: u64,
+    pub r9: u64,
+}
+
+pub struct Guest<'a> {
+    pub(crate) record: Record<'a>,
+    pub(crate) vcpus: &'a [Vcpu],
+    /// How many of `vcpus` run. It is locked while a VMSA or a calling area is assigned.
+    pub(crate) started: Mutex<usize>,
+    pub(crate) vmpl: u8,
+    pub(crate) features: u64,
+}
+
+impl<'a> Guest<'a> {
+    /// Opens the pages of the launch to the guest, and gives vCPU 0 the VMSA among them.
+    pub fn launch(
+        machine: &impl Machine,
+        record: Record<'a>,
+        ram: &MemoryMap,
+        vcpus: &'a [Vcpu],
+        apic_id: u32,
+        vmpl: u8,
+        features: u64,
+    ) -> Result<Self, Failure> {
+        ram.ranges()
+            .for_each(|range| record.assign(&range, Role::Unvalidated));
+        for page in GUEST_BOOT.step_by(PAGE as usize) {
+            let (role, access) = match page {
+                GUEST_VMSA => (Role::Vmsa, Access::Vmsa),
+                _ => (Role::Guest, Access::Full),
+            };
+            machine.rmpadjust(page, PageSize::Small, vmpl, access)?;
+            record.assign(&(page..page + PAGE), role);
+        }
+        vcpus[0].bind(apic_id, GUEST_VMSA, GUEST_CALLING_AREA);
+        Ok(Self {
+            record,
+            vcpus,
+            started: Mutex::new(1),
+            vmpl,
+            features,
+        })
+    }
+
+    pub fn vmpl(&self) -> u8 {
+        self.vmpl
+    }
+
+    pub fn vcpu(&self, index: usize) -> &Vcpu {
+        &self.vcpus[index]
+    }
+
+    pub fn owns(&self, address: u64) -> bool {
+        self.record.role(address) == Role::Guest
+    }
+
+    /// Calls `copy` for each page's share of `length` bytes, while that page is pinned.
+    fn each_page(
+        &self,
+        address: u64,
+        length: usize,
+        mut copy: impl FnMut(u64, Range<usize>) -> Result<(), Fault>,
+    ) -> Result<(), NotGuestMemory> {
+        let mut done = 0;
+        while done < length {
+            let at = address.checked_add(done as u64).ok_or(NotGuestMemory)?;
+            let end = length.min(done + (PAGE - at % PAGE) as usize);
+            let _pin = self.record.pin(at).ok_or(NotGuestMemory)?;
+            copy(at, done..end)?;
+            done = end;
+        }
+        Ok(())
+    }
+
+    pub fn read(
+        &self,
+        machine: &impl Machine,
+        from: u64,
+        to: &mut [u8],
+    ) -> Result<(), NotGuestMemory> {
+        self.each_page(from, to.len(), |at, part| machine.read(at, &mut to[part]))
+    }
+
+    pub fn write(
+        &self,
+        machine: &impl Machine,
+        to: u64,
+        from: &[u8],
+    ) -> Result<(), NotGuestMemory> {
+        self.each_page(to, from.len(), |at, part| machine.write(at, &from[part]))
+    }
+
+    /// Returns what the aligned word was.
+    pub fn compare_exchange(
+        &self,
+        machine: &impl Machine,
+        at: u64,
+        old: u64,
+        new: u64,
+    ) -> Result<u64, NotGuestMemory> {
+        let _pin = self
+            .record
+            .pin(at)
+            .filter(|_| at % 8 == 0)
+            .ok_or(NotGuestMemory)?;
+        Ok(machine.compare_exchange(at, old, new)?)
+    }
+
+    /// Whether [`serve`](Self::serve) may find a call. It holds nothing and changes nothing, so
+    /// the host may leave VMPL0 in the middle of it and start the guest.
+    pub fn may_have_call(&self, machine: &impl Machine, index: usize) -> bool {
+        self.vcpus[index]
+            .binding()
+            .is_some_and(|(_, calling_area)| {
+                self.owns(calling_area)
+                    && machine
+                        .load(calling_area)
+                        .is_ok_and(|word| word & 0xff != 0)
+            })
+    }
+
+    /// If the guest on this vCPU has made a call, has `handler` answer it with a status. The host
+    /// resumes VMPL0 when it likes, so being run is no evidence of a call.
+    pub fn serve(
+        &self,
+        machine: &impl Machine,
+        index: usize,
+        handler: impl FnOnce(&mut Call) -> u32,
+    ) {
+        if !self.may_have_call(machine, index) {
+            return;
+        }
+        let vcpu = &self.vcpus[index];
+        let Some((vmsa, calling_area)) = vcpu.binding() else {
+            return;
+        };
+        let Ok(_hold) = self.record.hold(vmsa, PAGE, Role::Vmsa) else {
+            return;
+        };
+        // The page may have been deleted and given to another vCPU before it was held.
+        if vcpu.binding() != Some((vmsa, calling_area)) {
+            return;
+        }
+        // A fault means that the host took the VMSA away. Then that vCPU never runs again.
+        if set_runnable(machine, vmsa, false).is_ok()
+            && self.answer(machine, vmsa, calling_area, handler).is_ok()
+        {
+            let _ = set_runnable(machine, vmsa, true);
+        }
+    }
+
+    fn answer(
+        &self,
+        machine: &impl Machine,
+        vmsa: u64,
+        calling_area: u64,
+        handler: impl FnOnce(&mut Call) -> u32,
+    ) -> Result<(), Fault> {
+        let field = |offset: usize| vmsa + offset as u64;
+        if machine.load(field(offset_of!(Vmsa, guest_exit_code)))? != exit::VMGEXIT
+            || !self.take_pending(machine, calling_area)
+        {
+            return Ok(());
+        }
+        let rax = machine.load(field(offset_of!(Vmsa, rax)))?;
+        let mut call = Call {
+            protocol: (rax >> 32) as u32,
+            number: rax as u32,
+            rcx: machine.load(field(offset_of!(Vmsa, rcx)))?,
+            rdx: machine.load(field(offset_of!(Vmsa, rdx)))?,
+            r8: machine.load(field(offset_of!(Vmsa, r8)))?,
+            r9: machine.load(field(offset_of!(Vmsa, r9)))?,
+        };
+        let status = handler(&mut call);
+        machine.store(field(offset_of!(Vmsa, rax)), status.into())?;
+        machine.store(field(offset_of!(Vmsa, rcx)), call.rcx)?;
+        machine.store(field(offset_of!(Vmsa, rdx)), call.rdx)?;
+        machine.store(field(offset_of!(Vmsa, r8)), call.r8)?;
+        machine.store(field(offset_of!(Vmsa, r9)), call.r9)
+    }
+
+    /// Clears `SVSM_CALL_PENDING`, and says whether it was set.
+    fn take_pending(&self, machine: &impl Machine, calling_area: u64) -> bool {
+        let Some(_pin) = self.record.pin(calling_area) else {
+            return false;
+        };
+        machine
+            .load(calling_area)
+            .is_ok_and(|word| word & 0xff == 1 && machine.store(calling_area, word & !0xff).is_ok())
+    }
+
+    /// Takes a page from the guest's level and from those that it may have passed it on to. The
+    /// order matters: a level that has lost the page cannot give it to the next one again.
+    pub(crate) fn revoke(
+        &self,
+        machine: &impl Machine,
+        page: u64,
+        size: PageSize,
+    ) -> Result<(), Failure> {
+        (self.vmpl..=3).try_for_each(|vmpl| machine.rmpadjust(page, size, vmpl, Access::None))
+    }
+
+    /// Opens a page to the guest, and gives the role that it then has.
+    pub(crate) fn grant(&self, machine: &impl Machine, page: u64, size: PageSize) -> Role {
+        let grant =
+            |page: u64, size: PageSize| machine.rmpadjust(page, size, self.vmpl, Access::Full);
+        let result = match grant(page, size) {
+            // The host may split a large page at any time.
+            Err(Failure::SIZE_MISMATCH) => (page..page + size.bytes())
+                .step_by(PAGE as usize)
+                .try_for_each(|page| grant(page, PageSize::Small)),
+            result => result,
+        };
+        result.map_or(Role::Foreign, |()| Role::Guest)
+    }
+}
+
+/// `VMRUN` refuses a VMSA whose `EFER.SVME` is clear.
+pub(crate) fn set_runnable(machine: &impl Machine, vmsa: u64, runnable: bool) -> Result<(), Fault> {
+    let at = vmsa + offset_of!(Vmsa, efer) as u64;
+    let mut old = machine.load(at)?;
+    loop {
+        let new = if runnable {
+            old | EFER_SVME
+        } else {
+            old & !EFER_SVME
+        };
+        match machine.compare_exchange(at, old, new)? {
+            seen if seen == old => return Ok(()),
+            seen => old = seen,
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! What a launch puts where, and what it must provide. Addresses are guest-physical.
+
+use crate::memory_map::MemoryMap;
+use core::ops::Range;
+use nestedsgx_abi::snp::ghcb::host_feature;
+use nestedsgx_abi::snp::secrets::SecretsPage;
+use nestedsgx_abi::snp::vmsa::feature;
+use nestedsgx_abi::snp::{PAGE, svsm};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+/// All the fixed addresses below. It must be RAM.
+pub const FIXED: Range<u64> = 0x80_0000..0x100_0000;
+
+/// The part that the guest never gets.
+pub const FIRMWARE: Range<u64> = FIXED.start..SHARED.end;
+pub const SECRETS: u64 = FIXED.start;
+pub const CPUID: u64 = SECRETS + PAGE;
+pub const MEMORY_MAP: u64 = CPUID + PAGE;
+/// `svsm.bin`, which is entered at its first byte. `svsm/link.ld` has the same numbers.
+pub const IMAGE: Range<u64> = MEMORY_MAP + PAGE..SHARED.start;
+/// What the firmware shares with the host. It is never validated.
+pub const SHARED: Range<u64> = 0xc0_0000..0xe0_0000;
+
+/// The pages that the launch validates and the firmware hands to the guest.
+pub const GUEST_BOOT: Range<u64> = FIRMWARE.end..0xe3_0000;
+pub const GUEST_SECRETS: u64 = GUEST_BOOT.start;
+pub const GUEST_CPUID: u64 = GUEST_SECRETS + PAGE;
+pub const GUEST_CALLING_AREA: u64 = GUEST_CPUID + PAGE;
+pub const HANDOVER: u64 = GUEST_CALLING_AREA + PAGE;
+pub const GUEST_VMSA: u64 = HANDOVER + PAGE;
+/// `stub.bin`. It is entered at its first byte, in flat 32-bit mode, with the upper half of the
+/// C-bit's mask in EBX. `svsm/stub/link.ld` has the same numbers.
+pub const STUB: Range<u64> = GUEST_VMSA + PAGE..GUEST_BOOT.end;
+/// What the stub shares with the host until it starts Linux.
+pub const STUB_SHARED: Range<u64> = 0xf0_0000..FIXED.end;
+
+/// SMT is allowed. Debugging and a migration agent are not.
+pub const POLICY: u64 = 0x3_0000;
+/// VMPL0's `SEV_FEATURES`.
+pub const FEATURES: u64 = feature::SNP | feature::RESTRICTED_INJECTION | feature::DEBUG_SWAP;
+
+/// What the firmware tells the stub.
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Handover {
+    /// The guest's RAM. Only [`GUEST_BOOT`] is validated.
+    pub ram: MemoryMap,
+    /// The RAM that the firmware kept.
+    pub reserved: MemoryMap,
+}
+
+/// The `SEV_FEATURES` of the guest's VMSAs, given VMPL0's, or what is wrong with those.
+pub fn guest_features(own: u64) -> Result<u64, &'static str> {
+    let optional = feature::PREVENT_HOST_IBS | feature::BTB_ISOLATION | feature::SMT_PROTECTION;
+    if own & feature::SNP == 0 {
+        Err("SEV-SNP is not active")
+    } else if own & feature::RESTRICTED_INJECTION == 0 {
+        Err("Restricted Injection is off; the host must launch with the IGVM file's SEV features")
+    } else if own & feature::DEBUG_SWAP == 0 {
+        Err("DebugSwap is off; the host must launch with the IGVM file's SEV features")
+    } else if own & !(FEATURES | optional) != 0 {
+        Err("an SEV feature is on that this firmware does not support")
+    } else {
+        Ok(own & (feature::SNP | optional))
+    }
+}
+
+/// The name of a GHCB feature that the firmware needs and the host does not offer.
+pub fn missing_host_feature(offered: u64) -> Option<&'static str> {
+    [
+        (host_feature::SNP, "SEV-SNP"),
+        (host_feature::AP_CREATION, "AP Creation"),
+        (host_feature::RESTRICTED_INJECTION, "Restricted Injection"),
+        (host_feature::MULTI_VMPL, "Multi-VMPL"),
+    ]
+    .into_iter()
+    .find_map(|(bit, name)| (offered & bit == 0).then_some(name))
+}
+
+/// Fills in the guest's zeroed secrets page. Keys of more privileged levels are never copied.
+pub fn share_secrets(own: &SecretsPage, guest: &mut SecretsPage, vmpl: u8, reserved: &Range<u64>) {
+    guest.version = own.version;
+    guest.imi_en = own.imi_en;
+    guest.fms = own.fms;
+    guest.gosvw = own.gosvw;
+    guest.tsc_factor = own.tsc_factor;
+    let level = usize::from(vmpl);
+    guest.vmpck[level..].copy_from_slice(&own.vmpck[level..]);
+    guest.svsm_base = reserved.start;
+    guest.svsm_size = reserved.end - reserved.start;
+    guest.svsm_caa = GUEST_CALLING_AREA;
+    guest.svsm_max_version = svsm::CORE_VERSION;
+    guest.svsm_guest_vmpl = vmpl;
+}
+
+/// A launch parameter in decimal. QEMU's `string=` adds nothing to it; a file may end in a newline.
+pub fn parse_number(text: &[u8]) -> Option<u64> {
+    let text = core::str::from_utf8(text).ok()?;
+    let padding = |c: char| c.is_ascii_whitespace() || c == '\0' || c == '\u{feff}';
+    text.trim_matches(padding).parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use zerocopy::FromZeros;
+
+    #[test]
+    fn restricted_injection_is_required_and_kept_from_the_guest() {
+        assert_eq!(guest_features(FEATURES), Ok(feature::SNP));
+        let refusal = guest_features(FEATURES & !feature::RESTRICTED_INJECTION).unwrap_err();
+        assert!(refusal.contains("Restricted Injection"));
+    }
+
+    #[test]
+    fn features_that_change_the_threat_model_are_refused() {
+        assert!(guest_features(FEATURES & !feature::DEBUG_SWAP).is_err());
+        // vTOM, ReflectVC, Alternate Injection, Secure TSC and VMSA register protection.
+        for bit in [1, 2, 4, 9, 14] {
+            assert!(guest_features(FEATURES | (1 << bit)).is_err(), "bit {bit}");
+        }
+    }
+
+    #[test]
+    fn a_missing_ghcb_feature_is_named() {
+        assert_eq!(missing_host_feature(0b10_0111), None);
+        assert_eq!(missing_host_feature(0b00_0111), Some("Multi-VMPL"));
+        assert_eq!(missing_host_feature(0b10_0101), Some("AP Creation"));
+    }
+
+    #[test]
+    fn the_guest_gets_no_key_of_a_more_privileged_level() {
+        let mut own = SecretsPage::new_zeroed();
+        own.vmpck = [[0xa0; 32], [0xa1; 32], [0xa2; 32], [0xa3; 32]];
+        for vmpl in 1..=3 {
+            let mut guest = SecretsPage::new_zeroed();
+            share_secrets(&own, &mut guest, vmpl, &(0x1000..0x2000));
+            for level in 0..4 {
+                assert_eq!(guest.as_bytes().contains(&(0xa0 + level)), level >= vmpl);
+            }
+        }
+    }
+
+    #[test]
+    fn numbers_are_read_as_people_write_them() {
+        for text in ["4096", "4096\n", "\u{feff}4096\r\n", " 4096\0"] {
+            assert_eq!(parse_number(text.as_bytes()), Some(4096));
+        }
+        for text in ["", "64M", "-1", "1 2", "99999999999999999999"] {
+            assert_eq!(parse_number(text.as_bytes()), None);
+        }
+    }
+}

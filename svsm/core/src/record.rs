@@ -1,0 +1,123 @@
+//! The role of every guest-physical page.
+//!
+//! VMPL0 can reach all memory, so this record is all that keeps a guest's address from naming the
+//! firmware or a VMSA. Each page has a word with its role and a count of the accesses in progress.
+//! An access pins its page, and a change of role waits for the pins, so vCPUs share no lock.
+
+use core::ops::Range;
+use core::sync::atomic::{AtomicU16, Ordering::SeqCst};
+use nestedsgx_abi::snp::PAGE;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u16)]
+pub enum Role {
+    /// Not the guest's, for good: the firmware, the EPC, or no RAM at all.
+    Foreign = 0,
+    /// The guest's RAM. No page that the host could put at this address is validated.
+    Unvalidated = 1 << 12,
+    /// Validated, zeroed since, and open to the guest.
+    Guest = 2 << 12,
+    Vmsa = 3 << 12,
+    /// One vCPU holds it, to change its role or to serve its call.
+    Held = 4 << 12,
+}
+
+const PINS: u16 = (1 << 12) - 1;
+
+impl Role {
+    fn of(word: u16) -> Self {
+        const ALL: [Role; 5] = [
+            Role::Foreign,
+            Role::Unvalidated,
+            Role::Guest,
+            Role::Vmsa,
+            Role::Held,
+        ];
+        ALL[usize::from(word >> 12)]
+    }
+}
+
+/// The size of the record of the addresses below `end`.
+pub fn bytes_for(end: u64) -> u64 {
+    (end / PAGE * size_of::<AtomicU16>() as u64).next_multiple_of(PAGE)
+}
+
+#[derive(Clone, Copy)]
+pub struct Record<'a>(&'a [AtomicU16]);
+
+impl<'a> Record<'a> {
+    /// Zeroed words make every page foreign.
+    pub fn new(words: &'a [AtomicU16]) -> Self {
+        Self(words)
+    }
+
+    fn word(&self, address: u64) -> Option<&'a AtomicU16> {
+        self.0.get(usize::try_from(address / PAGE).ok()?)
+    }
+
+    fn words(&self, pages: &Range<u64>) -> Option<&'a [AtomicU16]> {
+        self.0
+            .get((pages.start / PAGE) as usize..(pages.end / PAGE) as usize)
+    }
+
+    /// Describes the launch. It is for use before any other vCPU runs.
+    pub fn assign(&self, pages: &Range<u64>, role: Role) {
+        for word in self.words(pages).expect("the record covers all RAM") {
+            word.store(role as u16, core::sync::atomic::Ordering::Relaxed);
+        }
+    }
+
+    pub fn role(&self, address: u64) -> Role {
+        self.word(address)
+            .map_or(Role::Foreign, |word| Role::of(word.load(SeqCst)))
+    }
+
+    /// Keeps a page the guest's. Nothing may wait while it holds a pin.
+    pub(crate) fn pin(&self, address: u64) -> Option<Pin<'a>> {
+        let word = self.word(address)?;
+        let pinned = |old: u16| (old & !PINS == Role::Guest as u16).then(|| old + 1);
+        word.fetch_update(SeqCst, SeqCst, pinned)
+            .ok()
+            .map(|_| Pin(word))
+    }
+
+    /// Takes sole hold of pages that all have `role`, once no access to them is in progress.
+    /// Otherwise gives the role of a page that has another.
+    pub(crate) fn hold(&self, page: u64, bytes: u64, role: Role) -> Result<Hold<'a>, Role> {
+        let end = page.checked_add(bytes).ok_or(Role::Foreign)?;
+        let words = self.words(&(page..end)).ok_or(Role::Foreign)?;
+        let held =
+            |old: u16| (old & !PINS == role as u16).then_some(old & PINS | Role::Held as u16);
+        let mut hold = Hold { words: &[], role };
+        for (index, word) in words.iter().enumerate() {
+            word.fetch_update(SeqCst, SeqCst, held).map_err(Role::of)?;
+            while word.load(SeqCst) & PINS != 0 {
+                core::hint::spin_loop();
+            }
+            hold.words = &words[..=index];
+        }
+        Ok(hold)
+    }
+}
+
+pub(crate) struct Pin<'a>(&'a AtomicU16);
+
+impl Drop for Pin<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, SeqCst);
+    }
+}
+
+pub(crate) struct Hold<'a> {
+    words: &'a [AtomicU16],
+    /// What the pages become when the hold ends. It begins as what they were.
+    pub role: Role,
+}
+
+impl Drop for Hold<'_> {
+    fn drop(&mut self) {
+        for word in self.words {
+            word.store(self.role as u16, core::sync::atomic::Ordering::Release);
+        }
+    }
+}

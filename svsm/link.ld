@@ -1,0 +1,20 @@
+/* launch::IMAGE, seen through paging::IMAGE_BASE. The file is the whole image, zeroed data too. */
+ENTRY(launch_entry)
+
+/* The prebuilt `core` and `alloc` name these. Nothing unwinds, so nothing calls them. */
+rust_eh_personality = launch_entry;
+_Unwind_Resume = launch_entry;
+
+SECTIONS {
+    . = 0xffffffff80803000;
+    .text : { KEEP(*(.text.entry)) *(.text .text.*) }
+    . = ALIGN(4096);
+    image_rodata = .;
+    .rodata : { *(.rodata .rodata.*) *(.data.rel.ro .data.rel.ro.*) *(.got .got.*) }
+    . = ALIGN(4096);
+    image_data = .;
+    .data : { *(.data .data.*) *(.bss .bss.*) BYTE(0) . = ALIGN(4096); }
+    image_end = .;
+    ASSERT(. <= 0xffffffff80c00000, "the firmware does not fit in launch::IMAGE")
+    /DISCARD/ : { *(.eh_frame .eh_frame_hdr .gcc_except_table* .note.* .comment) }
+}

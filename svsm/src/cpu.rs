@@ -1,0 +1,111 @@
+//! One vCPU at VMPL0: its set-up, and how it starts another.
+
+use crate::timer::Timer;
+use crate::{area, boot, dispatch, exception, host, machine, paging, ring3};
+use core::arch::asm;
+use core::sync::atomic::{AtomicBool, Ordering};
+use nestedsgx_abi::snp::PageSize;
+use nestedsgx_abi::snp::vmsa::{EFER_SVME, Vmsa, feature};
+use nestedsgx_ghcb::{Ghcb, HostRefused, msr};
+use nestedsgx_svsm_core::cpuid;
+use nestedsgx_svsm_core::machine::{Access, Failure};
+
+/// PE, MP, ET, NE, WP, AM and PG.
+pub const CR0: u64 = 0x8005_0033;
+/// PAE, MCE, PGE, OSFXSR and OSXMMEXCPT, which every 64-bit processor has.
+pub const BASIC_CR4: u64 = 0x6e0;
+/// Those, and UMIP, FSGSBASE, OSXSAVE, SMEP, SMAP and PKE.
+const CR4: u64 = BASIC_CR4 | (1 << 11) | (1 << 16) | (1 << 18) | (0b111 << 20);
+/// LME and NXE. SCE is clear, so `SYSCALL` raises #UD.
+pub const EFER: u64 = EFER_SVME | (1 << 8) | (1 << 11);
+const EFER_LMA: u64 = 1 << 10;
+
+static RUNNING: [AtomicBool; host::MAX_VCPUS] = [const { AtomicBool::new(false) }; host::MAX_VCPUS];
+
+/// It lives on its vCPU's stack, and never leaves that vCPU.
+pub struct Cpu {
+    pub index: usize,
+    pub ghcb: Ghcb,
+    pub timer: Timer,
+    /// XCR0 while the firmware's code runs.
+    pub xcr0: u64,
+}
+
+/// `SEV_FEATURES`, as the processor reports them.
+pub fn sev_features() -> u64 {
+    msr::read(feature::STATUS_MSR) >> 2
+}
+
+/// The first steps of every vCPU. After them it can report what goes wrong.
+pub fn take_control() {
+    area::load_descriptors();
+    exception::load_idt();
+    if host::ghcb().register().is_err() {
+        msr::terminate();
+    }
+}
+
+impl Cpu {
+    pub fn new() -> Self {
+        const X87_SSE_AVX: u64 = 0b111;
+        let xcr0 = cpuid::supported_xcr0(boot::cpuid_page()) & X87_SSE_AVX | 0b11;
+        // SAFETY: the boot has checked that the processor has these features.
+        unsafe {
+            asm!("mov cr4, {}", in(reg) CR4, options(nostack, preserves_flags));
+            ring3::set_xcr0(xcr0);
+            asm!("xrstor64 [{}]", in(reg) &ring3::INITIAL_STATE, in("eax") xcr0 as u32, in("edx") 0, clobber_abi("C"));
+        }
+        Self {
+            index: area::current(),
+            ghcb: host::ghcb(),
+            timer: Timer::new(),
+            xcr0,
+        }
+    }
+
+    /// Has the host run a prepared VMSA, and waits for that vCPU.
+    ///
+    /// A host may refuse and run it all the same, or run it under another APIC ID. That is
+    /// harmless, because the VMSA is never written again and cannot run twice at once.
+    pub fn start(&self, index: usize, block: u64, apic_id: u32) -> Result<(), HostRefused> {
+        self.ghcb
+            .set_vmsa(apic_id, 0, block + area::VMSA, sev_features(), true)?;
+        while !RUNNING[index].load(Ordering::Acquire) {
+            core::hint::spin_loop();
+        }
+        Ok(())
+    }
+}
+
+/// Makes a vCPU other than the first ready to [`start`](Cpu::start).
+///
+/// # Safety
+/// As for [`area::prepare`].
+pub unsafe fn prepare(index: usize, block: u64) -> Result<(), Failure> {
+    let mut vmsa =
+        Vmsa::protected_mode(0, sev_features(), later_vcpu as *const () as u64).with_reset_state();
+    vmsa.cs.attributes = 0xa9b;
+    vmsa.efer = EFER | EFER_LMA;
+    vmsa.cr0 = CR0;
+    vmsa.cr3 = paging::root();
+    vmsa.cr4 = BASIC_CR4;
+    // As if after a call.
+    vmsa.rsp = area::stack_top(index) - 8;
+    // SAFETY: the block is the caller's to give.
+    unsafe {
+        area::prepare(index, block);
+        (paging::direct(block + area::VMSA) as *mut Vmsa).write(vmsa);
+        // `RMPADJUST` cannot name VMPL0. The VMSA's own field says at which level it runs.
+        machine::rmpadjust(block + area::VMSA, PageSize::Small, 1, Access::Vmsa)
+    }
+}
+
+extern "C" fn later_vcpu() -> ! {
+    // The host can run this VMSA as soon as it exists.
+    let firmware = boot::FIRMWARE.wait();
+    take_control();
+    let cpu = Cpu::new();
+    RUNNING[cpu.index].store(true, Ordering::Release);
+    dispatch::await_guest(&cpu, firmware);
+    dispatch::run(&cpu, firmware)
+}

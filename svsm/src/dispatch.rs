@@ -1,0 +1,41 @@
+//! What a vCPU does for the rest of its life: run the guest, and answer its calls.
+
+use crate::boot::Firmware;
+use crate::cpu::Cpu;
+use nestedsgx_abi::snp::ghcb::exit;
+use nestedsgx_abi::snp::svsm::{CORE_PROTOCOL, status};
+use nestedsgx_svsm_core::guest::Call;
+
+/// The protocols besides the core protocol, each with its latest version.
+const PROTOCOLS: &[(u32, u32)] = &[];
+
+fn answer(cpu: &Cpu, firmware: &Firmware, call: &mut Call) -> u32 {
+    match call.protocol {
+        CORE_PROTOCOL => firmware.guest.core_call(cpu, cpu.index, PROTOCOLS, call),
+        _ => status::UNSUPPORTED_PROTOCOL,
+    }
+}
+
+/// Waits for the first call from a VMSA. The guest itself asks the host to start that VMSA.
+pub fn await_guest(cpu: &Cpu, firmware: &Firmware) {
+    while !firmware.guest.may_have_call(cpu, cpu.index) {
+        cpu.timer.idle();
+    }
+}
+
+pub fn run(cpu: &Cpu, firmware: &Firmware) -> ! {
+    let guest = &firmware.guest;
+    loop {
+        guest.serve(cpu, cpu.index, |call| answer(cpu, firmware, call));
+        // A host may keep VMPL0 running for as long as it has an event to take.
+        cpu.timer.acknowledge();
+        if guest.vcpu(cpu.index).binding().is_none() {
+            await_guest(cpu, firmware);
+        } else if let Err(refusal) = cpu
+            .ghcb
+            .request(exit::RUN_VMPL, [guest.vmpl().into(), 0], &[])
+        {
+            fatal!("cannot run the guest at VMPL{}: {refusal}", guest.vmpl());
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! The hardware under the core protocol.
+
+use crate::boot::firmware;
+use crate::cpu::Cpu;
+use crate::guarded::{
+    guarded_copy, guarded_exchange, guarded_load, guarded_pvalidate, guarded_rmpadjust,
+    guarded_store, guarded_zero,
+};
+use crate::paging::{self, direct};
+use core::ops::Range;
+use nestedsgx_abi::snp::PageSize;
+use nestedsgx_svsm_core::machine::{Access, Failure, Fault, Machine, NoSuchVcpu};
+
+/// # Safety
+/// The page must hold nothing that is in use, and no other page may be validated at its address.
+pub unsafe fn pvalidate(page: u64, size: PageSize, validate: bool) -> Result<(), Failure> {
+    // SAFETY: left to the caller.
+    unsafe { guarded_pvalidate(direct(page), size as u32, validate.into()) }.instruction_result()
+}
+
+/// # Safety
+/// The page must hold nothing of the firmware's that the level could then read, write or run.
+pub unsafe fn rmpadjust(
+    page: u64,
+    size: PageSize,
+    vmpl: u8,
+    access: Access,
+) -> Result<(), Failure> {
+    let attributes = match access {
+        Access::None => 0,
+        Access::Full => 0xf << 8,
+        Access::Vmsa => 1 << 16,
+    };
+    // SAFETY: left to the caller.
+    unsafe { guarded_rmpadjust(direct(page), size as u32, attributes | u64::from(vmpl)) }
+        .instruction_result()
+}
+
+/// Only `Guest` calls these methods, and only for pages that its record gives to the guest. No
+/// Rust object lives in such a page.
+impl Machine for Cpu {
+    fn pvalidate(&self, page: u64, size: PageSize, validate: bool) -> Result<(), Failure> {
+        // SAFETY: the page is the guest's, and the record knows whether it is validated.
+        unsafe { pvalidate(page, size, validate) }
+    }
+
+    fn rmpadjust(
+        &self,
+        page: u64,
+        size: PageSize,
+        vmpl: u8,
+        access: Access,
+    ) -> Result<(), Failure> {
+        // SAFETY: the page is the guest's.
+        unsafe { rmpadjust(page, size, vmpl, access) }
+    }
+
+    fn read(&self, from: u64, to: &mut [u8]) -> Result<(), Fault> {
+        // SAFETY: the source is the guest's, and the slice has that length.
+        unsafe { guarded_copy(to.as_mut_ptr() as u64, direct(from), to.len()) }
+            .value()
+            .map(drop)
+    }
+
+    fn write(&self, to: u64, from: &[u8]) -> Result<(), Fault> {
+        // SAFETY: the destination is the guest's, and the slice has that length.
+        unsafe { guarded_copy(direct(to), from.as_ptr() as u64, from.len()) }
+            .value()
+            .map(drop)
+    }
+
+    fn zero(&self, page: u64, size: PageSize) -> Result<(), Fault> {
+        // SAFETY: the page is the guest's.
+        unsafe { guarded_zero(direct(page), size.bytes()) }
+            .value()
+            .map(drop)
+    }
+
+    fn load(&self, at: u64) -> Result<u64, Fault> {
+        // SAFETY: the word is the guest's.
+        unsafe { guarded_load(direct(at)) }.value()
+    }
+
+    fn store(&self, at: u64, value: u64) -> Result<(), Fault> {
+        // SAFETY: the word is the guest's.
+        unsafe { guarded_store(direct(at), value) }
+            .value()
+            .map(drop)
+    }
+
+    fn compare_exchange(&self, at: u64, old: u64, new: u64) -> Result<u64, Fault> {
+        // SAFETY: the word is the guest's.
+        unsafe { guarded_exchange(direct(at), old, new) }.value()
+    }
+
+    fn flush_tlbs(&self) {
+        paging::flush_all();
+    }
+
+    fn withdraw_from_enclaves(&self, pages: Range<u64>) {
+        let _ = pages; //MONITOR firmware().monitor.forget_guest_pages(self, pages);
+    }
+
+    fn start_vcpu(&self, index: usize, apic_id: u32) -> Result<(), NoSuchVcpu> {
+        self.start(index, firmware().block(index), apic_id)
+            .or(Err(NoSuchVcpu))
+    }
+}

@@ -1,0 +1,41 @@
+//! NestedSGX's firmware: an SVSM that runs the SGX monitor at VMPL0. See docs/firmware.md.
+
+#![no_std]
+#![no_main]
+
+extern crate alloc;
+
+/// Writes a line to the host's log.
+macro_rules! log {
+    ($($argument:tt)*) => {
+        nestedsgx_ghcb::console::log(crate::host::ghcb(), format_args!($($argument)*))
+    };
+}
+
+/// Ends the VM, with a line that names the cause.
+macro_rules! fatal {
+    ($($argument:tt)*) => { crate::host::fatal(format_args!($($argument)*)) };
+}
+
+mod amd_sp;
+mod area;
+mod boot;
+mod cpu;
+mod dispatch;
+mod exception;
+mod guarded;
+mod host;
+mod machine;
+mod paging;
+mod parameters;
+mod platform;
+mod ring3;
+mod timer;
+
+#[panic_handler]
+fn panic(info: &core::panic::PanicInfo<'_>) -> ! {
+    match info.location() {
+        Some(place) => fatal!("panic at {place}: {}", info.message()),
+        None => fatal!("panic: {}", info.message()),
+    }
+}

@@ -1,0 +1,149 @@
+//! The doorbell, and the timer that ends an enclave's time slice.
+//!
+//! The guest's interrupts do not reach VMPL0, so it uses the one-shot timer of its own APIC, which
+//! the host emulates. Arming it is an exit to the host, so a timer is left running from one call
+//! to the next. A slice ends only at a tick that was armed during that slice: it lasts between one
+//! and two periods, and a short call is never cut. Nothing but the guest's latency depends on this.
+
+use crate::host;
+use core::cell::Cell;
+use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+use nestedsgx_abi::snp::ghcb::{doorbell, exit};
+use nestedsgx_ghcb::{Ghcb, HostRefused, SharedMemory};
+
+const APIC_BASE: u32 = 0x1b;
+const X2APIC_MODE: u64 = 0b11 << 10;
+const APIC_ID: u32 = 0x802;
+const END_OF_INTERRUPT: u32 = 0x80b;
+const SPURIOUS_VECTOR: u32 = 0x80f;
+const SOFTWARE_ENABLE: u64 = 1 << 8;
+const TIMER_VECTOR: u32 = 0x832;
+const INITIAL_COUNT: u32 = 0x838;
+const DIVIDER: u32 = 0x83e;
+const DIVIDE_BY_ONE: u64 = 0xb;
+const VECTOR: u64 = 0x40;
+
+/// KVM's APIC counts nanoseconds.
+const SLICE_PERIOD: u64 = 2_000_000;
+const IDLE_PERIOD: u64 = 100_000_000;
+
+unsafe extern "C" {
+    fn halt_unless_rung(doorbell: u64);
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Stopped,
+    FromEarlierSlice,
+    FromThisSlice,
+}
+
+pub struct Timer {
+    ghcb: Ghcb,
+    doorbell: SharedMemory,
+    state: Cell<State>,
+    /// Which of the guest's VMSAs ran on this vCPU when the APIC was last set up for slices.
+    generation: Cell<Option<u32>>,
+}
+
+fn must<T>(result: Result<T, HostRefused>) -> T {
+    result.unwrap_or_else(|refusal| fatal!("VMPL0 needs an x2APIC and a #HV doorbell: {refusal}"))
+}
+
+impl Timer {
+    pub fn new() -> Self {
+        let timer = Self {
+            ghcb: host::ghcb(),
+            doorbell: host::doorbell(),
+            state: Cell::new(State::Stopped),
+            generation: Cell::new(None),
+        };
+        timer.doorbell.write(0, &[0; 64]);
+        timer.set_up();
+        timer
+    }
+
+    fn set_up(&self) {
+        const SET_PAGE: u64 = 1;
+        must(
+            self.ghcb
+                .request(exit::HV_DOORBELL, [SET_PAGE, self.doorbell.physical()], &[]),
+        );
+        let base = must(self.ghcb.read_msr(APIC_BASE));
+        if base & X2APIC_MODE != X2APIC_MODE {
+            must(self.ghcb.write_msr(APIC_BASE, base | X2APIC_MODE));
+        }
+        must(self.ghcb.write_msr(SPURIOUS_VECTOR, SOFTWARE_ENABLE | 0xff));
+        must(self.ghcb.write_msr(DIVIDER, DIVIDE_BY_ONE));
+        must(self.ghcb.write_msr(TIMER_VECTOR, VECTOR));
+    }
+
+    pub fn apic_id(&self) -> u32 {
+        must(self.ghcb.read_msr(APIC_ID)) as u32
+    }
+
+    pub fn doorbell(&self) -> u64 {
+        self.doorbell.linear()
+    }
+
+    /// Takes whatever waits in the doorbell page, and says whether it was an interrupt.
+    pub fn acknowledge(&self) -> bool {
+        let word = self.doorbell.word(0);
+        if word.load(Relaxed) as u16 == 0 {
+            return false;
+        }
+        let events = word.fetch_and(!0xffff, SeqCst) as u16;
+        if events & doorbell::MACHINE_CHECK != 0 {
+            fatal!("the host reports a machine check");
+        }
+        if events & doorbell::VECTOR == 0 {
+            return false;
+        }
+        let no_eoi = 0xff << (8 * doorbell::NO_EOI_REQUIRED);
+        if word.fetch_and(!no_eoi, SeqCst) & no_eoi == 0 {
+            must(self.ghcb.write_msr(END_OF_INTERRUPT, 0));
+        }
+        self.state.set(State::Stopped);
+        true
+    }
+
+    fn arm(&self) {
+        must(self.ghcb.write_msr(INITIAL_COUNT, SLICE_PERIOD));
+        self.state.set(State::FromThisSlice);
+    }
+
+    /// `generation` changes when the guest restarts this vCPU, at which KVM resets the APIC.
+    pub fn begin_slice(&self, generation: u32) {
+        self.acknowledge();
+        if self.generation.replace(Some(generation)) != Some(generation) {
+            self.set_up();
+            self.state.set(State::Stopped);
+        }
+        match self.state.get() {
+            State::Stopped => self.arm(),
+            _ => self.state.set(State::FromEarlierSlice),
+        }
+    }
+
+    /// Answers a #HV.
+    pub fn slice_is_over(&self) -> bool {
+        let before = self.state.get();
+        if !self.acknowledge() {
+            return false;
+        }
+        if before == State::FromEarlierSlice {
+            self.arm();
+        }
+        before != State::FromEarlierSlice
+    }
+
+    /// Halts until an event, or until the host has run another level and come back. That may
+    /// happen just before the `HLT`, so the timer bounds the wait.
+    pub fn idle(&self) {
+        self.acknowledge();
+        self.generation.set(None);
+        must(self.ghcb.write_msr(INITIAL_COUNT, IDLE_PERIOD));
+        // SAFETY: it reads the doorbell page and changes nothing.
+        unsafe { halt_unless_rung(self.doorbell()) };
+    }
+}

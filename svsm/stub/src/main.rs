@@ -1,0 +1,175 @@
+//! The guest's first code: it validates memory, sets up the chipset and starts Linux.
+//!
+//! It runs at the guest's level, outside the trusted base, in the place where OVMF could go. Like
+//! the kernel that it loads, it can harm only the guest.
+
+#![no_std]
+#![no_main]
+
+/// Ends the VM, with a line that names the cause.
+macro_rules! fatal {
+    ($($argument:tt)*) => {
+        nestedsgx_ghcb::console::fatal(crate::memory::GHCB, format_args!($($argument)*))
+    };
+}
+
+mod chipset;
+mod memory;
+
+use core::arch::{asm, global_asm};
+use core::ops::Range;
+use memory::{Allocator, GHCB};
+use nestedsgx_abi::snp::PAGE;
+use nestedsgx_abi::snp::cpuid::CpuidPage;
+use nestedsgx_ghcb::fw_cfg::{DeviceError, File, FwCfg};
+use nestedsgx_stub::acpi;
+use nestedsgx_stub::linux::{self, BootParams, ConfidentialComputingBlob, E820};
+use nestedsgx_svsm_core::cpuid;
+use nestedsgx_svsm_core::launch::{self, Handover};
+use zerocopy::IntoBytes;
+
+const KERNEL: &str = "opt/org.nestedsgx/kernel";
+const INITRD: &str = "opt/org.nestedsgx/initrd";
+const COMMAND_LINE: &str = "opt/org.nestedsgx/cmdline";
+const ACPI_BYTES: usize = 1 << 20;
+
+global_asm!(include_str!("entry.s"), main = sym main, options(att_syntax));
+
+extern "C" fn main() -> ! {
+    // SAFETY: the firmware has filled these pages, and nothing else refers to them.
+    let (handover, cpuid_page) = unsafe {
+        (
+            &*(launch::HANDOVER as *const Handover),
+            &mut *(launch::GUEST_CPUID as *mut CpuidPage),
+        )
+    };
+    memory::share();
+    chipset::set_up();
+    memory::validate_all(&handover.ram);
+
+    // Runtimes such as Gramine read the time inside an enclave only if this leaf tells them how.
+    if let Some(kilohertz) = chipset::tsc_kilohertz() {
+        let _ = cpuid::add(cpuid_page, cpuid::TSC_FREQUENCY, 0, [1, 1000, kilohertz, 0]);
+    }
+
+    let (entry, params) = load(handover).unwrap_or_else(|error| fatal!("{error}"));
+    memory::stop_sharing();
+    // SAFETY: the machine is as Linux's boot protocol asks, and the stub has finished.
+    unsafe { asm!("jmp {}", in(reg) entry, in("rsi") params, options(noreturn)) }
+}
+
+fn range_of(bytes: &[u8]) -> Range<u64> {
+    bytes.as_ptr() as u64..bytes.as_ptr() as u64 + bytes.len() as u64
+}
+
+/// Gives the kernel's entry point and the address of its parameters.
+fn load(handover: &Handover) -> Result<(u64, u64), DeviceError> {
+    let device = FwCfg::new(GHCB, memory::BUFFER)?;
+    let mut allocator = Allocator::new(&handover.ram);
+    let (mut params, kernel) = load_kernel(&device, &mut allocator)?;
+
+    let tables = allocator.highest("the ACPI tables", ACPI_BYTES);
+    let rsdp = load_acpi(&device, &mut allocator, tables)?;
+    let initrd = read_file(&device, &mut allocator, INITRD)?;
+    // The page's zeros end the string.
+    let command_line = read_file(&device, &mut allocator, COMMAND_LINE)?;
+    if command_line.len() > params.longest_command_line() {
+        fatal!(
+            "{COMMAND_LINE} has {} bytes, and the kernel takes {}",
+            command_line.len(),
+            params.longest_command_line()
+        );
+    }
+
+    let boot_data = allocator.highest("the boot parameters", 2 * PAGE as usize);
+    let (page, rest) = boot_data.split_at_mut(PAGE as usize);
+    let blob = ConfidentialComputingBlob::new(
+        range_of(rest).start,
+        launch::GUEST_SECRETS,
+        launch::GUEST_CPUID,
+    );
+    rest[..size_of_val(&blob)].copy_from_slice(blob.as_bytes());
+    params.set_addresses(
+        range_of(command_line).start,
+        &range_of(initrd),
+        rsdp,
+        range_of(rest).start,
+    );
+
+    let ram = handover
+        .ram
+        .without(&memory::LEGACY)
+        .without(&launch::GUEST_BOOT)
+        .without(&range_of(tables));
+    ram.ranges()
+        .for_each(|range| params.add_memory(range, E820::Ram));
+    params.add_memory(range_of(tables), E820::Acpi);
+    let reserved = handover
+        .reserved
+        .ranges()
+        .chain([launch::GUEST_BOOT, chipset::PCI_CONFIGURATION]);
+    reserved.for_each(|range| params.add_memory(range, E820::Reserved));
+    page.copy_from_slice(&params.0);
+    Ok((kernel + linux::ENTRY_OFFSET, range_of(page).start))
+}
+
+fn load_kernel(
+    device: &FwCfg,
+    allocator: &mut Allocator,
+) -> Result<(BootParams, u64), DeviceError> {
+    let Some(File { selector, size }) = device.find(KERNEL.as_bytes())? else {
+        fatal!("there is no kernel; give a bzImage as the fw_cfg file {KERNEL}");
+    };
+    let mut header = [0; linux::HEADER_BYTES];
+    device.read(selector, &mut header)?;
+    let params =
+        BootParams::from_header(&header).unwrap_or_else(|cause| fatal!("{KERNEL} {cause}"));
+    let (Some(length @ 1..), Some(place)) = (
+        size.checked_sub(params.setup_bytes()),
+        params.kernel_place(launch::FIXED.end),
+    ) else {
+        fatal!("{KERNEL} is damaged");
+    };
+    let kernel = allocator.at(
+        "the kernel",
+        place.start..place.end.max(place.start.saturating_add(size as u64)),
+    );
+    device.read(selector, &mut kernel[..params.setup_bytes()])?;
+    device.read_on(&mut kernel[..length])?;
+    Ok((params, place.start))
+}
+
+/// A file that is absent is empty. At least one zero follows the contents.
+fn read_file(
+    device: &FwCfg,
+    allocator: &mut Allocator,
+    name: &str,
+) -> Result<&'static [u8], DeviceError> {
+    let file = device.find(name.as_bytes())?;
+    let size = file.map_or(0, |file| file.size);
+    let contents = &mut allocator.highest(name, size + 1)[..size];
+    file.map_or(Ok(()), |file| device.read(file.selector, contents))?;
+    Ok(contents)
+}
+
+fn load_acpi(
+    device: &FwCfg,
+    allocator: &mut Allocator,
+    memory: &mut [u8],
+) -> Result<u64, DeviceError> {
+    let script = read_file(device, allocator, acpi::SCRIPT)?;
+    let read = |name: &[u8], to: &mut [u8]| {
+        let file = device.find(name).ok()??;
+        device
+            .read(file.selector, to.get_mut(..file.size)?)
+            .ok()
+            .map(|()| file.size)
+    };
+    let base = range_of(memory).start;
+    Ok(acpi::load(script, memory, base, read).unwrap_or_else(|error| fatal!("{error}")))
+}
+
+#[panic_handler]
+fn panic(info: &core::panic::PanicInfo<'_>) -> ! {
+    fatal!("panic in the stub: {}", info.message())
+}
