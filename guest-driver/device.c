@@ -9,6 +9,7 @@
 
 #include "enclave.h"
 #include "entry.h"
+#include "keys.h"
 #include "mapping.h"
 
 /* It does nothing. Being able to open it is the privilege. */
@@ -73,6 +74,12 @@ static long enclave_ioctl(struct file *file, unsigned int command, unsigned long
 		return nsgx_ioctl_next_enclave(argument);
 	case NESTEDSGX_IOC_ENTER:
 		return nsgx_ioctl_enter(argument);
+	case NESTEDSGX_IOC_QUOTING_TARGET:
+	case NESTEDSGX_IOC_QUOTE:
+	case NESTEDSGX_IOC_LOAD_POLICY:
+	case NESTEDSGX_IOC_READ_POLICY:
+	case NESTEDSGX_IOC_CPUSVN:
+		return nsgx_ioctl_keys(command, argument);
 	}
 
 	/* Linux runs one of its own at a time, and refuses a second. */

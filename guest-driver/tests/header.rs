@@ -1,7 +1,8 @@
 //! `protocol.h` against `abi`, with the C compiler as the judge.
 
+use nestedsgx_abi::protocol::keys::{call as key_call, policy_refusal};
 use nestedsgx_abi::protocol::{self, *};
-use nestedsgx_abi::sgx::{Attributes, Registers, enclu};
+use nestedsgx_abi::sgx::{Attributes, ErrorCode, Registers, enclu};
 use std::io::Write;
 use std::process::{Command, Stdio};
 
@@ -32,6 +33,16 @@ fn facts() -> Vec<Fact> {
         constants!("NSGX_", protocol: PROTOCOL VERSION SPACE_FIVE_LEVEL MAX_BATCH XSAVE_BYTES),
         constants!("NSGX_CALL_", call: MACHINE_INFO ENCLAVE_INFO ECREATE EADD EINIT EREMOVE DESTROY
             ENTER GRANT WITHDRAW RELEASE EAUG EMODPR EMODT EWB ELDU EDBGRD EDBGWR),
+        constants!("NSGX_CALL_", key_call: QUOTING_TARGET QUOTE LOAD_POLICY READ_POLICY CPUSVN),
+        constants!("NSGX_POLICY_", policy_refusal: BAD_SIGNATURE OTHER_OWNER SUPERSEDED),
+        constants!("NSGX_STATUS_", status: INVALID_REQUEST),
+        [
+            ("NSGX_SGX_MAC_COMPARE_FAIL", ErrorCode::MacCompareFail),
+            ("NSGX_SGX_INVALID_CPUSVN", ErrorCode::InvalidCpuSvn),
+            ("NSGX_SGX_INVALID_KEYNAME", ErrorCode::InvalidKeyName),
+        ]
+        .map(|(name, code)| (name.into(), code as u64))
+        .into(),
         constants!("NSGX_WITHDRAW_", withdraw: PROCESS_PAGES GRANTS),
         constants!("NSGX_STATUS_", status: SUCCESS INCOMPLETE INVALID_ADDRESS BUSY SGX_ERROR
             GENERAL_PROTECTION WRONG_PAGE NOT_RESIDENT NO_EPC NO_MEMORY NO_ENCLAVE UNAVAILABLE),
@@ -62,6 +73,7 @@ fn assert_in_c(facts: &[Fact]) {
     let mut compiler = Command::new("gcc")
         .args(["-fsyntax-only", "-Wall", "-Wextra", "-Werror", "-xc", "-"])
         .args(["-include", "protocol.h"])
+        .args(["-include", "include/nestedsgx_keys.h"])
         .current_dir(crate::driver_folder())
         .stdin(Stdio::piped())
         .spawn()
@@ -102,5 +114,10 @@ fn released_ioctls_keep_their_numbers() {
         ("NESTEDSGX_IOC_ENCLAVE_INFO".into(), 0x8100_a481),
         ("NESTEDSGX_IOC_NEXT_ENCLAVE".into(), 0xc100_a482),
         ("NESTEDSGX_IOC_ENTER".into(), 0xc0c0_a483),
+        ("NESTEDSGX_IOC_QUOTING_TARGET".into(), 0x8200_a4c0),
+        ("NESTEDSGX_IOC_QUOTE".into(), 0xe1b8_a4c1),
+        ("NESTEDSGX_IOC_LOAD_POLICY".into(), 0x5000_a4c2),
+        ("NESTEDSGX_IOC_READ_POLICY".into(), 0x9000_a4c3),
+        ("NESTEDSGX_IOC_CPUSVN".into(), 0x8020_a4c4),
     ]);
 }

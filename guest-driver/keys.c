@@ -1,0 +1,138 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+/* Quotes and the owner's policy. The monitor judges both: this only carries them. */
+
+#include <linux/capability.h>
+#include <linux/delay.h>
+#include <linux/sched/signal.h>
+#include <linux/slab.h>
+#include <linux/uaccess.h>
+
+#include "keys.h"
+#include "monitor.h"
+
+#define PATIENCE (60 * HZ)
+#define FIRST_PAUSE_MS 10U
+#define LONGEST_PAUSE_MS 1000U
+
+union payload {
+	struct nestedsgx_quoting_target target;
+	struct nestedsgx_quote quote;
+	struct nestedsgx_policy policy;
+	struct nestedsgx_cpusvn cpusvn;
+};
+
+static int policy_errno(u64 refusal)
+{
+	switch (refusal) {
+	case NSGX_POLICY_BAD_SIGNATURE:
+		return -EKEYREJECTED;
+	case NSGX_POLICY_OTHER_OWNER:
+		return -EACCES;
+	case NSGX_POLICY_SUPERSEDED:
+		return -ESTALE;
+	default:
+		return -ENOEXEC;
+	}
+}
+
+static int key_errno(u32 status)
+{
+	switch (nsgx_sgx_error(status)) {
+	case NSGX_SGX_MAC_COMPARE_FAIL:
+		return -EBADMSG;
+	case NSGX_SGX_INVALID_CPUSVN:
+		return -ERANGE;
+	case NSGX_SGX_INVALID_KEYNAME:
+		return -ENOKEY;
+	default:
+		return nsgx_errno(status);
+	}
+}
+
+/* The monitor cannot sleep, so the wait for a throttling host is ours. */
+static int call_patiently(u32 call, struct nsgx_args request, u32 *size)
+{
+	unsigned long deadline = jiffies + PATIENCE;
+
+	for (unsigned int pause = FIRST_PAUSE_MS;; pause = min(2 * pause, LONGEST_PAUSE_MS)) {
+		struct nsgx_args args = request;
+		u32 status = nsgx_call(call, &args);
+
+		if (call == NSGX_CALL_LOAD_POLICY && status == NSGX_STATUS_INVALID_REQUEST)
+			return policy_errno(args.rcx);
+		if (status != NSGX_STATUS_UNAVAILABLE) {
+			if (size)
+				*size = args.rcx;
+			return key_errno(status);
+		}
+		if (time_after(jiffies, deadline))
+			return -ETIMEDOUT;
+		msleep_interruptible(pause);
+		if (signal_pending(current))
+			return -ERESTARTSYS;
+	}
+}
+
+static int quote(struct nestedsgx_quote *quote)
+{
+	struct nsgx_args args = { __pa(quote->quote), sizeof(quote->quote), __pa(quote->report) };
+
+	if (quote->reserved)
+		return -EINVAL;
+	memset(quote->quote, 0, sizeof(quote->quote));
+	return call_patiently(NSGX_CALL_QUOTE, args, &quote->size);
+}
+
+static int load_policy(struct nestedsgx_policy *policy)
+{
+	struct nsgx_args args = { __pa(policy->policy), policy->size };
+
+	if (!capable(CAP_SYS_ADMIN))
+		return -EPERM;
+	if (policy->reserved || policy->size > sizeof(policy->policy))
+		return -EINVAL;
+	return call_patiently(NSGX_CALL_LOAD_POLICY, args, NULL);
+}
+
+static int read_policy(struct nestedsgx_policy *policy)
+{
+	struct nsgx_args args = { __pa(policy->policy), sizeof(policy->policy) };
+
+	return call_patiently(NSGX_CALL_READ_POLICY, args, &policy->size);
+}
+
+static int serve(unsigned int command, union payload *payload)
+{
+	struct nsgx_args output = { __pa(payload) };
+
+	switch (command) {
+	case NESTEDSGX_IOC_QUOTING_TARGET:
+		return call_patiently(NSGX_CALL_QUOTING_TARGET, output, NULL);
+	case NESTEDSGX_IOC_QUOTE:
+		return quote(&payload->quote);
+	case NESTEDSGX_IOC_LOAD_POLICY:
+		return load_policy(&payload->policy);
+	case NESTEDSGX_IOC_READ_POLICY:
+		return read_policy(&payload->policy);
+	case NESTEDSGX_IOC_CPUSVN:
+		return call_patiently(NSGX_CALL_CPUSVN, output, NULL);
+	default:
+		return -ENOTTY;
+	}
+}
+
+long nsgx_ioctl_keys(unsigned int command, void __user *argument)
+{
+	union payload *payload __free(kfree) = kzalloc(sizeof(*payload), GFP_KERNEL);
+	size_t size = min_t(size_t, _IOC_SIZE(command), sizeof(*payload));
+	int err;
+
+	if (!payload)
+		return -ENOMEM;
+	if (command & IOC_IN && copy_from_user(payload, argument, size))
+		return -EFAULT;
+	err = serve(command, payload);
+	if (!err && command & IOC_OUT && copy_to_user(argument, payload, size))
+		return -EFAULT;
+	return err;
+}
