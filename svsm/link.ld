@@ -13,7 +13,7 @@ SECTIONS {
     .rodata : { *(.rodata .rodata.*) *(.data.rel.ro .data.rel.ro.*) *(.got .got.*) }
     . = ALIGN(4096);
     image_data = .;
-    .data : { *(.data .data.*) *(.bss .bss.*) BYTE(0) . = ALIGN(4096); }
+    .data : { *(.data .data.*) *(.bss .bss.*) . = ALIGN(4096); }
     image_end = .;
     ASSERT(. <= 0xffffffff80c00000, "the firmware does not fit in launch::IMAGE")
     /DISCARD/ : { *(.eh_frame .eh_frame_hdr .gcc_except_table* .note.* .comment) }

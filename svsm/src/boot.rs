@@ -16,6 +16,7 @@ use nestedsgx_abi::snp::secrets::SecretsPage;
 use nestedsgx_abi::snp::vmsa::Vmsa;
 use nestedsgx_abi::snp::{PAGE, PageSize, pages};
 use nestedsgx_ghcb::msr;
+use nestedsgx_monitor::{self as monitor, Monitor, Processor, Region};
 use nestedsgx_svsm_core::guest::Guest;
 use nestedsgx_svsm_core::launch::{self, Handover};
 use nestedsgx_svsm_core::layout::{Layout, Needs};
@@ -44,7 +45,7 @@ global_asm!(
 );
 
 /// The heap: what is allocated once, and what one call on each vCPU may hold at a time.
-const HEAP_BYTES: u64 = 5 << 20;
+const HEAP_BYTES: u64 = Monitor::HEAP_BYTES as u64 + (1 << 20);
 const HEAP_BYTES_EACH_VCPU: u64 = 256 << 10;
 
 #[global_allocator]
@@ -54,6 +55,7 @@ static HEAP: LockedHeap = LockedHeap::empty();
 pub struct Firmware {
     pub layout: Layout,
     pub guest: Guest<'static>,
+    pub monitor: Monitor,
 }
 
 pub static FIRMWARE: Once<Firmware> = Once::new();
@@ -139,7 +141,7 @@ fn set_up(cpu: &Cpu, guest_features: u64) -> Firmware {
     let needs = Needs {
         vcpus: (vcpus as u64 - 1) * area::BLOCK_BYTES,
         heap: HEAP_BYTES + vcpus as u64 * HEAP_BYTES_EACH_VCPU,
-        tables: 0, //MONITOR
+        tables: monitor::Layout::table_bytes(ram.bytes(), epc_bytes),
         epc: epc_bytes,
     };
     let layout = Layout::plan(&ram, needs).unwrap_or_else(|error| fatal!("{error}"));
@@ -153,7 +155,21 @@ fn set_up(cpu: &Cpu, guest_features: u64) -> Firmware {
     );
     let record = reserve(cpu, &layout, vcpus);
 
-    let sgx_leaves: [[u32; 4]; 0] = []; //MONITOR
+    let region = |range: &Range<u64>| Region {
+        start: range.start,
+        bytes: range.end - range.start,
+    };
+    let (epc, tables) = (region(&layout.epc), region(&layout.tables));
+    let component = |number: u32| cpuid::component(cpuid_page(), number);
+    let processor = Processor::new(
+        cpuid::supported_xcr0(cpuid_page()),
+        cpu::mxcsr_mask(),
+        component,
+    );
+    let sgx_leaves = processor.sgx_leaves(epc);
+    let monitor = Monitor::new(processor, monitor::Layout { epc, tables })
+        .unwrap_or_else(|refusal| fatal!("the monitor cannot start: {refusal:?}"));
+
     let guest_ram = layout.guest_ram(&ram);
     fill_guest_pages(&layout, &guest_ram, &sgx_leaves, guest_vmpl, guest_features);
     let apic_id = cpu.timer.apic_id();
@@ -180,7 +196,11 @@ fn set_up(cpu: &Cpu, guest_features: u64) -> Firmware {
             false,
         )
         .unwrap_or_else(|refusal| fatal!("cannot create a vCPU at VMPL{guest_vmpl}: {refusal}"));
-    Firmware { layout, guest }
+    Firmware {
+        layout,
+        guest,
+        monitor,
+    }
 }
 
 /// Validates the reserved memory, and sets up the heap and the other vCPUs in it.

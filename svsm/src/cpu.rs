@@ -36,6 +36,16 @@ pub fn sev_features() -> u64 {
     msr::read(feature::STATUS_MSR) >> 2
 }
 
+/// The bits of MXCSR that the processor lets software set.
+pub fn mxcsr_mask() -> u32 {
+    #[repr(align(16))]
+    struct Area([u32; 128]);
+    let mut area = Area([0; 128]);
+    // SAFETY: the area has the size and alignment that `FXSAVE` needs.
+    unsafe { core::arch::x86_64::_fxsave64(area.0.as_mut_ptr().cast()) };
+    area.0[7]
+}
+
 /// The first steps of every vCPU. After them it can report what goes wrong.
 pub fn take_control() {
     area::load_descriptors();

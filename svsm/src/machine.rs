@@ -98,7 +98,7 @@ impl Machine for Cpu {
     }
 
     fn withdraw_from_enclaves(&self, pages: Range<u64>) {
-        let _ = pages; //MONITOR firmware().monitor.forget_guest_pages(self, pages);
+        firmware().monitor.forget_guest_pages(self, pages);
     }
 
     fn start_vcpu(&self, index: usize, apic_id: u32) -> Result<(), NoSuchVcpu> {
