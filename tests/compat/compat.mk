@@ -9,7 +9,24 @@ compat: test-setup all
 	@$(TALLY) compat-programs compat-sdk-addons
 
 compat-programs: $(BUILD)/tests/run-cases
-	$< --on-host $(wildcard tests/compat/*.sh)
+	FIRMWARE_MEASUREMENT=$$($(NESTEDSGX) measure) \
+		$< $(addprefix tests/compat/,sdk.sh gramine.sh occlum.sh rust.sh) -- \
+		--cpus 2 --memory 3G --epc 768M
+
+# Gramine is an installed tool here: it signs a program of ours.
+ifdef GRAMINE
+compat-programs: $(COMPAT)/gramine/static.sig $(COMPAT)/gramine/edmm.sig
+
+$(COMPAT)/gramine/probe: tests/compat/probe.c
+	mkdir -p $(@D)
+	musl-gcc -O2 -Wall -Wextra -Werror -pthread -o $@ $<
+
+$(COMPAT)/gramine/%.sig: tests/compat/probe.manifest.template $(COMPAT)/gramine/probe $(KIT_KEY)
+	cd $(@D) && $(GRAMINE)/bin/gramine-manifest -Dedmm=$(if $(filter edmm,$*),true,false) \
+		$(abspath $<) $*.manifest
+	cd $(@D) && $(GRAMINE)/bin/gramine-sgx-sign --key $(abspath $(KIT_KEY)) --manifest $*.manifest \
+		--output $*.manifest.sgx >/dev/null
+endif
 
 # Our own tests of the add-ons, built with Intel's SDK.
 ifdef SGX_SDK

@@ -1,0 +1,95 @@
+//! Serves NestedSGX quotes on the socket of Intel's AESM, for runtimes that ask there.
+//!
+//! It is as untrusted as the AESM: it only carries reports to the monitor, and quotes back.
+
+mod messages;
+mod service;
+
+use std::fmt::Display;
+use std::fs;
+use std::io::{self, ErrorKind, Write};
+use std::os::fd::{FromRawFd, RawFd};
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use clap::Parser;
+
+/// Further clients wait their turn, and a silent one loses its place.
+const CLIENTS: usize = 16;
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Serve NestedSGX quotes to runtimes that ask Intel's AESM
+#[derive(Parser)]
+#[command(version)]
+struct Args {
+    /// Where to listen
+    #[arg(
+        long,
+        value_name = "PATH",
+        default_value = "/var/run/aesmd/aesm.socket"
+    )]
+    socket: PathBuf,
+    /// Take a listening socket from the parent instead (3 under systemd's socket activation)
+    #[arg(long, value_name = "FD", conflicts_with = "socket", value_parser = clap::value_parser!(RawFd).range(0..))]
+    listen_fd: Option<RawFd>,
+}
+
+fn log(message: impl Display) {
+    let _ = writeln!(io::stderr(), "nestedsgx-aesm: {message}");
+}
+
+fn bind(path: &Path) -> Result<UnixListener> {
+    match UnixStream::connect(path) {
+        Ok(_) => bail!("another service answers there; stop it first"),
+        Err(error) if error.kind() == ErrorKind::ConnectionRefused => {
+            if fs::symlink_metadata(path)?.file_type().is_socket() {
+                fs::remove_file(path)?;
+            }
+        }
+        Err(_) => fs::create_dir_all(path.parent().unwrap_or(path))?,
+    }
+    let listener = UnixListener::bind(path)?;
+    // Open to all, as Intel's is: only an enclave can make a report worth quoting.
+    fs::set_permissions(path, fs::Permissions::from_mode(0o666))?;
+    Ok(listener)
+}
+
+fn attend(listener: &UnixListener) -> io::Result<()> {
+    let (client, _) = listener.accept()?;
+    client.set_read_timeout(Some(PATIENCE))?;
+    client.set_write_timeout(Some(PATIENCE))?;
+    service::serve(client)
+}
+
+fn main() -> Result<()> {
+    let args = Args::parse();
+    let listener = match args.listen_fd {
+        // SAFETY: the parent passed it for this, and nothing else here uses it.
+        Some(fd) => unsafe { UnixListener::from_raw_fd(fd) },
+        None => bind(&args.socket)
+            .with_context(|| format!("cannot listen on {}", args.socket.display()))?,
+    };
+    // Never closed, since the descriptor may turn out not to be open.
+    let listener = &*Box::leak(Box::new(listener));
+    listener
+        .local_addr()
+        .context("--listen-fd is not a Unix socket")?;
+    listener.set_nonblocking(false)?;
+    thread::scope(|scope| {
+        for _ in 0..CLIENTS {
+            scope.spawn(|| {
+                loop {
+                    if let Err(error) = attend(listener) {
+                        log(error);
+                        thread::sleep(Duration::from_millis(100));
+                    }
+                }
+            });
+        }
+    });
+    Ok(())
+}

@@ -1,0 +1,52 @@
+# shellcheck shell=bash
+# The protocol of run-cases for a script. Each function named case_NAME is a case.
+
+set -euo pipefail
+
+fail() {
+	echo "$*"
+	exit 1
+}
+
+# Skips unless the variable is set. A path that is set and wrong is a failure.
+needs() {
+	if [[ -z ${!1:-} ]]; then
+		echo "$1 is not set"
+		exit 77
+	fi
+}
+
+# Runs a command, which must succeed, and keeps what it prints for `printed`.
+run() {
+	local status=0
+	output=$("$@" 2>&1) || status=$?
+	echo "$output"
+	((status == 0)) || fail "$1 ended with status $status"
+}
+
+# The last command printed a line that matches each pattern.
+printed() {
+	local pattern
+	for pattern; do
+		grep -Eq -- "$pattern" <<<"$output" || fail "it did not print: $pattern"
+	done
+}
+
+never_printed() {
+	! grep -Eq -- "$1" <<<"$output" || fail "it printed: $1"
+}
+
+# The simulator's count of VMPL switches so far.
+vmpl_switches() {
+	printf '\0' | dd of=/dev/port bs=1 seek=$((0x5f0)) status=none
+	dd if=/dev/port bs=1 skip=$((0x5f8)) count=8 status=none | od -An -tu8 | tr -d ' '
+}
+
+# main SECONDS ARGUMENT: lists the cases with that time-out, or runs one.
+main() {
+	if [[ $2 == --list ]]; then
+		compgen -A function case_ | sed "s/^case_\(.*\)/\1 $1/"
+	else
+		"case_$2"
+	fi
+}
