@@ -106,7 +106,7 @@ pub unsafe fn prepare(index: usize, block: u64) -> Result<(), Failure> {
         area::prepare(index, block);
         (paging::direct(block + area::VMSA) as *mut Vmsa).write(vmsa);
         // `RMPADJUST` cannot name VMPL0. The VMSA's own field says at which level it runs.
-        machine::rmpadjust(block + area::VMSA, PageSize::Small, 1, Access::Vmsa)
+        machine::rmpadjust(block + area::VMSA, PageSize::Small, 1, Access::FirmwareVmsa)
     }
 }
 

@@ -29,7 +29,8 @@ pub unsafe fn rmpadjust(
     let attributes = match access {
         Access::None => 0,
         Access::Full => 0xf << 8,
-        Access::Vmsa => 1 << 16,
+        Access::Vmsa => (1 << 16) | (1 << 8),
+        Access::FirmwareVmsa => 1 << 16,
     };
     // SAFETY: left to the caller.
     unsafe { guarded_rmpadjust(direct(page), size as u32, attributes | u64::from(vmpl)) }

@@ -35,8 +35,10 @@ impl Failure {
 pub enum Access {
     None,
     Full,
-    /// No access, and the page can be run.
+    /// The page can be run, and read: Linux reads a VMSA after it has created the vCPU.
     Vmsa,
+    /// The page can be run, and the level has no access.
+    FirmwareVmsa,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -155,7 +155,7 @@ impl Guest<'_> {
                 _ => status::INVALID_PARAMETER,
             })?;
         set_runnable(machine, vmsa, false).or(Err(status::INVALID_ADDRESS))?;
-        // This also ends its being a VMSA, which it must not be when the guest can write it.
+        // It stops being a VMSA before the guest can write it.
         if let Err(failure) = machine.rmpadjust(vmsa, PageSize::Small, self.vmpl, Access::None) {
             let _ = set_runnable(machine, vmsa, true);
             return Err(failure.status());
