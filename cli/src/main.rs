@@ -3,9 +3,13 @@
 //! The exit status is 0 for success, 1 for a refusal or an error, and 2 for wrong usage.
 
 mod doctor;
+mod fields;
 mod hotcalls;
 mod list;
+mod measure;
+mod policy;
 mod run;
+mod verify;
 
 use std::process::ExitCode;
 
@@ -30,11 +34,20 @@ enum Command {
     List(list::Args),
     /// Add HotCalls to the bridges of a program built with Intel's SGX SDK
     Hotcalls(hotcalls::Args),
+    /// Verify a quote or an SEV-SNP report
+    Verify(Box<verify::Args>),
+    /// Compute the measurement of firmware or an enclave, and sign an ID block
+    Measure(measure::Args),
+    /// Make, sign and show an owner's policy
+    Policy(policy::Args),
 }
 
 fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Run(args) => run::run(args),
+        Command::Verify(args) => verify::run(*args),
+        Command::Measure(args) => measure::run(args),
+        Command::Policy(args) => policy::run(args),
         Command::Doctor(args) => doctor::run(args),
         Command::List(args) => list::run(args),
         Command::Hotcalls(args) => hotcalls::run(args),

@@ -7,4 +7,5 @@ pub mod firmware;
 pub mod id_block;
 pub mod key;
 pub mod measure;
+pub mod output;
 pub mod policy;

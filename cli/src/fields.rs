@@ -1,0 +1,38 @@
+//! Prints a command's result, as JSON or as a line for each value.
+
+use std::io::{self, Write};
+
+use serde_json::Value;
+
+pub fn print(fields: &Value, as_json: bool) -> io::Result<()> {
+    let mut out = io::stdout().lock();
+    if as_json {
+        return writeln!(out, "{fields:#}");
+    }
+    for (name, value) in fields.as_object().into_iter().flatten() {
+        let items = match value {
+            Value::Array(items) if items.is_empty() => &[Value::Null],
+            Value::Array(items) => items.as_slice(),
+            value => std::slice::from_ref(value),
+        };
+        for item in items {
+            writeln!(out, "{:<16} {}", name.replace('_', "-"), inline(item))?;
+        }
+    }
+    Ok(())
+}
+
+fn inline(value: &Value) -> String {
+    match value {
+        Value::Null => "none".into(),
+        Value::String(text) => text.clone(),
+        Value::Object(fields) => {
+            let parts = fields.iter().map(|(name, value)| match value {
+                Value::Object(_) => format!("{}=({})", name.replace('_', "-"), inline(value)),
+                _ => format!("{}={}", name.replace('_', "-"), inline(value)),
+            });
+            parts.collect::<Vec<_>>().join(" ")
+        }
+        other => other.to_string(),
+    }
+}
