@@ -120,6 +120,15 @@ impl Verifier {
             let items = value
                 .as_array()
                 .map_or(std::slice::from_ref(value), Vec::as_slice);
+            // TOML would turn 0x10 into 16, which is hex too.
+            let is_bytes =
+                ["report-data", "family-id", "image-id"].contains(&name.replace('_', "-").as_str());
+            if is_bytes && items.iter().any(toml::Value::is_integer) {
+                return Err(SettingError::Value {
+                    name: name.clone(),
+                    reason: "put hex in quotes".into(),
+                });
+            }
             let values: Option<Vec<String>> = items.iter().map(as_flag).collect();
             let values = values.ok_or_else(|| SettingError::Value {
                 name: name.clone(),
