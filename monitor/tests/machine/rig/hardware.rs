@@ -1,0 +1,226 @@
+//! Memory, page ownership and the TLB flush.
+
+use super::cpu::{Report as CpuReport, Ring3};
+use nestedsgx_abi::protocol::Context;
+use nestedsgx_abi::snp_report::AttestationReport;
+use nestedsgx_abi::snp_request::{KeySelection, RequestError};
+use nestedsgx_monitor::Platform;
+use nestedsgx_monitor::keys::{Certificates, CpuSvn, SecureProcessor};
+use nestedsgx_monitor::platform::*;
+use std::collections::HashSet;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::mpsc::{Receiver, Sender};
+use std::sync::{Arc, Mutex, RwLock};
+use zeroize::Zeroizing;
+
+/// The guest owns the pages from 0x1000 to here.
+pub const EPC: u64 = 16 << 20;
+pub const C_BIT: u64 = 1 << 51;
+/// Present, writable, user and private.
+pub const USER_RW: u64 = 7 | C_BIT;
+/// The entry that the firmware puts in each root, at index 511.
+pub const FIRMWARE_ENTRY: u64 = 0x000f_0000_0000_0003;
+
+pub struct Hardware {
+    memory: Mutex<Vec<u8>>,
+    pub taken_from_guest: RwLock<HashSet<u64>>,
+    pub flushes: AtomicU64,
+    pub amd_sp_answers: AtomicBool,
+    random: AtomicU64,
+}
+
+impl Hardware {
+    pub fn new(bytes: u64) -> Self {
+        // The monitor's regions come dirty.
+        let mut memory = vec![0; bytes as usize];
+        memory[EPC as usize..].fill(0xa5);
+        Self {
+            memory: Mutex::new(memory),
+            taken_from_guest: RwLock::default(),
+            flushes: AtomicU64::new(0),
+            amd_sp_answers: AtomicBool::new(true),
+            random: AtomicU64::new(1),
+        }
+    }
+
+    pub fn with<T>(&self, at: u64, length: usize, action: impl FnOnce(&mut [u8]) -> T) -> T {
+        action(&mut self.memory.lock().unwrap()[at as usize..][..length])
+    }
+
+    pub fn word(&self, at: u64) -> u64 {
+        self.with(at, 8, |bytes| u64::from_le_bytes(bytes.try_into().unwrap()))
+    }
+
+    /// Returns what the word was.
+    pub fn exchange(&self, at: u64, old: u64, new: u64) -> u64 {
+        assert_eq!(at % 8, 0);
+        self.with(at, 8, |bytes| {
+            let was = u64::from_le_bytes((&*bytes).try_into().unwrap());
+            bytes.copy_from_slice(&if was == old { new } else { was }.to_le_bytes());
+            was
+        })
+    }
+
+    /// Whether the word is anywhere among the addresses.
+    pub fn holds(&self, addresses: std::ops::Range<u64>, word: u64) -> bool {
+        self.with(
+            addresses.start,
+            (addresses.end - addresses.start) as usize,
+            |bytes| bytes.chunks(8).any(|bytes| bytes == word.to_le_bytes()),
+        )
+    }
+}
+
+pub struct Vcpu {
+    hardware: Arc<Hardware>,
+    pub(super) ring3: Option<(Sender<CpuReport>, Receiver<(Ring3, Event)>)>,
+}
+
+impl Vcpu {
+    pub fn new(hardware: &Arc<Hardware>) -> Self {
+        Self {
+            hardware: hardware.clone(),
+            ring3: None,
+        }
+    }
+
+    fn checked(&self, at: GuestAddress, length: usize) -> Result<u64, NotGuestMemory> {
+        let end = at.0.checked_add(length as u64).ok_or(NotGuestMemory)?;
+        let mut pages = at.0 / 4096..=end.saturating_sub(1).max(at.0) / 4096;
+        let owned = pages.all(|page| self.guest_owns(GuestAddress(page * 4096)));
+        owned.then_some(at.0).ok_or(NotGuestMemory)
+    }
+}
+
+fn private(at: PrivateAddress) -> u64 {
+    assert!(at.0 >= EPC, "{at:x?} is not the monitor's");
+    at.0
+}
+
+impl Platform for Vcpu {
+    fn read(&self, from: PrivateAddress, to: &mut [u8]) {
+        assert!(from.0 % 4096 + to.len() as u64 <= 4096);
+        self.hardware
+            .with(private(from), to.len(), |bytes| to.copy_from_slice(bytes));
+    }
+
+    fn write(&self, to: PrivateAddress, from: &[u8]) {
+        assert!(to.0 % 4096 + from.len() as u64 <= 4096);
+        self.hardware
+            .with(private(to), from.len(), |bytes| bytes.copy_from_slice(from));
+    }
+
+    fn zero_page(&self, page: PrivateAddress) {
+        self.write(page, &[0; 4096]);
+    }
+
+    fn load(&self, at: PrivateAddress) -> u64 {
+        assert_eq!(at.0 % 8, 0);
+        self.hardware.word(private(at))
+    }
+
+    fn store(&self, at: PrivateAddress, value: u64) {
+        assert_eq!(at.0 % 8, 0);
+        self.write(at, &value.to_le_bytes());
+    }
+
+    fn compare_exchange(&self, at: PrivateAddress, old: u64, new: u64) -> bool {
+        self.hardware.exchange(private(at), old, new) == old
+    }
+
+    fn guest_owns(&self, page: GuestAddress) -> bool {
+        let taken = self.hardware.taken_from_guest.read().unwrap();
+        (0x1000..EPC).contains(&page.0) && !taken.contains(&page.0)
+    }
+
+    fn read_guest(&self, from: GuestAddress, to: &mut [u8]) -> Result<(), NotGuestMemory> {
+        let at = self.checked(from, to.len())?;
+        self.hardware
+            .with(at, to.len(), |bytes| to.copy_from_slice(bytes));
+        Ok(())
+    }
+
+    fn write_guest(&self, to: GuestAddress, from: &[u8]) -> Result<(), NotGuestMemory> {
+        let at = self.checked(to, from.len())?;
+        self.hardware
+            .with(at, from.len(), |bytes| bytes.copy_from_slice(from));
+        Ok(())
+    }
+
+    fn compare_exchange_guest(
+        &self,
+        at: GuestAddress,
+        old: u64,
+        new: u64,
+    ) -> Result<u64, NotGuestMemory> {
+        Ok(self.hardware.exchange(self.checked(at, 8)?, old, new))
+    }
+
+    fn encryption_mask(&self) -> u64 {
+        C_BIT
+    }
+
+    fn map_firmware(&self, root: PrivateAddress) {
+        self.store(PrivateAddress(root.0 + 511 * 8), FIRMWARE_ENTRY);
+    }
+
+    fn flush_tlbs(&self) {
+        self.hardware.flushes.fetch_add(1, SeqCst);
+    }
+
+    fn begin_slice(&self) {}
+
+    fn run(
+        &self,
+        root: PrivateAddress,
+        xfrm: u64,
+        context: &mut Context,
+        xsave: &mut XsaveArea,
+    ) -> Event {
+        let Some((to_test, from_test)) = &self.ring3 else {
+            return Event::Timer;
+        };
+        let state = Ring3 {
+            root: root.0,
+            xfrm,
+            context: *context,
+            xsave: xsave.0.to_vec(),
+        };
+        let _ = to_test.send(CpuReport::Running(Box::new(state)));
+        let Ok((state, event)) = from_test.recv() else {
+            return Event::Timer;
+        };
+        *context = state.context;
+        xsave.0.copy_from_slice(&state.xsave);
+        event
+    }
+
+    fn random(&self, bytes: &mut [u8]) -> Result<(), NoEntropy> {
+        bytes.fill_with(|| self.hardware.random.fetch_add(1, SeqCst) as u8);
+        Ok(())
+    }
+}
+
+impl SecureProcessor for Vcpu {
+    fn cpusvn(&self) -> CpuSvn {
+        CpuSvn([0; 16])
+    }
+
+    fn derived_key(&self, _: &KeySelection) -> Result<Zeroizing<[u8; 32]>, RequestError> {
+        let answers = self.hardware.amd_sp_answers.load(SeqCst);
+        answers
+            .then(|| [7; 32].into())
+            .ok_or(RequestError::NoResponse)
+    }
+
+    fn report(
+        &self,
+        _: &[u8; 64],
+        _: Option<&mut Certificates>,
+    ) -> Result<AttestationReport, RequestError> {
+        let answers = self.hardware.amd_sp_answers.load(SeqCst);
+        answers
+            .then(zerocopy::FromZeros::new_zeroed)
+            .ok_or(RequestError::NoResponse)
+    }
+}
