@@ -71,9 +71,11 @@ impl Hardware {
     }
 }
 
+type TestLink = (Sender<CpuReport>, Receiver<(Ring3, Event)>);
+
 pub struct Vcpu {
     hardware: Arc<Hardware>,
-    pub(super) ring3: Option<(Sender<CpuReport>, Receiver<(Ring3, Event)>)>,
+    pub(super) ring3: Option<TestLink>,
 }
 
 impl Vcpu {
