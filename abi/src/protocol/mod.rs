@@ -12,6 +12,7 @@
 
 mod info;
 pub mod keys;
+pub mod migration;
 mod page;
 mod thread;
 

@@ -1,0 +1,217 @@
+//! Moving enclaves between machines: the calls, and the messages that two monitors exchange
+//! through their guests. docs/migration.md gives the protocol and its argument.
+//!
+//! ```text
+//! source                            destination
+//! OPEN     ------ Hello ------>     OPEN
+//! ATTEST   <----- Hello -------     ATTEST
+//! VERIFY   <---- evidence ---->     VERIFY
+//! OFFER    ----- Manifest ---->     ADOPT        for each enclave
+//! EXPORT   ------ pages ------>                  pre-copy
+//! FREEZE   ------ Frozen ----->     PREPARE      the pause begins
+//! COMMIT   <-- Token (ready) --     READY        once the processes are restored
+//!          --- Token (go) ---->     START        the pause ends
+//! DESCRIBE --- Description --->     LEARN        at any time after FREEZE
+//! EXPORT   ------ pages ------>                  post-copy
+//! ```
+//!
+//! Every call but `OPEN` and `CLOSE` may be repeated, so a lost message can be made again.
+//!
+//! The destination's guest stores the pages that arrive as it stores evicted ones, and loads them
+//! with `ELDU`, passing on the entry's `tag` and `flags`. It need not load any before `START`.
+
+use crate::sgx::ReportBody;
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+/// Of the messages and the key schedule.
+pub const VERSION: u32 = 1;
+/// The most enclaves under one commit.
+pub const MAX_ENCLAVES: usize = 64;
+pub const MAX_SESSIONS: usize = 16;
+/// The most bytes of certificates that `VERIFY` takes.
+pub const MAX_CERTIFICATES: usize = 0x4000;
+/// How many pages one [`Description`] has.
+pub const GROUP: u64 = 512;
+
+/// Where nothing else is said, RCX is the session, RDX the message that the call reads, and R8 a
+/// buffer for the one that it writes. A [`refusal`] is a status like any other.
+pub mod call {
+    /// RCX: a [`role`](super::role). Writes a [`Hello`](super::Hello), and returns the session.
+    pub const OPEN: u32 = 0x80;
+    /// Reads the peer's `Hello`. Writes an SNP report that binds both.
+    pub const ATTEST: u32 = 0x81;
+    /// Reads the peer's SNP report, followed by a certificate table of R8 bytes as in an extended
+    /// guest request. Judges the peer by the policy in force.
+    pub const VERIFY: u32 = 0x82;
+    /// Source. RDX: an enclave, which goes on running. Writes a [`Manifest`](super::Manifest).
+    pub const OFFER: u32 = 0x83;
+    /// Destination. Reads a `Manifest`, and returns a new enclave. Until `START` it cannot be
+    /// entered or changed, but it can be mapped, and its pages loaded and evicted.
+    pub const ADOPT: u32 = 0x84;
+    /// Source. Batch, on an offered enclave. Like `EWB` it goes on past an entry that fails, writes
+    /// each `result`, and returns how many succeeded. It seals a copy of the page into `address`
+    /// and `tag`, sets `flags` to the copy's [`form`](super::form), and leaves the page as it is.
+    ///
+    /// For an evicted page it gives `NOT_RESIDENT`, unless the entry has
+    /// [`SUPPLIED`](super::form::SUPPLIED) and holds what `ELDU` would take; that is then
+    /// overwritten, so pass a duplicate. Before `FREEZE` it gives
+    /// [`UNCHANGED`](super::refusal::UNCHANGED) for a page whose last copy is still good, and
+    /// `EPC_PAGE_CONFLICT` for one that a running thread has as its TCS or SSA frame. Several
+    /// vCPUs may export from one enclave at once.
+    pub const EXPORT: u32 = 0x85;
+    /// Source. Bars entry to the session's enclaves (`ENTER` gives `need::RETRY`) and changes to
+    /// them (`FROZEN`). Gives `ENCLAVE_ACT` until every thread has left, which takes at most a
+    /// time slice. Then writes a [`Frozen`](super::Frozen).
+    pub const FREEZE: u32 = 0x86;
+    /// Destination. Reads the `Frozen`.
+    pub const PREPARE: u32 = 0x87;
+    /// Destination. Writes a [`Token`](super::Token) which says that it can take over.
+    pub const READY: u32 = 0x88;
+    /// Source. Reads that token, gives up running for good, and writes the token that lets the
+    /// destination run.
+    pub const COMMIT: u32 = 0x89;
+    /// Destination. Reads that token.
+    pub const START: u32 = 0x8a;
+    /// Source, frozen. RCX: the enclave, RDX: the number of a group of pages. Writes the
+    /// [`Description`](super::Description) of the first group from there on that may have pages.
+    pub const DESCRIBE: u32 = 0x8b;
+    /// Destination, prepared. RCX: the enclave. Reads a `Description`. Returns 1 if its group was
+    /// new, and 0 if it was known and nothing changed. Until a group is learned, a call on its
+    /// pages gives [`UNLEARNED`](super::refusal::UNLEARNED), and a thread that touches them leaves
+    /// with `need::ENCLAVE_PAGE`.
+    pub const LEARN: u32 = 0x8c;
+    /// Ends the session. Before the commit the source's enclaves run on, and the destination's
+    /// can never run. The guest destroys whichever are left over. `EXPORT`, `DESCRIBE` and `LEARN`
+    /// need no session after the commit.
+    pub const CLOSE: u32 = 0x8d;
+    /// Returns the session's [`state`](super::state).
+    pub const STATE: u32 = 0x8e;
+}
+
+pub mod role {
+    pub const SOURCE: u32 = 1;
+    pub const DESTINATION: u32 = 2;
+}
+
+/// What `STATE` returns.
+pub mod state {
+    /// The peer is not verified yet.
+    pub const OPENED: u64 = 0;
+    pub const VERIFIED: u64 = 1;
+    /// The source is frozen, or the destination prepared.
+    pub const FROZEN: u64 = 2;
+    /// The source has given up, or the destination has started.
+    pub const COMMITTED: u64 = 3;
+}
+
+/// The `flags` of an exported page.
+pub mod form {
+    /// Sealed after `FREEZE`, so it is good whatever the description says.
+    pub const FINAL: u64 = 1 << 1;
+    /// The page is zero, and the tag is all there is: `address` is not used.
+    pub const ZERO: u64 = 1 << 2;
+    /// Into `EXPORT` only: the entry holds the evicted page, in the form that the other bits give.
+    pub const SUPPLIED: u64 = 1 << 3;
+    /// From this bit up, the version of a copy that is not `FINAL`. It is good if the description
+    /// gives the same.
+    pub const VERSION_SHIFT: u32 = 20;
+}
+
+/// The statuses that only migration has.
+pub mod refusal {
+    /// The session does not exist, or the call does not fit its role or state.
+    pub const WRONG_STATE: u32 = 0x8000_3000;
+    /// The message is altered, or is not from this session's peer.
+    pub const NOT_AUTHENTIC: u32 = 0x8000_3001;
+    /// The peer speaks another version of the protocol.
+    pub const OTHER_VERSION: u32 = 0x8000_3002;
+    /// No policy is in force, or it does not allow this role.
+    pub const NOT_PERMITTED: u32 = 0x8000_3003;
+    /// The destination's policy is older than the source's.
+    pub const OLDER_POLICY: u32 = 0x8000_3004;
+    /// The processor lacks a feature of the enclave's, or lays out its state differently.
+    pub const MISSING_FEATURE: u32 = 0x8000_3005;
+    /// The enclave is in another session, or has groups left to learn from its last one.
+    pub const MIGRATING: u32 = 0x8000_3006;
+    /// The enclave cannot be changed now. Try again: the migration may be called off.
+    pub const FROZEN: u32 = 0x8000_3007;
+    pub const UNLEARNED: u32 = 0x8000_3008;
+    pub const UNCHANGED: u32 = 0x8000_3009;
+
+    /// `VERIFY`: the report or a certificate is malformed, missing or wrongly signed.
+    pub const PEER_EVIDENCE: u32 = 0x8000_3100;
+    /// `VERIFY`: the report is not from VMPL 0, or is of another session.
+    pub const PEER_SESSION: u32 = 0x8000_3101;
+    /// `VERIFY`: the policy names no platform under the peer's root.
+    pub const PEER_ROOT: u32 = 0x8000_3102;
+    pub const PEER_REVOKED: u32 = 0x8000_3103;
+    pub const PEER_TCB: u32 = 0x8000_3104;
+    /// `VERIFY`: the peer's guest policy allows debugging or a migration agent.
+    pub const PEER_DEBUG: u32 = 0x8000_3105;
+    pub const PEER_FIRMWARE: u32 = 0x8000_3106;
+    pub const PEER_OWNER: u32 = 0x8000_3107;
+}
+
+/// An HMAC-SHA-256 of the bytes before it, under a key of the session's.
+pub type Mac = [u8; 32];
+pub type Token = Mac;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Hello {
+    pub version: u32,
+    pub role: u32,
+    pub policy_number: u64,
+    /// A fresh P-384 key, as an uncompressed SEC1 point.
+    pub key: [u8; 97],
+    pub reserved: [u8; 15],
+}
+
+/// All that does not change in an enclave's life. The guest's kernel knows it already.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Manifest {
+    /// Among the session's enclaves.
+    pub index: u64,
+    pub base: u64,
+    pub size: u64,
+    pub ssa_frame_bytes: u64,
+    /// How many pages of tables its EPCM has now.
+    pub table_pages: u64,
+    pub identity: ReportBody,
+    /// The offset and end of each state component in XFRM, by its bit.
+    pub xsave_layout: [[u32; 2]; 32],
+    pub mxcsr_mask: u64,
+    pub mac: Mac,
+}
+
+/// What an enclave has beside its pages.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct FrozenEnclave {
+    pub pages: u64,
+    pub protection_keys: u32,
+    pub key_generation: u32,
+}
+
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Frozen {
+    pub count: u64,
+    pub enclaves: [FrozenEnclave; MAX_ENCLAVES],
+    pub mac: Mac,
+}
+
+/// The EPCM of one group of pages, as it was frozen.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Description {
+    /// The groups from here up to `group` have no pages.
+    pub from: u64,
+    /// The enclave's last group, if no earlier one from `from` on may have pages.
+    pub group: u64,
+    /// Zero for an absent page. Else bits 10:0 are its SECINFO flags, 14:11 its protection key, and
+    /// from [`form::VERSION_SHIFT`] up the version of its good copy, or 0 if it needs a final one.
+    pub pages: [u64; GROUP as usize],
+    pub mac: Mac,
+}
