@@ -8,3 +8,4 @@ pub mod sgx;
 pub mod snp;
 pub mod snp_report;
 pub mod snp_request;
+pub mod svsm_attestation;

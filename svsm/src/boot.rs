@@ -16,6 +16,7 @@ use nestedsgx_abi::snp::secrets::SecretsPage;
 use nestedsgx_abi::snp::vmsa::Vmsa;
 use nestedsgx_abi::snp::{PAGE, PageSize, pages};
 use nestedsgx_ghcb::msr;
+use nestedsgx_monitor::keys::CpuSvn;
 use nestedsgx_monitor::{self as monitor, Monitor, Processor, Region};
 use nestedsgx_svsm_core::guest::Guest;
 use nestedsgx_svsm_core::launch::{self, Handover};
@@ -56,6 +57,7 @@ pub struct Firmware {
     pub layout: Layout,
     pub guest: Guest<'static>,
     pub monitor: Monitor,
+    pub cpusvn: CpuSvn,
 }
 
 pub static FIRMWARE: Once<Firmware> = Once::new();
@@ -135,6 +137,7 @@ fn set_up(cpu: &Cpu, guest_features: u64) -> Firmware {
         vcpus,
         epc_bytes,
         guest_vmpl,
+        cpusvn,
     } = Parameters::read();
     let ram = MemoryMap::from_igvm(launch_page::<[IgvmEntry; 170]>(launch::MEMORY_MAP))
         .unwrap_or_else(|error| fatal!("the host's memory map {error}"));
@@ -200,6 +203,7 @@ fn set_up(cpu: &Cpu, guest_features: u64) -> Firmware {
         layout,
         guest,
         monitor,
+        cpusvn,
     }
 }
 

@@ -2,34 +2,37 @@
 
 use crate::boot::Firmware;
 use crate::cpu::Cpu;
-use nestedsgx_abi::protocol;
 use nestedsgx_abi::snp::ghcb::exit;
 use nestedsgx_abi::snp::svsm::{CORE_PROTOCOL, status};
-use nestedsgx_monitor::Arguments;
+use nestedsgx_abi::{protocol, svsm_attestation};
+use nestedsgx_monitor::{Arguments, Refusal, keys};
 use nestedsgx_svsm_core::guest::Call;
 
 /// The protocols besides the core protocol, each with its latest version.
-const PROTOCOLS: &[(u32, u32)] = &[(protocol::PROTOCOL, protocol::VERSION)];
+const PROTOCOLS: &[(u32, u32)] = &[
+    (svsm_attestation::PROTOCOL, svsm_attestation::VERSION),
+    (protocol::PROTOCOL, protocol::VERSION),
+];
 
 fn answer(cpu: &Cpu, firmware: &Firmware, call: &mut Call) -> u32 {
-    match call.protocol {
-        CORE_PROTOCOL => firmware.guest.core_call(cpu, cpu.index, PROTOCOLS, call),
-        protocol::PROTOCOL => {
-            let Call {
-                rcx, rdx, r8, r9, ..
-            } = *call;
-            let mut arguments = Arguments { rcx, rdx, r8, r9 };
-            let status = firmware.monitor.call(cpu, call.number, &mut arguments);
-            Arguments {
-                rcx: call.rcx,
-                rdx: call.rdx,
-                r8: call.r8,
-                r9: call.r9,
-            } = arguments;
-            status
-        }
+    let Call {
+        rcx, rdx, r8, r9, ..
+    } = *call;
+    let mut arguments = Arguments { rcx, rdx, r8, r9 };
+    let status = match call.protocol {
+        CORE_PROTOCOL => return firmware.guest.core_call(cpu, cpu.index, PROTOCOLS, call),
+        svsm_attestation::PROTOCOL => keys::attest(cpu, call.number, &mut arguments)
+            .map_or_else(Refusal::status, |()| status::SUCCESS),
+        protocol::PROTOCOL => firmware.monitor.call(cpu, call.number, &mut arguments),
         _ => status::UNSUPPORTED_PROTOCOL,
-    }
+    };
+    Arguments {
+        rcx: call.rcx,
+        rdx: call.rdx,
+        r8: call.r8,
+        r9: call.r9,
+    } = arguments;
+    status
 }
 
 /// Waits for the first call from a VMSA. The guest itself asks the host to start that VMSA.

@@ -16,6 +16,10 @@ const ALL: SharedMemory =
 /// Each vCPU has a GHCB and a doorbell page. The rest are buffers.
 pub const MAX_VCPUS: usize = 248;
 pub const FW_CFG_BUFFER: SharedMemory = ALL.pages(2 * MAX_VCPUS, 1);
+/// For guest requests to the AMD-SP.
+pub const REQUEST: SharedMemory = ALL.pages(2 * MAX_VCPUS + 1, 1);
+pub const RESPONSE: SharedMemory = ALL.pages(2 * MAX_VCPUS + 2, 1);
+pub const CERTIFICATES: SharedMemory = ALL.pages(2 * MAX_VCPUS + 3, 4);
 
 /// This vCPU's GHCB.
 pub fn ghcb() -> Ghcb {

@@ -2,9 +2,11 @@
 
 use crate::host;
 use nestedsgx_ghcb::fw_cfg::{self, DeviceError, FwCfg};
-use nestedsgx_svsm_core::launch::parse_number;
+use nestedsgx_monitor::keys::CpuSvn;
+use nestedsgx_svsm_core::launch::{parse_cpusvn, parse_number};
 use nestedsgx_svsm_core::layout::DEFAULT_EPC_BYTES;
 
+const CPUSVN: &str = "opt/org.nestedsgx/cpusvn";
 const EPC_SIZE: &str = "opt/org.nestedsgx/epc-size";
 const GUEST_VMPL: &str = "opt/org.nestedsgx/guest-vmpl";
 
@@ -13,6 +15,8 @@ pub struct Parameters {
     pub vcpus: usize,
     pub epc_bytes: u64,
     pub guest_vmpl: u8,
+    /// Zero unless it is given, so that no update changes a key by itself.
+    pub cpusvn: CpuSvn,
 }
 
 impl Parameters {
@@ -39,12 +43,16 @@ impl Parameters {
                 host::MAX_VCPUS
             );
         }
+        let cpusvn = file(&device, CPUSVN, &mut [0; 64])?.map(|text| {
+            parse_cpusvn(text).unwrap_or_else(|| fatal!("{CPUSVN} must be 32 hex digits"))
+        });
         Ok(Self {
             vcpus: present
                 .max(count(fw_cfg::MAX_CPUS)?)
                 .clamp(1, host::MAX_VCPUS),
             epc_bytes: number(&device, EPC_SIZE)?.unwrap_or(DEFAULT_EPC_BYTES),
             guest_vmpl,
+            cpusvn: CpuSvn(cpusvn.unwrap_or_default()),
         })
     }
 }

@@ -12,6 +12,7 @@ mod quote;
 mod request;
 mod roots;
 mod seal;
+mod services;
 #[cfg(test)]
 pub(crate) mod tests;
 
@@ -25,6 +26,7 @@ use crate::platform::NoEntropy;
 use crate::{Platform, Refusal};
 pub use cpusvn::CpuSvn;
 use request::Wanted;
+pub use services::attest;
 
 /// Room for the host's certificate table.
 pub type Certificates = [u8; 0x4000];

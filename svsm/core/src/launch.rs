@@ -93,17 +93,37 @@ pub fn share_secrets(own: &SecretsPage, guest: &mut SecretsPage, vmpl: u8, reser
     guest.svsm_guest_vmpl = vmpl;
 }
 
-/// A launch parameter in decimal. QEMU's `string=` adds nothing to it; a file may end in a newline.
+/// A launch parameter in decimal.
 pub fn parse_number(text: &[u8]) -> Option<u64> {
+    trimmed(text)?.parse().ok()
+}
+
+/// Sixteen bytes in hex.
+pub fn parse_cpusvn(text: &[u8]) -> Option<[u8; 16]> {
+    let digits = trimmed(text).filter(|text| text.len() == 32 && !text.starts_with('+'))?;
+    u128::from_str_radix(digits, 16).ok().map(u128::to_be_bytes)
+}
+
+/// QEMU's `string=` adds nothing to a parameter; a file may end in a newline.
+fn trimmed(text: &[u8]) -> Option<&str> {
     let text = core::str::from_utf8(text).ok()?;
     let padding = |c: char| c.is_ascii_whitespace() || c == '\0' || c == '\u{feff}';
-    text.trim_matches(padding).parse().ok()
+    Some(text.trim_matches(padding))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use zerocopy::FromZeros;
+
+    #[test]
+    fn a_cpusvn_is_exactly_32_hex_digits() {
+        let bytes = parse_cpusvn(b"04000000000018DB0100000000000000\r\n").unwrap();
+        assert_eq!(bytes[..9], [4, 0, 0, 0, 0, 0, 24, 219, 1]);
+        for text in ["", "04", "+4000000000018db0100000000000000"] {
+            assert_eq!(parse_cpusvn(text.as_bytes()), None);
+        }
+    }
 
     #[test]
     fn restricted_injection_is_required_and_kept_from_the_guest() {

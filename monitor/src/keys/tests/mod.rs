@@ -4,4 +4,5 @@ pub(crate) mod chip;
 mod evidence;
 mod leaves;
 mod lifetime;
+mod services;
 mod vm;
