@@ -32,7 +32,7 @@ enum x86_vector {
 };
 
 enum x86_fault_bit {
-	PF_PRESENT = 1, PF_WRITE = 2, PF_USER = 4, PF_FETCH = 16, PF_KEY = 32, PF_SGX = 0x8000,
+	PF_PRESENT = 1, PF_WRITE = 2, PF_USER = 4, PF_FETCH = 16, PF_PKEY = 32, PF_SGX = 0x8000,
 };
 
 struct sgx_attributes {

@@ -58,7 +58,7 @@ static void abandon_echo(void)
 bool enclave_exception(unsigned int vector, struct sgx_frame *frame)
 {
 	/* The host's own pages can have keys too, so look at the address as well. */
-	if (vector != VECTOR_PF || !(frame->errcd & PF_KEY) ||
+	if (vector != VECTOR_PF || !(frame->errcd & PF_PKEY) ||
 	    frame->maddr - (uint64_t)memory.password >= sizeof(memory.password))
 		return false;
 	frame->rip = (uint64_t)abandon_echo;

@@ -86,7 +86,7 @@ CASE(the_processs_protection_keys_apply)
 	CHECK(key > 0 && !pkey_mprotect(page, SGX_PAGE, READ_WRITE, key));
 	check_shared(page);
 	CHECK(!pkey_set(key, PKEY_DISABLE_WRITE));
-	CHECK(page_fault(probe(e, WRITE, page, 2), page) & PF_KEY);
+	CHECK(page_fault(probe(e, WRITE, page, 2), page) & PF_PKEY);
 	CHECK(!pkey_set(key, 0));
 	check_shared(page);
 }

@@ -67,7 +67,7 @@ SLOW_CASE(a_protection_key_outlasts_eviction, 300)
 
 	CHECK_EQ(run(e, LEAF, ENCLAVE_PKEY_MPROTECT, heap_of(e), SGX_PAGE, key), 0);
 	evict(e);
-	CHECK(page_fault(probe(e, READ, heap_of(e)), heap_of(e)) & PF_KEY);
+	CHECK(page_fault(probe(e, READ, heap_of(e)), heap_of(e)) & PF_PKEY);
 }
 
 SLOW_CASE(a_debugger_reads_an_evicted_page, 300)

@@ -2,7 +2,7 @@
 #include "enclave_pkey.h"
 #include "subject.h"
 
-#define KEY_FAULT (PF_KEY | PF_PRESENT | PF_USER)
+#define KEY_FAULT (PF_PKEY | PF_PRESENT | PF_USER)
 
 static struct enclave *e;
 static uint8_t *page;
