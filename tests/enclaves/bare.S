@@ -39,7 +39,7 @@ enclave_entry:
 
 	.macro fill_registers
 	/* DF, OF, SF, ZF, AF, PF and CF */
-	mov	%rbx, %rsp
+	lea	5 * 4096(%rbx), %rsp
 	push	$0xcd5
 	popfq
 	.irp r, rbx, rcx, rdx, rsi, rdi, rbp, rsp, r8, r9, r10, r11, r12, r13, r14, r15

@@ -18,6 +18,8 @@ CASE(illegal_instructions_fault_as_on_intel)
 	int wrong = 0;
 
 	for (size_t i = 0; i < LENGTH(rows); i++) {
+		puts(rows[i].name);
+
 		struct request answer = probe(e, INSTRUCTION, i);
 		uint32_t expected = rows[i].vector < 0 ? 0 : HARDWARE_EXCEPTION | rows[i].vector;
 

@@ -108,14 +108,14 @@ static struct segment *heap_segment(struct enclave *e)
 /* Adds the segments from `first` up to `end`. */
 static void add_some(struct enclave *e, const struct segment *first, const struct segment *end)
 {
-	struct image *whole = e->image, *part = memcpy(malloc(e->image_bytes), whole, e->image_bytes);
+	struct image *whole = e->image;
+	struct image *part = memcpy(new_memory(e->image_bytes, MAP_PRIVATE), whole, e->image_bytes);
 
 	part->segment_count = end - first;
 	memcpy(part->segments, first, (end - first) * sizeof(*first));
 	e->image = part;
 	CHECK(!enclave_add_pages(e));
 	e->image = whole;
-	free(part);
 }
 
 /* Loads the enclave, but leaves its large, measured heap to `add_heap`. */
