@@ -33,7 +33,8 @@ impl Outcome {
 }
 
 unsafe extern "C" {
-    safe static guarded_start: u8;
+    safe static guarded_ranges: [u64; 2];
+    safe static guarded_ranges_end: [u64; 2];
     safe static guarded_fault: u8;
 
     pub fn guarded_load(at: u64) -> Outcome;
@@ -48,9 +49,11 @@ unsafe extern "C" {
 
 /// Where to go on after a fault at `rip`, if the access there is guarded.
 pub fn recovery(rip: u64) -> Option<u64> {
-    let (start, fault) = (
-        &raw const guarded_start as u64,
-        &raw const guarded_fault as u64,
-    );
-    (start..fault).contains(&rip).then_some(fault)
+    let (first, end) = (&raw const guarded_ranges, &raw const guarded_ranges_end);
+    // SAFETY: `guarded.s` has put a pair of addresses for each guard between the two labels.
+    let ranges = unsafe { core::slice::from_raw_parts(first, (end.addr() - first.addr()) / 16) };
+    let guarded = ranges
+        .iter()
+        .any(|&[start, end]| (start..end).contains(&rip));
+    guarded.then_some(&raw const guarded_fault as u64)
 }

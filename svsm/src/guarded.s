@@ -1,32 +1,51 @@
 // Accesses that the host can make fault, by taking a page away. Each function returns its value
 // in RAX and a status in RDX. None has anything on the stack when it can fault, so the handler
 // can send it to `guarded_fault`.
+//
+// The host can also cause a fault between two instructions, by upsetting the delivery of a #HV.
+// So only the access itself is guarded: a `PVALIDATE` that has run must never be reported as failed.
+
+.pushsection .rodata.guarded, "a"
+.balign 8
+guarded_ranges:
+.popsection
+
+// Guards the code from label 8 to here.
+.macro guard
+9:
+.pushsection .rodata.guarded, "a"
+    .quad 8b, 9b
+.popsection
+.endm
 
 .pushsection .text.guarded, "ax"
-.globl guarded_start, guarded_fault, guarded_copy, guarded_zero
+.globl guarded_ranges, guarded_ranges_end, guarded_fault, guarded_copy, guarded_zero
 .globl guarded_load, guarded_store, guarded_exchange, guarded_pvalidate, guarded_rmpadjust
 
-guarded_start:
 guarded_load:
-    mov rax, [rdi]
+8:  mov rax, [rdi]
+    guard
     xor edx, edx
     ret
 
 guarded_store:
-    mov [rdi], rsi
+8:  mov [rdi], rsi
+    guard
     xor edx, edx
     ret
 
 guarded_exchange:
     mov rax, rsi
-    lock cmpxchg [rdi], rdx
+8:  lock cmpxchg [rdi], rdx
+    guard
     xor edx, edx
     ret
 
 guarded_pvalidate:
     mov rax, rdi
     mov ecx, esi
-    pvalidate
+8:  pvalidate
+    guard
     setc dl
     movzx edx, dl
     ret
@@ -34,12 +53,13 @@ guarded_pvalidate:
 guarded_rmpadjust:
     mov rax, rdi
     mov ecx, esi
-    rmpadjust
+8:  rmpadjust
+    guard
     xor edx, edx
     ret
 
 guarded_copy:
-    cmp rdx, 32
+8:  cmp rdx, 32
     jb 3f
 2:  movups xmm0, [rsi]
     movups xmm1, [rsi + 16]
@@ -57,11 +77,12 @@ guarded_copy:
     jmp 3b
 4:  mov rcx, rdx
     rep movsb
+    guard
     xor edx, edx
     ret
 
 guarded_zero:
-    xorps xmm0, xmm0
+8:  xorps xmm0, xmm0
     add rsi, rdi
 2:
 .irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15
@@ -70,10 +91,15 @@ guarded_zero:
     add rdi, 256
     cmp rdi, rsi
     jb 2b
+    guard
     xor edx, edx
     ret
 
 guarded_fault:
     mov edx, {faulted}
     ret
+.popsection
+
+.pushsection .rodata.guarded, "a"
+guarded_ranges_end:
 .popsection

@@ -34,8 +34,10 @@ mod timer;
 
 #[panic_handler]
 fn panic(info: &core::panic::PanicInfo<'_>) -> ! {
+    // A formatted message could hold a value that depends on a secret.
+    let message = info.message().as_str().unwrap_or("details withheld");
     match info.location() {
-        Some(place) => fatal!("panic at {place}: {}", info.message()),
-        None => fatal!("panic: {}", info.message()),
+        Some(place) => fatal!("panic at {place}: {message}"),
+        None => fatal!("panic: {message}"),
     }
 }

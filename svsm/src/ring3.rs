@@ -9,6 +9,8 @@ use nestedsgx_abi::sgx::Registers;
 use nestedsgx_monitor::platform::{Event, XsaveArea};
 
 const PKRU: u64 = 1 << 9;
+const DOUBLE_FAULT: u8 = 8;
+const MACHINE_CHECK: u8 = 18;
 
 /// Restoring this wipes the vector registers, and gives compiled code the control words that it
 /// expects.
@@ -81,6 +83,8 @@ pub unsafe fn run(
         match stop.vector as u8 {
             HV if timer.slice_is_over() => break Event::Timer,
             HV => {}
+            // Ring 3 cannot be resumed from these.
+            vector @ (DOUBLE_FAULT | MACHINE_CHECK) => fatal!("exception {vector} in an enclave"),
             vector => {
                 let address = if vector == vector::PF {
                     exception::fault_address()

@@ -59,7 +59,7 @@ impl Guest<'_> {
         };
         if validate {
             let result = machine.pvalidate(address, size, true);
-            if let Err(failure @ (Failure::Fault | Failure::Code(_))) = result {
+            if let Err(failure @ Failure::Code(_)) = result {
                 return Err(failure.status());
             }
             // The page may be one that held an enclave's secrets until the host moved it here.

@@ -91,9 +91,8 @@ impl BootParams {
 
     fn get<T: FromBytes>(&self, offset: usize) -> T {
         T::read_from_prefix(&self.0[offset..])
-            .map(|(value, _)| value)
-            .ok()
             .expect("the field is in the page")
+            .0
     }
 
     fn set<T: IntoBytes + Immutable>(&mut self, offset: usize, value: T) {
