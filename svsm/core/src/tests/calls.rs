@@ -1,0 +1,102 @@
+use super::model::{FREE, Vm};
+use crate::guest::Call;
+use crate::launch::{GUEST_CALLING_AREA, GUEST_VMSA};
+use crate::machine::Machine;
+use core::mem::offset_of;
+use nestedsgx_abi::snp::svsm::{call, status};
+use nestedsgx_abi::snp::vmsa::{EFER_SVME, Vmsa};
+
+fn runnable(vm: &Vm) -> bool {
+    vm.field(GUEST_VMSA, offset_of!(Vmsa, efer)) & EFER_SVME != 0
+}
+
+/// The host resumes VMPL0. Says whether a call was served.
+fn resume(vm: &Vm) -> bool {
+    let mut served = false;
+    vm.guest.serve(&vm.model, 0, |_| {
+        served = true;
+        0
+    });
+    assert!(runnable(vm));
+    served
+}
+
+#[test]
+fn a_call_is_served_once_however_often_the_host_resumes_vmpl0() {
+    let vm = Vm::new();
+    assert!(!resume(&vm));
+    vm.prepare_call(0, 0, [0; 3]);
+    assert!(resume(&vm));
+    assert!(!resume(&vm));
+}
+
+#[test]
+fn a_guest_that_was_stopped_before_its_vmgexit_has_made_no_call() {
+    const INTERRUPT: u64 = 0x60;
+    let vm = Vm::new();
+    vm.prepare_call(0, 0x1234, [0; 3]);
+    vm.set_field(GUEST_VMSA, offset_of!(Vmsa, guest_exit_code), INTERRUPT);
+    assert!(!resume(&vm));
+    assert_eq!(vm.field(GUEST_VMSA, offset_of!(Vmsa, rax)), 0x1234);
+    assert_eq!(
+        vm.model.load(GUEST_CALLING_AREA),
+        Ok(1),
+        "the call is still to come"
+    );
+}
+
+#[test]
+fn the_guest_cannot_run_while_its_call_is_served() {
+    let vm = Vm::new();
+    vm.prepare_call(0, (9 << 32) | 8, [1, 2, 3]);
+    vm.guest.serve(&vm.model, 0, |call| {
+        assert!(!runnable(&vm));
+        assert!(matches!(
+            call,
+            Call {
+                protocol: 9,
+                number: 8,
+                rcx: 1,
+                rdx: 2,
+                r8: 3,
+                r9: 0
+            }
+        ));
+        call.r9 = 4;
+        status::BUSY
+    });
+    assert!(runnable(&vm));
+    assert_eq!(
+        vm.field(GUEST_VMSA, offset_of!(Vmsa, rax)),
+        status::BUSY.into()
+    );
+    assert_eq!(vm.field(GUEST_VMSA, offset_of!(Vmsa, r9)), 4);
+}
+
+#[test]
+fn query_protocol_gives_the_range_of_versions() {
+    let vm = Vm::new();
+    let query = |protocol: u64, version: u64| {
+        vm.call_on(0, call::QUERY_PROTOCOL, [(protocol << 32) | version, 0, 0])
+    };
+    assert_eq!(query(0, 1), (0, (1 << 32) | 1));
+    assert_eq!(query(77, 2), (0, (3 << 32) | 1));
+    assert_eq!(
+        [query(0, 0), query(0, 2), query(77, 4), query(5, 1)],
+        [(0, 0); 4]
+    );
+}
+
+#[test]
+fn calls_with_nothing_to_do_answer_as_the_specification_allows() {
+    let vm = Vm::with_memory();
+    assert_eq!(vm.call_on(0, call::CONFIGURE_VTOM, [1, 0, 0]), (0, 0));
+    assert_eq!(vm.call(call::CONFIGURE_VTOM, 2), status::INVALID_REQUEST);
+    assert_eq!(vm.call(call::DEPOSIT_MEM, FREE), status::INVALID_REQUEST);
+    vm.model.store(FREE, 7).unwrap();
+    assert_eq!(
+        (vm.call(call::WITHDRAW_MEM, FREE), vm.model.load(FREE)),
+        (0, Ok(0))
+    );
+    assert_eq!(vm.call(8, 0), status::UNSUPPORTED_CALL);
+}

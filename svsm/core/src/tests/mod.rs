@@ -1,0 +1,6 @@
+//! The security rules of the core protocol, against a model of the RMP and a host that abuses it.
+
+mod calls;
+mod model;
+mod pages;
+mod vcpus;
