@@ -4,8 +4,9 @@ APT_PACKAGES += binutils
 BUILD_TARGETS += $(LIB)/snp-sim
 LINT_TARGETS += lint-sim
 UNIT_TARGETS += unit-sim
+VM_TARGETS += vm-sim
 
-.PHONY: lint-sim unit-sim
+.PHONY: lint-sim unit-sim vm-sim
 
 $(LIB)/snp-sim: FORCE
 	$(CARGO) build $(SIM_CARGO) --release -p nestedsgx-snp-sim
@@ -14,8 +15,21 @@ $(LIB)/snp-sim: FORCE
 
 lint-sim:
 	cd snp-sim && $(CARGO) fmt --check
-	$(CARGO) clippy $(SIM_CARGO) --bins --lib --tests -p nestedsgx-snp-model -- -D warnings
+	$(CARGO) clippy $(SIM_CARGO) --all-targets -p nestedsgx-snp-model -- -D warnings
 	$(CARGO) clippy $(SIM_CARGO) -p nestedsgx-snp-sim -- -D warnings
 
 unit-sim:
 	$(CARGO) test $(SIM_CARGO) -p nestedsgx-snp-model -- --skip in_vm
+
+SIM_GUEST := $(BUILD)/snp-sim/conformance
+
+$(SIM_GUEST): $(wildcard snp-sim/conformance/*)
+	mkdir -p $(@D)
+	$(CC) -Wall -Wextra -Werror -O1 -ffreestanding -fno-pic -fno-stack-protector \
+		-fcf-protection=none -mgeneral-regs-only -mno-red-zone --param=min-pagesize=0 \
+		-nostdlib -static -Wl,--build-id=none,--oformat=binary -T $(filter %.ld,$^) \
+		$(filter %.S %.c,$^) -o $@
+
+vm-sim: $(LIB)/snp-sim $(SIM_GUEST)
+	SNP_SIM='$(CURDIR)/$(LIB)/snp-sim' SNP_SIM_GUEST='$(CURDIR)/$(SIM_GUEST)' \
+		$(CARGO) test $(SIM_CARGO) -p nestedsgx-snp-model -- in_vm --test-threads=1

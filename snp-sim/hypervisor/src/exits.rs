@@ -29,6 +29,8 @@ impl Vcpu {
                 self.count(Exit::Internal);
                 self.nmi_exit();
             }
+            svm::EXIT_INTERRUPT | svm::EXIT_IRET => self.count(Exit::Internal),
+            svm::EXIT_DB => self.debug_exit(),
             svm::EXIT_CPUID => self.cpuid_exit(),
             svm::EXIT_MSR => self.msr_exit(info1 != 0),
             svm::EXIT_IO => self.port_exit(info1, info2),

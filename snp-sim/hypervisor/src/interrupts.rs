@@ -24,7 +24,7 @@ impl Vcpu {
             COUNTERS.add(Total::TimerEvents);
         }
         if self.vmpl != 0 && self.machine.options.wake_vmpl0 && self.ring_doorbell() {
-            self.switch_to(0, svm::EXIT_NMI);
+            self.switch_to(0, svm::EXIT_INTERRUPT);
         }
         if self.vmpl == 0 {
             self.ring_doorbell();
@@ -33,11 +33,22 @@ impl Vcpu {
                 self.hv_pending = false;
                 self.activity = Activity::Running;
             }
-            if let Some(deadline) = self.apic.deadline() {
-                self.alarm.set(deadline);
-            }
         } else if self.nmi_pending && !self.nmi_masked && self.inject_soon(Exception::Nmi) {
             (self.nmi_pending, self.nmi_masked) = (false, true);
+        }
+        let Some(deadline) = self.apic.deadline() else {
+            self.vmcb.intercept(svm::EXIT_INTERRUPT, false);
+            self.vmcb.intercept(svm::EXIT_IRET, false);
+            return;
+        };
+        if self.vmpl == 0 {
+            self.alarm.set(deadline);
+        } else if self.machine.options.wake_vmpl0 {
+            // The guest has the only timer, so the host looks at the clock on each of its interrupts.
+            // It lets one through by waiting for the handler's IRET instead.
+            let arrived = self.vmcb.exit().0 == svm::EXIT_INTERRUPT;
+            self.vmcb.intercept(svm::EXIT_INTERRUPT, !arrived);
+            self.vmcb.intercept(svm::EXIT_IRET, arrived);
         }
     }
 
@@ -52,17 +63,29 @@ impl Vcpu {
         free
     }
 
+    fn pending_events(&self) -> Option<&'static AtomicU16> {
+        let gpa = self.doorbell.filter(|&gpa| self.is_shared(gpa, 2))?;
+        // SAFETY: the page is shared RAM, and registration refuses address 0.
+        Some(unsafe { AtomicU16::from_ptr(gpa as *mut u16) })
+    }
+
+    /// Injects #HV with no interrupt behind it. The doorbell is left alone, because a mark there
+    /// would hold back real signals until the firmware next looked.
+    pub fn signal_without_cause(&mut self) {
+        COUNTERS.add(Total::HvInjections);
+        self.vmcb.inject(Exception::Hv);
+    }
+
     /// Moves an interrupt to the doorbell page. Returns whether that calls for a #HV.
     fn ring_doorbell(&mut self) -> bool {
         let restricted = self.levels[0].features & vmsa::RESTRICTED_INJECTION != 0;
-        let Some(gpa) = self.doorbell else {
-            return false;
-        };
-        if !restricted || !self.apic.has_interrupt() || !self.is_shared(gpa, 2) {
+
+        if !restricted || !self.apic.has_interrupt() {
             return false;
         }
-        // SAFETY: the page is shared RAM, and registration refuses address 0.
-        let events = unsafe { AtomicU16::from_ptr(gpa as *mut u16) };
+        let Some(events) = self.pending_events() else {
+            return false;
+        };
         if events.load(SeqCst) & PENDING_VECTOR != 0 {
             return false;
         }

@@ -20,6 +20,7 @@ mod mailbox;
 mod memory;
 mod nested;
 mod requests;
+mod storm;
 mod svm;
 mod vcpu;
 

@@ -5,9 +5,12 @@ use alloc::boxed::Box;
 use nestedsgx_snp_model::fields::Fields;
 use nestedsgx_snp_model::{PAGE, Page, vmsa};
 
+pub const EXIT_DB: u32 = 0x41;
 pub const EXIT_UD: u32 = 0x46;
+pub const EXIT_INTERRUPT: u32 = 0x60;
 pub const EXIT_NMI: u32 = 0x61;
 pub const EXIT_CPUID: u32 = 0x72;
+pub const EXIT_IRET: u32 = 0x74;
 pub const EXIT_INVD: u32 = 0x76;
 pub const EXIT_HLT: u32 = 0x78;
 pub const EXIT_INVLPGA: u32 = 0x7a;
@@ -36,6 +39,7 @@ const EVENT: usize = 0xa8;
 const NESTED_ROOT: usize = 0xb0;
 const STATE: usize = 0x400;
 
+const HV: u8 = 28;
 const EVENT_VALID: u64 = 1 << 31;
 const MSR_HOST_SAVE_AREA: u32 = 0xc001_0117;
 pub const MSR_PAT: u32 = 0x277;
@@ -97,6 +101,7 @@ impl Intercepts {
 
 #[derive(Clone, Copy)]
 pub enum Exception {
+    Debug,
     InvalidOpcode,
     DoubleFault,
     GeneralProtection,
@@ -167,6 +172,18 @@ impl Vmcb {
         self.0.put_u64(NESTED_ROOT, root);
     }
 
+    pub fn intercept(&mut self, exit: u32, on: bool) {
+        let others = self.0.u64_at(INTERCEPTS) & !(1 << (exit - 0x60));
+        self.0
+            .put_u64(INTERCEPTS, others | u64::from(on) << (exit - 0x60));
+    }
+
+    pub fn intercept_debug(&mut self, on: bool) {
+        let debug = u32::from(on) << (EXIT_DB - 0x40);
+        self.0
+            .put_u32(EXCEPTION_INTERCEPTS, 1 << (EXIT_UD - 0x40) | debug);
+    }
+
     pub fn state(&self) -> &[u8] {
         &self.0[STATE..]
     }
@@ -226,11 +243,16 @@ impl Vmcb {
         self.0.put_u64(EVENT, event.unwrap_or(0));
     }
 
+    pub fn is_injecting_hv(&self) -> bool {
+        self.event().is_some_and(|event| event as u8 == HV)
+    }
+
     pub fn inject(&mut self, exception: Exception) {
         const PLAIN: u64 = 3 << 8;
         const WITH_CODE: u64 = PLAIN | 1 << 11;
         let event = match exception {
             Exception::Nmi => 2 << 8 | 2,
+            Exception::Debug => PLAIN | 1,
             Exception::InvalidOpcode => PLAIN | 6,
             Exception::DoubleFault => WITH_CODE | 8,
             Exception::GeneralProtection => WITH_CODE | 13,
@@ -238,7 +260,7 @@ impl Vmcb {
                 self.set(vmsa::CR2, address);
                 u64::from(code) << 32 | WITH_CODE | 14
             }
-            Exception::Hv => PLAIN | 28,
+            Exception::Hv => PLAIN | u64::from(HV),
         };
         self.set_event(Some(event | EVENT_VALID));
     }

@@ -4,6 +4,7 @@ use crate::events::stop;
 use crate::host_timer::Alarm;
 use crate::machine::{COUNTERS, Machine};
 use crate::mailbox::{Mailbox, VmsaChange};
+use crate::storm::Storm;
 use crate::svm::{MSR_PAT, MSR_TSC_AUX, Registers, Vmcb};
 use crate::{cpu, lapic};
 use core::fmt;
@@ -49,6 +50,7 @@ pub struct Vcpu {
     pub doorbell: Option<u64>,
     pub hv_pending: bool,
     pub alarm: Alarm,
+    pub storm: Storm,
     /// An `INVLPGB` awaits its `TLBSYNC`.
     pub flush_requested: bool,
     pub nmi_pending: bool,
@@ -90,6 +92,7 @@ impl Vcpu {
             doorbell: None,
             hv_pending: false,
             alarm: Alarm::default(),
+            storm: Storm::default(),
             flush_requested: false,
             nmi_pending: false,
             nmi_masked: false,
@@ -111,7 +114,9 @@ impl Vcpu {
             self.read_mail();
             self.prepare_interrupts();
             if self.activity == Activity::Running {
+                self.begin_step();
                 self.mailbox.in_guest(|| self.vmcb.run(self.registers));
+                self.end_step();
                 self.handle_exit();
             } else {
                 self.mailbox.sleep();
@@ -135,9 +140,9 @@ impl Vcpu {
             level.change = change.or(level.change);
         }
         if let Some(vmpl) = mail.run {
-            self.switch_to(vmpl, crate::svm::EXIT_NMI);
+            self.switch_to(vmpl, crate::svm::EXIT_INTERRUPT);
         } else if matches!(self.level().change, Some(VmsaChange::Destroy)) {
-            self.leave(crate::svm::EXIT_NMI);
+            self.leave(crate::svm::EXIT_INTERRUPT);
         }
     }
 
@@ -153,6 +158,7 @@ impl Vcpu {
     pub fn switch_to(&mut self, vmpl: usize, exit_code: u32) {
         if self.activity != Activity::Parked && vmpl != self.vmpl {
             COUNTERS.add(Total::VmplSwitches);
+            self.storm.begin_visit(self.machine.options.hv_storm);
         }
         self.leave(exit_code);
         self.enter(vmpl);

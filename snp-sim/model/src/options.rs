@@ -18,6 +18,8 @@ pub struct Options {
     pub trap_devices: bool,
     /// An interrupt for VMPL0 takes the vCPU away from the guest.
     pub wake_vmpl0: bool,
+    /// How many instructions of each visit to VMPL0 are stepped, with a #HV at each new one.
+    pub hv_storm: u64,
 }
 
 impl Default for Options {
@@ -30,6 +32,7 @@ impl Default for Options {
             host_pages: HostPages::Large,
             trap_devices: false,
             wake_vmpl0: false,
+            hv_storm: 0,
         }
     }
 }
@@ -88,6 +91,7 @@ impl Options {
             host_pages: host_pages.unwrap_or(HostPages::Large),
             trap_devices: files.switch("trap-devices")?.unwrap_or(false),
             wake_vmpl0: files.switch("wake-vmpl0")?.unwrap_or(false),
+            hv_storm: files.number("hv-storm", 1 << 20)?.unwrap_or(0),
         })
     }
 

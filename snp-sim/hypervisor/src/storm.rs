@@ -1,0 +1,88 @@
+//! The option `hv-storm`: a host that injects #HV before every instruction of the firmware.
+//!
+//! It steps VMPL0's ring 0 with the trap flag, and injects once at each address. It does not
+//! inject into the handler of a #HV.
+
+use crate::svm::Exception;
+use crate::vcpu::Vcpu;
+use alloc::collections::BTreeSet;
+use nestedsgx_snp_model::vmsa;
+
+const RFLAGS_TF: u64 = 1 << 8;
+const DR6_STEP: u64 = 1 << 14;
+
+#[derive(Default)]
+pub struct Storm {
+    visited: BTreeSet<u64>,
+    steps_left: u64,
+    stepping: bool,
+    /// The trap flag is in the frame of a #HV, and comes back when its handler returns.
+    in_handler: bool,
+}
+
+impl Storm {
+    pub fn begin_visit(&mut self, steps: u64) {
+        (self.steps_left, self.in_handler) = (steps, false);
+    }
+}
+
+impl Vcpu {
+    fn set_trap_flag(&mut self, on: bool) -> bool {
+        let flags = self.vmcb.get(vmsa::RFLAGS);
+        self.vmcb.set(
+            vmsa::RFLAGS,
+            flags & !RFLAGS_TF | if on { RFLAGS_TF } else { 0 },
+        );
+        flags & RFLAGS_TF != 0
+    }
+
+    pub fn begin_step(&mut self) {
+        let steps = self.machine.options.hv_storm;
+        let active = steps != 0 && self.vmpl == 0 && self.doorbell.is_some();
+        self.vmcb.intercept_debug(active);
+        self.storm.stepping = false;
+        if !active {
+            return;
+        }
+        if self.vmcb.cpl() != 0 {
+            self.storm.begin_visit(steps);
+        }
+        if self.storm.steps_left == 0 || self.storm.in_handler {
+            return;
+        }
+        if self.vmcb.cpl() == 0 && self.vmcb.is_injecting_hv() {
+            self.storm.in_handler = true;
+            self.set_trap_flag(true);
+        } else if self.vmcb.event().is_some() {
+            // Stepping goes on from the first instruction of the event's handler.
+            self.mailbox.kick();
+        } else if self.vmcb.cpl() == 0 {
+            self.storm.steps_left -= 1;
+            self.storm.stepping = true;
+            self.set_trap_flag(true);
+            if self.storm.visited.insert(self.vmcb.get(vmsa::RIP)) {
+                self.storm.in_handler = true;
+                self.signal_without_cause();
+            }
+        }
+    }
+
+    pub fn end_step(&mut self) {
+        let stormy = self.machine.options.hv_storm != 0 && self.vmpl == 0 && self.vmcb.cpl() == 0;
+        // An event that is delivered again must find the flag as it was.
+        if stormy && self.vmcb.interrupted_event().is_none() && self.set_trap_flag(false) {
+            self.storm.in_handler = false;
+        }
+    }
+
+    pub fn debug_exit(&mut self) {
+        let dr6 = self.vmcb.get(vmsa::DR6);
+        let own_flag = self.vmcb.get(vmsa::RFLAGS) & RFLAGS_TF != 0;
+        if self.storm.stepping || (dr6 & DR6_STEP != 0 && !own_flag) {
+            self.vmcb.set(vmsa::DR6, dr6 & !DR6_STEP);
+            self.storm.in_handler = false;
+        } else {
+            self.vmcb.inject(Exception::Debug);
+        }
+    }
+}

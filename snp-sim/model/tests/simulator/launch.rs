@@ -1,0 +1,112 @@
+use crate::firmware::{self, Firmware};
+use igvm::IgvmDirectiveHeader;
+use igvm_defs::{IGVM_VHS_SNP_ID_BLOCK_PUBLIC_KEY, IGVM_VHS_SNP_ID_BLOCK_SIGNATURE};
+use nestedsgx_snp_model::fields::Fields;
+use nestedsgx_snp_model::igvm::{Host, Launched, launch};
+use nestedsgx_snp_model::options::Options;
+
+fn sample(extra: Vec<IgvmDirectiveHeader>) -> Firmware {
+    firmware::build(&[0x90; 10_000], 0, extra)
+}
+
+fn launch_on(file: &[u8], ram: u64, vcpus: u32, options: &Options) -> Result<Launched, String> {
+    let host = Host {
+        ram: &[0..ram, 1 << 32..2 << 32],
+        vcpus,
+        cpuid: &[1; 4096],
+        secrets: &[2; 4096],
+        options,
+    };
+    launch(file, &host, |_, _| {})
+}
+
+fn refusal(file: &[u8], ram: u64) -> String {
+    launch_on(file, ram, 1, &Options::default()).err().unwrap()
+}
+
+#[test]
+fn the_igvm_crate_agrees_on_the_measurement_for_any_vcpu_count() {
+    let firmware = sample(vec![]);
+    for vcpus in [1, 2, 4] {
+        let launched = launch_on(&firmware.file, 1 << 30, vcpus, &Options::default()).unwrap();
+        assert_eq!(launched.measurement, firmware.measurement);
+        assert_eq!(launched.policy, 0x30000);
+    }
+}
+
+#[test]
+fn a_host_that_adds_a_vmsa_or_changes_a_feature_changes_the_measurement() {
+    let firmware = sample(vec![]);
+    for (name, value, same) in [
+        ("extra-vmsas", "1", false),
+        ("debug-swap", "off", false),
+        ("debug-swap", "on", true),
+        ("restricted-injection", "off", false),
+    ] {
+        let options = Options::parse(|asked| (asked == name).then(|| value.into())).unwrap();
+        let launched = launch_on(&firmware.file, 1 << 30, 2, &options).unwrap();
+        assert_eq!(launched.measurement == firmware.measurement, same, "{name}");
+    }
+}
+
+#[test]
+fn a_file_that_cannot_launch_is_refused_with_its_cause() {
+    let mut file = sample(vec![]).file;
+    assert!(refusal(&file, 8 << 20).contains("needs RAM at 0x800000"));
+    assert!(refusal(&file[..file.len() - 1], 1 << 30).contains("cut short"));
+    assert!(refusal(&file[1..], 1 << 30).contains("not an IGVM file"));
+    file[40] ^= 1;
+    assert!(refusal(&file, 1 << 30).contains("checksum"));
+    let again = firmware::page(0x7f_f000, igvm_defs::IgvmPageDataType::NORMAL, &[1]);
+    assert!(refusal(&sample(vec![again]).file, 1 << 30).contains("0x7ff000 twice"));
+}
+
+#[test]
+fn an_id_block_in_the_file_takes_the_firmware_abis_layout() {
+    let signature = |r, s| {
+        Box::new(IGVM_VHS_SNP_ID_BLOCK_SIGNATURE {
+            r_comp: [r; 72],
+            s_comp: [s; 72],
+        })
+    };
+    let key = |x, y| {
+        Box::new(IGVM_VHS_SNP_ID_BLOCK_PUBLIC_KEY {
+            curve: 2,
+            reserved: 0,
+            qx: [x; 72],
+            qy: [y; 72],
+        })
+    };
+    let firmware = sample(vec![IgvmDirectiveHeader::SnpIdBlock {
+        compatibility_mask: 1,
+        author_key_enabled: 1,
+        reserved: [0; 3],
+        ld: [10; 48],
+        family_id: [11; 16],
+        image_id: [12; 16],
+        version: 1,
+        guest_svn: 13,
+        id_key_algorithm: 1,
+        author_key_algorithm: 1,
+        id_key_signature: signature(14, 15),
+        id_public_key: key(16, 17),
+        author_key_signature: signature(18, 19),
+        author_public_key: key(20, 21),
+    }]);
+    let launched = launch_on(&firmware.file, 1 << 30, 1, &Options::default()).unwrap();
+    let file = launched.id_block.unwrap();
+    let (block, auth) = file.split_at(0x60);
+    assert_eq!(
+        [0, 0x30, 0x40, 0x50, 0x54].map(|at| block[at]),
+        [10, 11, 12, 1, 13]
+    );
+    assert_eq!(block.u64_at(0x58), 0x30000);
+    assert_eq!(
+        [0, 0x40, 0x88, 0x240, 0x244, 0x28c].map(|at| auth[at]),
+        [1, 14, 15, 2, 16, 17]
+    );
+    assert_eq!(
+        [4, 0x680, 0x6c8, 0x880, 0x884, 0x8cc].map(|at| auth[at]),
+        [1, 18, 19, 2, 20, 21]
+    );
+}

@@ -1,0 +1,4 @@
+mod firmware;
+mod in_vm;
+mod launch;
+mod rmp;
