@@ -85,7 +85,9 @@ static void validation(void)
 	expect_fault("pvalidate_needs_a_mapping", PF, 0);
 	attempt_in_ring_3(validate_target);
 	expect_fault("pvalidate_needs_ring_0", GP, 0);
-	expect("small_entries_refuse_a_large_pvalidate", pvalidate(0, 1, 1), FAIL_SIZEMISMATCH);
+	change_state(LARGE_PAGE + LARGE, false, PRIVATE);
+	expect("small_entries_refuse_a_large_pvalidate", pvalidate(LARGE_PAGE + LARGE, 1, 1),
+	       FAIL_SIZEMISMATCH);
 	change_state(LARGE_PAGE, true, PRIVATE);
 	expect("a_large_pvalidate_must_be_aligned", pvalidate(LARGE_PAGE + PAGE, 1, 1), FAIL_INPUT);
 	expect("a_large_pvalidate_succeeds", pvalidate(LARGE_PAGE, 1, 1), 0);
@@ -295,6 +297,8 @@ static void describe_host(void)
 	report("features", msr_request(0x080) >> 12);
 	report("sev_status", read_msr(0xc0010131));
 	report("doorbell", ghcb_request(0x80000014, 1, DOORBELL));
+	change_state(LARGE_PAGE, true, PRIVATE);
+	change_state(LARGE_PAGE + LARGE, true, PRIVATE);
 	report("even_region", pvalidate(LARGE_PAGE, 1, 1));
 	report("odd_region", pvalidate(LARGE_PAGE + LARGE, 1, 1));
 	start_vmpl1();

@@ -152,7 +152,7 @@ fn start_other_cpus(count: usize) -> Result<(), String> {
 fn secrets_page(entropy: &[u8; 32]) -> Page {
     let mut page = [0; PAGE as usize];
     page.put_u32(0, 3);
-    page.put_u32(8, cpu::cpuid(1, 0)[0]);
+    page.put_u32(8, cpuid::SIGNATURE);
     for vmpl in 0..VMPLS {
         page.put(0x20 + 32 * vmpl, &amd_sp::vmpck(entropy, vmpl));
     }

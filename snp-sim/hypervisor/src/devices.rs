@@ -78,12 +78,14 @@ pub unsafe fn access_mmio(address: u64, data: &mut [u8], write: bool) {
 
 /// MSRs from here up include the simulator's own SVM controls.
 const AMD_SYSTEM_MSRS: u32 = 0xc001_0000;
+const MSR_HWCR: u32 = 0xc001_0015;
 
 pub fn read_msr(msr: u32) -> u64 {
-    if msr < AMD_SYSTEM_MSRS {
-        cpu::read_msr(msr)
-    } else {
-        0
+    match msr {
+        ..AMD_SYSTEM_MSRS => cpu::read_msr(msr),
+        // The TSC counts at the P0 frequency.
+        MSR_HWCR => 1 << 24,
+        _ => 0,
     }
 }
 

@@ -82,7 +82,7 @@ impl Vcpu {
         let is_ram = self.change_memory(|memory| {
             let entry = memory.rmp.entry(gpa);
             if entry.is_some_and(|entry| !entry.is_private()) {
-                memory.convert_implicitly(gpa, size, true);
+                memory.convert_implicitly(gpa, true);
             }
             entry.is_some()
         });

@@ -84,10 +84,9 @@ impl Memory {
     }
 
     /// What KVM and QEMU do when the guest uses a page as what it is not.
-    pub fn convert_implicitly(&mut self, gpa: u64, size: Size, private: bool) {
+    pub fn convert_implicitly(&mut self, gpa: u64, private: bool) {
         COUNTERS.add(Total::ImplicitConversions);
-        let whole = self.rmp.covers(gpa, size);
-        self.convert(gpa, if whole { size } else { Size::Small }, private);
+        self.convert(gpa, Size::Small, private);
     }
 }
 
@@ -217,7 +216,7 @@ impl Vcpu {
                     let view = View { vmpl, c_bit };
                     memory.nested.allow(&memory.rmp, view, gpa, private, fetch);
                 }
-                Verdict::Convert => memory.convert_implicitly(gpa, Size::Small, private),
+                Verdict::Convert => memory.convert_implicitly(gpa, private),
                 Verdict::NotValidated | Verdict::Violation(_) => {}
             }
             verdict

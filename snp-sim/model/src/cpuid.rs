@@ -7,6 +7,9 @@ use crate::{C_BIT_POSITION, PAGE, Page, VMPLS};
 /// EAX, EBX, ECX and EDX.
 pub type Leaf = [u32; 4];
 
+/// Family, model and stepping of a Milan, like the AMD-SP's.
+pub const SIGNATURE: u32 = 0x00a0_0f11;
+
 /// The largest count of extra pages that one `INVLPGB` takes.
 pub const INVLPGB_MAX: u32 = 7;
 
@@ -58,7 +61,7 @@ pub fn query(native: impl Fn(u32, u32) -> Leaf, leaf: u32, subleaf: u32, xcr0: u
     let [a, b, c, d] = native(leaf, subleaf);
     match (leaf, subleaf) {
         // No MONITOR or OSXSAVE; under a hypervisor.
-        (1, _) => [a, b, c & !bits(&[3, 27]) | bits(&[31]), d],
+        (1, _) => [SIGNATURE, b, c & !bits(&[3, 27]) | bits(&[31]), d],
         // No MPX, OSPKE, LA57 or PKS.
         (7, 0) => [0, b & !bits(&[14]), c & !bits(&[4, 16, 31]), d],
         (0xd, 0) => [
@@ -71,7 +74,9 @@ pub fn query(native: impl Fn(u32, u32) -> Leaf, leaf: u32, subleaf: u32, xcr0: u
         (7 | 0xd, _) => [0; 4],
         (0x8000_0000, _) => [0x8000_001f, b, c, d],
         // No SVM or 3DNow!.
-        (0x8000_0001, _) => [a, b, c & !bits(&[2]), d & !bits(&[30, 31])],
+        (0x8000_0001, _) => [SIGNATURE, b, c & !bits(&[2]), d & !bits(&[30, 31])],
+        // The TSC is invariant.
+        (0x8000_0007, _) => [a, b, c, d | bits(&[8])],
         (0x8000_0008, _) => [a, b | bits(&[3]), c, INVLPGB_MAX],
         (0x8000_001e, _) => [native(1, 0)[1] >> 24, 0, 0, 0],
         // SEV, SEV-ES, SEV-SNP, VMPLs, coherent caches, Restricted Injection, DebugSwap, and no
