@@ -47,7 +47,7 @@ struct request {
 };
 
 /*
- * X(name, code, the vector that it raises). RDI and RSI point at zeros in the enclave, and the
+ * X(name, code, the vector that it raises or -1). RDI and RSI point at zeros in the enclave, and the
  * instruction under test has the label 0.
  */
 #define INSTRUCTIONS(X)                                                          \
@@ -68,7 +68,7 @@ struct request {
 	X(vmcall, "0: vmcall", VECTOR_UD)                                        \
 	X(vmfunc, "0: vmfunc", VECTOR_UD)                                        \
 	X(vmmcall, "0: vmmcall", VECTOR_UD)                                      \
-	X(vmgexit, "0: .byte 0xf3, 0x0f, 0x01, 0xd9", VECTOR_UD)                 \
+	X(vmgexit, "0: .byte 0xf3, 0x0f, 0x01, 0xd9", -1)                        \
 	X(encls, "0: encls", VECTOR_UD)                                          \
 	X(sgdt, "0: sgdt (%rdi)", VECTOR_UD)                                     \
 	X(sidt, "0: sidt (%rdi)", VECTOR_UD)                                     \

@@ -2,8 +2,8 @@
 #include <ucontext.h>
 #include <x86intrin.h>
 
+#include "accounts.h"
 #include "convention.h"
-#include "subject.h"
 
 #define HARDWARE_EXCEPTION (EXITINFO_VALID | 3 << 8)
 
@@ -30,6 +30,17 @@ CASE(illegal_instructions_fault_as_on_intel)
 		}
 	}
 	CHECK_EQ(wrong, 0);
+}
+
+/* No guest can intercept VMGEXIT, so it cannot be #UD. It must do nothing but visit the host. */
+CASE(vmgexit_does_not_leave_the_enclave)
+{
+	struct enclave *e = load("probe");
+
+	for (int i = 0; i < 20; i++)
+		run(e, INSTRUCTION, INSTRUCTION_vmgexit);
+	CHECK_EQ(enclave_info(e).eenters, 20);
+	CHECK_EQ(enclave_info(e).eexits, 20);
 }
 
 CASE(a_handler_can_emulate_cpuid)

@@ -188,22 +188,27 @@ static void become_nobody(size_t count, const gid_t *groups)
 	CHECK(!setgroups(count, groups) && !setgid(NOBODY) && !setuid(NOBODY));
 }
 
-static gid_t group_of(const char *device)
+/* The guest's groups are the host's. Where that lacks one, do for the device what init would. */
+static gid_t group_of(const char *device, const char *name, gid_t otherwise)
 {
+	struct group *group = getgrnam(name);
+	gid_t id = group ? group->gr_gid : otherwise;
 	struct stat file;
 
+	if (!group)
+		CHECK(!chown(device, 0, id) && !chmod(device, 0660));
 	CHECK(!stat(device, &file));
 	CHECK_EQ(file.st_mode & 0777, 0660);
-	COMPARE(file.st_gid, !=, 0);
-	return file.st_gid;
+	CHECK_EQ(file.st_gid, id);
+	return id;
 }
 
 CASE(a_member_of_the_group_needs_no_root)
 {
 	struct enclave *e = open_image("bare");
-	gid_t sgx = group_of("/dev/sgx_enclave");
+	gid_t sgx = group_of("/dev/sgx_enclave", "sgx", 60001);
 
-	COMPARE(group_of("/dev/sgx_provision"), !=, sgx);
+	COMPARE(group_of("/dev/sgx_provision", "sgx_prv", 60002), !=, sgx);
 	become_nobody(1, &sgx);
 	enclave_start(e);
 	CHECK_EQ(bare(e, BARE_ECHO, 1).rsi, 2);
