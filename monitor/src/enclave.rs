@@ -7,6 +7,7 @@ use crate::memory::epcm::Page;
 use crate::memory::shootdown::Shootdown;
 use crate::memory::tree::Tree;
 use crate::memory::view::ViewList;
+use crate::migration::transit::{Inbound, Outbound};
 use crate::platform::Platform;
 use crate::thread::pkey::ProtectionKeys;
 use alloc::vec::Vec;
@@ -46,6 +47,8 @@ pub(crate) struct Enclave {
     pub views: ViewList,
     pub sealer: PageSealer,
     pub keys: ProtectionKeys,
+    pub outbound: Option<Outbound>,
+    pub inbound: Option<Inbound>,
     /// Once `DESTROY` has begun, the page at which it goes on.
     pub teardown: Option<u64>,
     counts: [AtomicU64; 8],
@@ -66,6 +69,8 @@ impl Enclave {
             views: ViewList::EMPTY,
             sealer: PageSealer::new(),
             keys: ProtectionKeys::new(),
+            outbound: None,
+            inbound: None,
             teardown: None,
             counts: Default::default(),
         }
@@ -88,13 +93,16 @@ impl Enclave {
     }
 
     /// The number of the page that a call names by its offset.
-    pub fn page_number(&self, offset: u64) -> Result<u64, Refusal> {
+    pub fn page_number(&self, platform: &impl Platform, offset: u64) -> Result<u64, Refusal> {
         let valid = offset % PAGE_SIZE == 0 && offset < self.size;
-        require(valid, Refusal::GeneralProtection).map(|()| offset / PAGE_SIZE)
+        require(valid, Refusal::GeneralProtection)?;
+        let number = offset / PAGE_SIZE;
+        self.check_known(platform, number).map(|()| number)
     }
 
     pub fn page(&self, platform: &impl Platform, offset: u64) -> Result<Page, Refusal> {
-        Page::find(platform, self.epcm, self.page_number(offset)?).ok_or(Refusal::WrongPage)
+        Page::find(platform, self.epcm, self.page_number(platform, offset)?)
+            .ok_or(Refusal::WrongPage)
     }
 
     /// Takes a page out of every view.

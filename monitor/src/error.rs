@@ -23,6 +23,8 @@ pub enum Refusal {
     NoEnclave,
     RecentlyUsed,
     Unavailable,
+    /// One of [`refusal`](nestedsgx_abi::protocol::migration::refusal).
+    Migration(u32),
 }
 
 impl Refusal {
@@ -47,6 +49,7 @@ impl Refusal {
             Self::NoEnclave => status::NO_ENCLAVE,
             Self::RecentlyUsed => status::RECENTLY_USED,
             Self::Unavailable => status::UNAVAILABLE,
+            Self::Migration(status) => status,
         }
     }
 }

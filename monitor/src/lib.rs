@@ -14,6 +14,7 @@ mod error;
 mod info;
 pub mod keys;
 mod memory;
+pub mod migration;
 pub mod platform;
 mod processor;
 mod thread;
@@ -29,6 +30,7 @@ use encls::debug::Direction;
 use error::require;
 use memory::pool::Pool;
 use nestedsgx_abi::protocol::call;
+use nestedsgx_abi::protocol::migration::call::OPEN;
 use nestedsgx_abi::sgx::PAGE_SIZE;
 use platform::GuestAddress;
 
@@ -63,6 +65,7 @@ pub struct Monitor {
     shadows: Pool,
     enclaves: Enclaves,
     keys: keys::Keys,
+    sessions: migration::Sessions,
 }
 
 const _: () = assert!(size_of::<Slot>() * MAX_ENCLAVES <= Monitor::HEAP_BYTES);
@@ -88,6 +91,7 @@ impl Monitor {
             shadows: half(tables.start + bytes),
             enclaves: Enclaves::new()?,
             keys: keys::Keys::new(),
+            sessions: migration::Sessions::default(),
         })
     }
 
@@ -147,6 +151,7 @@ impl<P: Platform> Machine<'_, P> {
             call::ELDU => batch(arguments)?.eldu(&mut arguments.rcx),
             call::EDBGRD => self.edbg(Direction::Read, arguments),
             call::EDBGWR => self.edbg(Direction::Write, arguments),
+            OPEN..call::FIRST_KEY_CALL => self.migration_call(number, arguments),
             call::FIRST_KEY_CALL.. => self.monitor.keys.call(self.platform, number, arguments),
             _ => Err(Refusal::UnsupportedCall),
         }

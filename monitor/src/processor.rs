@@ -100,6 +100,14 @@ impl Processor {
         bits(mask & self.xfrm & !xfrm::LEGACY).map(|bit| self.components[bit].clone())
     }
 
+    /// The offset and end of each component of `mask`, by its bit.
+    pub(crate) fn layout(&self, mask: u64) -> [[u32; 2]; 32] {
+        core::array::from_fn(|bit| {
+            let bytes = self.components(mask & 1 << bit).next().unwrap_or_default();
+            [bytes.start as u32, bytes.end as u32]
+        })
+    }
+
     pub(crate) fn xsave_size(&self, mask: u64) -> usize {
         self.components(mask)
             .fold(XSAVE_MINIMUM, |size, bytes| size.max(bytes.end))

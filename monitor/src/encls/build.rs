@@ -1,6 +1,6 @@
 //! Building an enclave: `ECREATE`, `EADD`, `EEXTEND` and `EINIT`.
 
-use super::{Batch, PageBytes, sigstruct};
+use super::{Batch, PageBytes, guest_page, sigstruct};
 use crate::enclave::Enclave;
 use crate::error::{is_zero, require};
 use crate::memory::USER_END;
@@ -15,6 +15,7 @@ use nestedsgx_abi::sgx::{
     Tcs, TcsFlags,
 };
 use sha2::{Digest, Sha256};
+use spin::RwLockWriteGuard;
 use zerocopy::{FromBytes, IntoBytes};
 
 const GP: Refusal = Refusal::GeneralProtection;
@@ -36,21 +37,39 @@ pub(crate) fn is_coherent(flags: SecInfoFlags) -> bool {
     flags.contains(SecInfoFlags::R) || !flags.contains(SecInfoFlags::W)
 }
 
-impl<P: Platform> Machine<'_, P> {
+impl<'a, P: Platform> Machine<'a, P> {
+    /// Makes an enclave with no pages and no identity.
+    pub(crate) fn create(
+        self,
+        base: u64,
+        size: u64,
+        ssa_frame_bytes: u64,
+    ) -> Result<RwLockWriteGuard<'a, Enclave>, Refusal> {
+        // One page holds the state of any XFRM that the processor accepts.
+        require(ssa_frame_bytes != 0 && ssa_frame_bytes % PAGE_SIZE == 0, GP)?;
+        require((2 * PAGE_SIZE..=MAX_ENCLAVE_SIZE).contains(&size), GP)?;
+        require(size.is_power_of_two() && base % size == 0, GP)?;
+        require(base < USER_END - size, GP)?;
+
+        let id = self.monitor.enclaves.claim()?;
+        let slot = self.monitor.enclaves.slot(id);
+        let root = (self.monitor.metadata.take_zeroed(self.platform))
+            .inspect_err(|_| slot.vacate(slot.lock()))?;
+        let mut enclave = slot.lock();
+        enclave.id = id;
+        enclave.base = base;
+        enclave.size = size;
+        enclave.ssa_frame_bytes = ssa_frame_bytes;
+        enclave.epcm = Tree::new(root, size / PAGE_SIZE);
+        Ok(enclave)
+    }
+
     pub(crate) fn ecreate(self, at: GuestAddress) -> Result<u64, Refusal> {
         let secs: Secs = self.platform.guest_value(at)?;
         let processor = &self.monitor.processor;
         require(processor.accepts_xfrm(secs.attributes.xfrm), GP)?;
         require(secs.miscselect & !MISC_EXINFO == 0, GP)?;
-        // One page holds the state of any XFRM that the processor accepts.
-        require(secs.ssa_frame_size >= 1, GP)?;
         require(secs.attributes.has(AttributeFlags::MODE64BIT), GP)?;
-        require((2 * PAGE_SIZE..=MAX_ENCLAVE_SIZE).contains(&secs.size), GP)?;
-        require(
-            secs.size.is_power_of_two() && secs.base % secs.size == 0,
-            GP,
-        )?;
-        require(secs.base < USER_END - secs.size, GP)?;
         require(
             secs.attributes.flags & !processor.attributes().flags == 0,
             GP,
@@ -65,23 +84,15 @@ impl<P: Platform> Machine<'_, P> {
         let configured = secs.configsvn != 0 || !is_zero(&secs.configid);
         require(!configured || secs.attributes.has(AttributeFlags::KSS), GP)?;
 
-        let id = self.monitor.enclaves.claim()?;
-        let slot = self.monitor.enclaves.slot(id);
-        let root = (self.monitor.metadata.take_zeroed(self.platform))
-            .inspect_err(|_| slot.vacate(slot.lock()))?;
-        let mut enclave = slot.lock();
-        enclave.id = id;
-        enclave.base = secs.base;
-        enclave.size = secs.size;
-        enclave.ssa_frame_bytes = u64::from(secs.ssa_frame_size) * PAGE_SIZE;
-        enclave.epcm = Tree::new(root, secs.size / PAGE_SIZE);
+        let ssa_frame_bytes = u64::from(secs.ssa_frame_size) * PAGE_SIZE;
+        let mut enclave = self.create(secs.base, secs.size, ssa_frame_bytes)?;
         enclave.identity.miscselect = secs.miscselect;
         enclave.identity.attributes = secs.attributes;
         enclave.identity.configid = secs.configid;
         enclave.identity.configsvn = secs.configsvn;
         let operands = [secs.ssa_frame_size.as_bytes(), secs.size.as_bytes()];
         measure(&mut enclave.measurement, b"ECREATE\0", operands);
-        Ok(id)
+        Ok(enclave.id)
     }
 
     pub(crate) fn einit(self, id: u64, at: GuestAddress) -> Result<(), Refusal> {
@@ -116,7 +127,7 @@ impl<P: Platform> Batch<'_, P> {
     /// `EADD`, then `EEXTEND`. The guest's page is read once, and that copy is both what the EPC
     /// gets and what is measured.
     pub(crate) fn eadd(&mut self, op: &PageOp) -> Result<(), Refusal> {
-        let source = Self::guest_page(op)?;
+        let source = guest_page(op)?;
         let mut flags = SecInfoFlags::from_bits_retain(op.flags);
         require((SecInfoFlags::RWX | SecInfoFlags::TYPE).contains(flags), GP)?;
         let chunks = u16::try_from(op.chunks).map_err(|_| Refusal::InvalidParameter)?;
@@ -153,7 +164,8 @@ impl<P: Platform> Batch<'_, P> {
         content: &PageBytes,
     ) -> Result<(), Refusal> {
         let (platform, monitor) = (self.platform, self.monitor);
-        let number = self.enclave.page_number(offset)?;
+        self.enclave.check_changeable()?;
+        let number = self.enclave.page_number(platform, offset)?;
         let at = (self.enclave.epcm).reach(platform, &monitor.metadata, number)?;
         require(platform.load(at) == 0, Refusal::WrongPage)?;
         let frame = monitor.epc.take_filled(platform, content)?;

@@ -58,6 +58,10 @@ impl<P: Platform> Machine<'_, P> {
             let only_flags = within >= flags && within + length <= flags + 8;
             require(only_flags, Refusal::GeneralProtection)?;
         }
+        if direction == Direction::Write {
+            enclave.check_changeable()?;
+            enclave.note_write(self.platform, page.number);
+        }
         Ok(page.frame().ok_or(Refusal::NotResident)?.plus(within))
     }
 }

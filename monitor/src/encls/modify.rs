@@ -47,6 +47,7 @@ impl<P: Platform> Batch<'_, P> {
 
     fn change(&mut self, page: Page, flags: SecInfoFlags) -> Result<(), Refusal> {
         require(self.enclave.has(AttributeFlags::INIT), GP)?;
+        self.enclave.check_changeable()?;
         // The monitor writes to a pinned page at the thread's next exit, with no further check.
         let harmless = !page.is_pinned() || flags.contains(SecInfoFlags::RW);
         require(harmless, ErrorCode::EpcPageConflict)?;

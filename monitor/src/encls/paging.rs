@@ -3,31 +3,72 @@
 //! Intel has the kernel drive three steps because only the kernel can make threads leave. The
 //! monitor flushes every TLB itself, so it blocks a run of pages, flushes once, and seals them.
 
-use super::seal::Cipher;
-use super::{Batch, PageBytes};
-use crate::enclave::Count;
+use super::seal::{Binding, Cipher, next_version};
+use super::{Batch, PageBytes, guest_page};
+use crate::enclave::{Count, Enclave};
 use crate::error::require;
 use crate::memory::epcm::{Page, Place};
 use crate::platform::Platform;
 use crate::{Machine, Refusal};
+use nestedsgx_abi::protocol::migration::form;
 use nestedsgx_abi::protocol::{PageOp, page_flag, status};
 use nestedsgx_abi::sgx::{ErrorCode, PAGE_SIZE};
-use zerocopy::{FromZeros, IntoBytes};
+use zerocopy::FromZeros;
 use zeroize::Zeroizing;
 
 /// How many pages share a TLB flush.
-const RUN: usize = 64;
+pub(crate) const RUN: usize = 64;
 
 /// Room for a page in the clear, wiped a word at a time when the batch ends.
-struct Scratch(Zeroizing<[u64; PAGE_SIZE as usize / 8]>);
+pub(crate) struct Scratch(Zeroizing<[u64; PAGE_SIZE as usize / 8]>);
 
 impl Scratch {
-    fn new() -> Self {
+    pub fn new() -> Self {
         Self(Zeroizing::new(FromZeros::new_zeroed()))
     }
 
-    fn bytes(&mut self) -> &mut PageBytes {
+    pub fn bytes(&mut self) -> &mut PageBytes {
         zerocopy::transmute_mut!(&mut *self.0)
+    }
+}
+
+/// The keys of an enclave's pages that are out.
+pub(crate) struct Opener {
+    own: Cipher,
+    inherited: Option<Cipher>,
+}
+
+impl Opener {
+    pub fn new(platform: &impl Platform, enclave: &mut Enclave) -> Result<Self, Refusal> {
+        Ok(Self {
+            own: enclave.sealer.cipher(platform)?,
+            inherited: (enclave.inbound.as_ref()).map(|inbound| inbound.secret.page_cipher()),
+        })
+    }
+
+    /// Gives the content of a page that is not resident, from the sealed copy that `op` names.
+    pub fn open(
+        &self,
+        platform: &impl Platform,
+        page: Page,
+        op: &PageOp,
+        content: &mut PageBytes,
+    ) -> Result<(), Refusal> {
+        let (cipher, version, form) = match (page.place(), &self.inherited) {
+            (Place::Evicted { version }, _) => (&self.own, version, 0),
+            // Where the source had no good copy the version is 0, under which nothing is sealed.
+            (Place::Inherited { version }, Some(cipher)) => (cipher, version, op.flags),
+            _ => return Err(Refusal::WrongPage),
+        };
+        match form & form::ZERO {
+            0 => platform.read_guest(guest_page(op)?, content)?,
+            _ => content.fill(0),
+        }
+        Ok(cipher.open(
+            Binding::of_copy(page.number, version, form),
+            content,
+            op.tag,
+        )?)
     }
 }
 
@@ -36,10 +77,8 @@ impl<P: Platform> Batch<'_, P> {
         let platform = self.platform;
         let cipher = self.enclave.sealer.cipher(platform)?;
         let mut scratch = Scratch::new();
-        for first in (0..self.length).step_by(RUN) {
-            let mut ops = [PageOp::default(); RUN];
-            let ops = &mut ops[..RUN.min((self.length - first) as usize)];
-            platform.read_guest(self.entry(first), ops.as_mut_bytes())?;
+        let list = self.list;
+        list.in_runs(platform, |ops| {
             for op in ops.iter_mut() {
                 op.result = Refusal::status_of(self.block(op));
             }
@@ -48,9 +87,8 @@ impl<P: Platform> Batch<'_, P> {
                 op.result = Refusal::status_of(self.write_back(op, &cipher, scratch.bytes()));
                 *evicted += u64::from(op.result == status::SUCCESS);
             }
-            platform.write_guest(self.entry(first), ops.as_bytes())?;
-        }
-        Ok(())
+            Ok(())
+        })
     }
 
     fn block(&mut self, op: &PageOp) -> Result<(), Refusal> {
@@ -81,12 +119,13 @@ impl<P: Platform> Batch<'_, P> {
         content: &mut PageBytes,
     ) -> Result<(), Refusal> {
         let Machine { platform, monitor } = self.machine;
-        let destination = Self::guest_page(op)?;
+        let destination = guest_page(op)?;
         // Read again: an earlier entry of this run may have named the same page.
         let page = self.enclave.page(platform, op.offset)?;
         let frame = page.frame().ok_or(Refusal::NotResident)?;
         platform.read(frame, content);
-        let (version, tag) = self.enclave.sealer.seal(cipher, page.number, content)?;
+        let version = next_version(&mut self.enclave.sealer.last_version)?;
+        let tag = cipher.seal(Binding::of_evicted(page.number, version), content)?;
         platform.write_guest(destination, content)?;
         op.tag = tag;
 
@@ -99,17 +138,12 @@ impl<P: Platform> Batch<'_, P> {
 
     pub(crate) fn eldu(mut self, loaded: &mut u64) -> Result<(), Refusal> {
         let Machine { platform, monitor } = self.machine;
-        let cipher = self.enclave.sealer.cipher(platform)?;
+        let opener = Opener::new(platform, &mut self.enclave)?;
         let mut scratch = Scratch::new();
         self.each(loaded, |batch, op| {
-            let source = Self::guest_page(op)?;
             let page = batch.enclave.page(platform, op.offset)?;
-            let Place::Evicted { version } = page.place() else {
-                return Err(Refusal::WrongPage);
-            };
             let content = scratch.bytes();
-            platform.read_guest(source, content)?;
-            cipher.open(page.number, version, content, op.tag)?;
+            opener.open(platform, page, op, content)?;
             let frame = monitor.epc.take_filled(platform, content)?;
             // Marked as used, so that it lasts until the thread that wants it has come back.
             (page.with_place(Place::Resident(frame)).with_used(true)).store(platform);

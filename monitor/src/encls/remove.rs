@@ -20,14 +20,17 @@ impl<P: Platform> Batch<'_, P> {
             Refusal::InvalidParameter,
         )?;
         let Machine { platform, monitor } = self.machine;
+        self.enclave.check_changeable()?;
         let page = self.enclave.page(platform, op.offset)?;
         if !page.is_accepted(PageType::Trim) {
             require(op.flags != page_flag::ONLY_TRIMMED, Refusal::WrongPage)?;
             require(!self.enclave.is_running(platform), ErrorCode::EnclaveAct)?;
         }
         self.enclave.unmap(platform, &mut self.shootdown, page);
+        self.enclave.note_write(platform, page.number);
         page.erase(platform);
-        self.enclave.pages -= 1;
+        // A migration's source gave the count.
+        self.enclave.pages = self.enclave.pages.saturating_sub(1);
         if let Some(frame) = page.frame() {
             self.shootdown.retire(&monitor.epc, frame);
             self.enclave.resident -= 1;
@@ -63,10 +66,11 @@ impl<P: Platform> Machine<'_, P> {
         });
         require(enclave.teardown.is_none(), Refusal::Incomplete)?;
 
-        enclave
-            .epcm
-            .clear(platform, &monitor.metadata, &mut shootdown);
-        shootdown.retire(&monitor.metadata, enclave.epcm.root());
+        let copies = enclave.outbound.as_ref().map(|outbound| outbound.copies);
+        let known = enclave.inbound.as_ref().map(|inbound| inbound.known);
+        for tree in [Some(enclave.epcm), copies, known].into_iter().flatten() {
+            tree.free(platform, &monitor.metadata, &mut shootdown);
+        }
         drop(shootdown);
         slot.vacate(enclave);
         Ok(())

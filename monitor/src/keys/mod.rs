@@ -19,6 +19,7 @@ pub(crate) mod tests;
 use nestedsgx_abi::sgx::{ErrorCode, KeyRequest, Report, ReportBody, TargetInfo};
 use nestedsgx_abi::snp_report::AttestationReport;
 use nestedsgx_abi::snp_request::{INVALID_PARAM, KeySelection, RequestError};
+use nestedsgx_attest_core::policy::Policy;
 use spin::{Mutex, Once};
 use zeroize::Zeroizing;
 
@@ -131,13 +132,19 @@ impl Keys {
         }
     }
 
+    /// Runs `action` on the policy in force, which cannot change meanwhile.
+    pub(crate) fn with_policy<T>(&self, action: impl FnOnce(Option<Policy>) -> T) -> T {
+        let in_force = self.policy.lock();
+        action((in_force.as_ref()).and_then(|policy| Policy::of_any_owner(&policy.bytes).ok()))
+    }
+
     fn local<P: Platform>(&self, platform: &P) -> Result<&local::Secret, NoEntropy> {
         self.local.try_call_once(|| local::Secret::new(platform))
     }
 }
 
 /// HKDF-Expand with SHA-256, over the concatenation of `info`.
-fn expand<const N: usize>(secret: &[u8; 32], info: &[&[u8]]) -> Zeroizing<[u8; N]> {
+pub(crate) fn expand<const N: usize>(secret: &[u8; 32], info: &[&[u8]]) -> Zeroizing<[u8; N]> {
     const { assert!(N <= 255 * 32) };
     let mut output = Zeroizing::new([0; N]);
     hkdf::Hkdf::<sha2::Sha256>::from_prk(secret)

@@ -100,6 +100,9 @@ impl Target {
             let present = page.is_some() && !mapping.is_empty();
             return Err(fault(u32::from(present), need::NOTHING));
         }
+        if access == Access::Write {
+            enclave.note_write(platform, number);
+        }
         Ok(Self {
             page: page.ok_or(fault(0, need::ENCLAVE_PAGE))?,
             address,
@@ -173,7 +176,12 @@ impl<P: Platform> Machine<'_, P> {
         let platform = self.platform;
         let page = address / PAGE_SIZE;
         let entry = if enclave.contains(address) {
-            Target::mapped(platform, enclave, Some(view), address, access)?.shadow_entry()?
+            let target = Target::mapped(platform, enclave, Some(view), address, access)?;
+            match enclave.copy_of(platform, target.page.number) {
+                0 => target.shadow_entry()?,
+                // A write must fault, so that the copy stops being good.
+                _ => target.shadow_entry()? & !pte::WRITABLE,
+            }
         } else {
             require(access != Access::Fetch, Fault::GP)?;
             let fault = |code: u32| Fault::page(address, access.error_code() | code, need::NOTHING);

@@ -6,6 +6,7 @@
 
 use super::tree::Tree;
 use crate::platform::{Platform, PrivateAddress};
+use nestedsgx_abi::protocol::migration::form;
 use nestedsgx_abi::sgx::{PAGE_SIZE, PageType, SecInfoFlags};
 
 /// Permissions, PENDING, MODIFIED, PR and the type, each where SECINFO has it.
@@ -17,15 +18,22 @@ const KEY_SHIFT: u32 = 11;
 const KEY: u64 = 0xf << KEY_SHIFT;
 const ONE_PIN: u64 = 1 << 15;
 const PINS: u64 = 0x1f * ONE_PIN;
-const PLACE_SHIFT: u32 = 20;
-const PLACE: u64 = !0 << PLACE_SHIFT;
+const PLACE_SHIFT: u32 = form::VERSION_SHIFT;
+const INHERITED: u64 = 1 << 63;
+const PLACE: u64 = !0 << PLACE_SHIFT & !INHERITED;
 
 pub(crate) const MAX_VERSION: u64 = PLACE >> PLACE_SHIFT;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Place {
     Resident(PrivateAddress),
-    Evicted { version: u64 },
+    Evicted {
+        version: u64,
+    },
+    /// Not loaded since it came from another machine, and sealed under that migration's key.
+    Inherited {
+        version: u64,
+    },
 }
 
 /// A page's word as it was read. Changing it needs the enclave's write lock, but for the pins.
@@ -40,6 +48,16 @@ pub(crate) struct Page {
 impl Page {
     pub const fn from_word(number: u64, at: PrivateAddress, word: u64) -> Self {
         Self { number, at, word }
+    }
+
+    /// A page from a migration's description. Whatever the peer says, it has no frame and no pin.
+    pub const fn described(number: u64, at: PrivateAddress, word: u64) -> Self {
+        Self::from_word(number, at, word & (FLAGS | KEY | PLACE) | INHERITED)
+    }
+
+    /// The page's word in a migration's description.
+    pub const fn describe(self, copy_version: u64) -> u64 {
+        self.word & (FLAGS | KEY) | copy_version << PLACE_SHIFT
     }
 
     pub fn find(platform: &impl Platform, epcm: Tree, number: u64) -> Option<Self> {
@@ -76,8 +94,10 @@ impl Page {
     }
 
     pub const fn place(self) -> Place {
-        let value = self.word >> PLACE_SHIFT;
-        if self.word & RESIDENT == 0 {
+        let value = (self.word & PLACE) >> PLACE_SHIFT;
+        if self.word & INHERITED != 0 {
+            Place::Inherited { version: value }
+        } else if self.word & RESIDENT == 0 {
             Place::Evicted { version: value }
         } else {
             Place::Resident(PrivateAddress(value * PAGE_SIZE))
@@ -87,7 +107,7 @@ impl Page {
     pub const fn frame(self) -> Option<PrivateAddress> {
         match self.place() {
             Place::Resident(frame) => Some(frame),
-            Place::Evicted { .. } => None,
+            _ => None,
         }
     }
 
@@ -112,8 +132,9 @@ impl Page {
         let bits = match place {
             Place::Resident(frame) => (frame.0 / PAGE_SIZE) << PLACE_SHIFT | RESIDENT,
             Place::Evicted { version } => version << PLACE_SHIFT,
+            Place::Inherited { version } => version << PLACE_SHIFT | INHERITED,
         };
-        self.with(PLACE | RESIDENT, bits)
+        self.with(PLACE | RESIDENT | INHERITED, bits)
     }
 
     pub const fn with_key(self, key: u64) -> Self {

@@ -48,6 +48,11 @@ impl Tree {
         Some(word(table, page, 0))
     }
 
+    /// The page's word, or 0.
+    pub fn get(self, platform: &impl Platform, page: u64) -> u64 {
+        self.find(platform, page).map_or(0, |at| platform.load(at))
+    }
+
     /// The page's word, after adding the tables that lead to it.
     pub fn reach(
         self,
@@ -96,6 +101,24 @@ impl Tree {
         });
     }
 
+    /// How many frames the tree has. Not for a shadow table, whose root has the firmware's entries.
+    pub fn tables(self, platform: &impl Platform) -> u64 {
+        let mut count = 0;
+        each_table(platform, self.root, self.levels - 1, &mut |_| count += 1);
+        count
+    }
+
+    /// Frees a tree that no processor walks.
+    pub fn free<'a, P: Platform>(
+        self,
+        platform: &P,
+        pool: &'a Pool,
+        shootdown: &mut Shootdown<'a, P>,
+    ) {
+        let mut retire = |table| shootdown.retire(pool, table);
+        each_table(platform, self.root, self.levels - 1, &mut retire);
+    }
+
     /// Empties the tree, and frees every table but the root.
     pub fn clear<'a, P: Platform>(
         self,
@@ -109,7 +132,8 @@ impl Tree {
             if let Some(table) = child(platform, link) {
                 shootdown.replace(link, 0);
                 if top > 0 {
-                    retire(platform, pool, shootdown, table, top - 1);
+                    let mut retire = |table| shootdown.retire(pool, table);
+                    each_table(platform, table, top - 1, &mut retire);
                 }
             }
         }
@@ -149,17 +173,17 @@ fn scan<B>(
     ControlFlow::Continue(())
 }
 
-fn retire<'a, P: Platform>(
-    platform: &P,
-    pool: &'a Pool,
-    shootdown: &mut Shootdown<'a, P>,
+/// Visits each table after those below it.
+fn each_table(
+    platform: &impl Platform,
     table: PrivateAddress,
     level: u32,
+    visit: &mut impl FnMut(PrivateAddress),
 ) {
     if level > 0 {
         for child in (0..FAN_OUT).filter_map(|index| child(platform, table.plus(index * 8))) {
-            retire(platform, pool, shootdown, child, level - 1);
+            each_table(platform, child, level - 1, visit);
         }
     }
-    shootdown.retire(pool, table);
+    visit(table);
 }

@@ -11,7 +11,7 @@ use crate::memory::access::{Access, Target};
 use crate::memory::is_canonical;
 use crate::memory::view::View;
 use crate::platform::Platform;
-use nestedsgx_abi::protocol::{Context, vector};
+use nestedsgx_abi::protocol::{Context, need, vector};
 use nestedsgx_abi::sgx::{AttributeFlags, ENCLU, PAGE_SIZE, PageType, Tcs, TcsFlags, enclu};
 
 const GP: Fault = Fault::GP;
@@ -51,6 +51,7 @@ impl<'a, P: Platform> Thread<'a, P> {
             address % PAGE_SIZE == 0 && is_canonical(outside.registers.rcx),
             GP,
         )?;
+        require(!enclave.is_held(), Fault::page(address, 0, need::RETRY))?;
         let view = enclave.views.find(platform, space);
         let target = Target::mapped(platform, enclave, view, address, Access::Write)?;
         target

@@ -38,7 +38,10 @@ impl<P: Platform> Thread<'_, P> {
             enclu::EMODPE => self.emodpe(&mut slot.lock()).map(|()| None)?,
             enclu::EDECCSSA => self.edeccssa(&slot.share()).map(|()| None)?,
             leaf @ pkey::ENABLE..=pkey::MPROTECT => {
-                let result = self.protection_key(&mut slot.lock(), leaf);
+                let mut enclave = slot.lock();
+                // These leaves may look at any page. After a migration they wait for the EPCM.
+                require(enclave.is_wholly_known(), Stop::Interrupt)?;
+                let result = self.protection_key(&mut enclave, leaf);
                 self.context.registers.rax = result.unwrap_or_else(|error| -error as u64);
                 None
             }

@@ -43,6 +43,17 @@ impl ProtectionKeys {
         }
     }
 
+    pub const fn to_parts(&self) -> (u16, u32) {
+        (self.allocated, self.generation)
+    }
+
+    pub const fn from_parts(allocated: u16, generation: u32) -> Self {
+        Self {
+            allocated,
+            generation,
+        }
+    }
+
     pub const fn is_enabled(&self) -> bool {
         self.allocated != 0
     }

@@ -1,5 +1,8 @@
 //! The monitor's leaves against the SDM, through the calls that a guest makes.
 
+// For `rig::chip`, which is also part of the library's own tests.
+use nestedsgx_monitor::keys;
+
 mod rig;
 
 mod access;
@@ -9,6 +12,7 @@ mod entry;
 mod exits;
 mod hostile;
 mod key_leaves;
+mod migration;
 mod paging;
 mod protection_keys;
 mod resources;

@@ -3,6 +3,7 @@
 mod chain;
 mod check;
 mod expectations;
+mod peer;
 pub mod roots;
 mod x509;
 
@@ -17,6 +18,7 @@ use nestedsgx_abi::snp_report::{AttestationReport, ECDSA_P384_SHA384, SigningKey
 pub use chain::{Anchors, Chain, key_name, signing_certificate};
 pub use check::{Cause, Check, Link, Outcome};
 pub use expectations::Expectations;
+pub use peer::admit_peer;
 pub use x509::{Certificate, RevocationList, Role};
 
 use crate::quote::Quote;

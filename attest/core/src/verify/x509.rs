@@ -95,6 +95,12 @@ impl Certificate {
         self.parsed.tbs_certificate.issuer == issuer.parsed.tbs_certificate.subject
     }
 
+    /// What a policy names to revoke this certificate.
+    pub fn key_digest(&self) -> Option<[u8; 32]> {
+        let spki = &self.parsed.tbs_certificate.subject_public_key_info;
+        Some(crate::policy::key_digest(&der::Encode::to_der(spki).ok()?))
+    }
+
     pub fn has_key_of(&self, other: &Self) -> bool {
         self.key() == other.key()
     }

@@ -6,6 +6,7 @@ use nestedsgx_abi::snp_report::AttestationReport;
 use nestedsgx_abi::snp_request::{KeySelection, RequestError};
 use nestedsgx_amd_sp::{AmdSp, Launch, PAGE_SIZE, Settings};
 use nestedsgx_guest_message::{Channel, Host};
+use p384::ecdsa::{Signature, SigningKey, signature::Signer};
 use spin::Mutex;
 use zeroize::Zeroizing;
 
@@ -16,6 +17,27 @@ pub const LAUNCH: Launch = Launch {
     policy: 0x30000,
     entropy: [9; 32],
 };
+
+/// The settings of a launch with an ID block.
+pub fn signed(launch: &Launch, signer: u8, family: u8, image: u8, svn: u8) -> Settings {
+    let versions = [1, 0, 0, 0, svn, 0, 0, 0];
+    let policy = launch.policy.to_le_bytes();
+    let ids = [[family; 16], [image; 16]].concat();
+    let block = [&launch.measurement[..], &ids, &versions, &policy].concat();
+    let key = SigningKey::from_slice(&[signer; 48]).unwrap();
+    let signature: Signature = key.sign(&block);
+    let point = key.verifying_key().to_encoded_point(false);
+    let mut auth = [0; 4096].to_vec();
+    (auth[0], auth[0x240]) = (1, 2);
+    let numbers = [&signature.to_bytes(), &point.as_bytes()[1..]].concat();
+    for (at, number) in core::iter::zip([0x40, 0x88, 0x244, 0x28c], numbers.chunks(48)) {
+        auth.splice(at..at + 48, number.iter().rev().copied());
+    }
+    Settings {
+        id_block: Some([block, auth].concat()),
+        ..Settings::new([1; 32])
+    }
+}
 
 pub struct Chip {
     cpusvn: CpuSvn,

@@ -11,7 +11,7 @@ use p384::{PublicKey, ecdsa::SigningKey, pkcs8::EncodePublicKey};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::chip::LAUNCH;
-use super::lifetime::signed;
+use super::chip::signed;
 use super::vm::{LATER_TCB, MEMORY_SIZE, Vm, at_tcb, cpusvn, enclave, request, settings};
 use crate::keys::local;
 use crate::platform::GuestAddress;

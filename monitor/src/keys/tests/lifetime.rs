@@ -1,12 +1,9 @@
 //! What a seal key outlives, and what it does not.
 
-use alloc::vec;
-
 use nestedsgx_abi::sgx::{ErrorCode, KeyRequest};
 use nestedsgx_amd_sp::{Launch, Settings, Tcb};
-use p384::ecdsa::{Signature, SigningKey, signature::Signer};
 
-use super::chip::LAUNCH;
+use super::chip::{LAUNCH, signed};
 use super::vm::{LATER_TCB, Vm, at_tcb, cpusvn, enclave, request, settings};
 use crate::keys::{CpuSvn, KeyError};
 
@@ -25,27 +22,6 @@ fn key_at(vm: &Vm, cpusvn: CpuSvn) -> Result<[u8; 16], KeyError> {
             ..request()
         },
     )
-}
-
-/// The settings of a launch with an ID block.
-pub fn signed(launch: &Launch, signer: u8, family: u8, image: u8, svn: u8) -> Settings {
-    let versions = [1, 0, 0, 0, svn, 0, 0, 0];
-    let policy = launch.policy.to_le_bytes();
-    let ids = [[family; 16], [image; 16]].concat();
-    let block = [&launch.measurement[..], &ids, &versions, &policy].concat();
-    let key = SigningKey::from_slice(&[signer; 48]).unwrap();
-    let signature: Signature = key.sign(&block);
-    let point = key.verifying_key().to_encoded_point(false);
-    let mut auth = vec![0; 4096];
-    (auth[0], auth[0x240]) = (1, 2);
-    let numbers = [&signature.to_bytes(), &point.as_bytes()[1..]].concat();
-    for (at, number) in core::iter::zip([0x40, 0x88, 0x244, 0x28c], numbers.chunks(48)) {
-        auth.splice(at..at + 48, number.iter().rev().copied());
-    }
-    Settings {
-        id_block: Some([block, auth].concat()),
-        ..settings()
-    }
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Memory, page ownership and the TLB flush.
 
+use super::chip::Chip;
 use super::cpu::{Report as CpuReport, Ring3};
 use nestedsgx_abi::protocol::Context;
 use nestedsgx_abi::snp_report::AttestationReport;
@@ -7,6 +8,8 @@ use nestedsgx_abi::snp_request::{KeySelection, RequestError};
 use nestedsgx_monitor::Platform;
 use nestedsgx_monitor::keys::{Certificates, CpuSvn, SecureProcessor};
 use nestedsgx_monitor::platform::*;
+use rand_chacha::ChaCha8Rng;
+use rand_chacha::rand_core::{RngCore, SeedableRng};
 use std::collections::HashSet;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::mpsc::{Receiver, Sender};
@@ -26,11 +29,12 @@ pub struct Hardware {
     pub taken_from_guest: RwLock<HashSet<u64>>,
     pub flushes: AtomicU64,
     pub amd_sp_answers: AtomicBool,
-    random: AtomicU64,
+    accesses: AtomicU64,
+    chip: Chip,
 }
 
 impl Hardware {
-    pub fn new(bytes: u64) -> Self {
+    pub fn new(bytes: u64, chip: Chip) -> Self {
         // The monitor's regions come dirty.
         let mut memory = vec![0; bytes as usize];
         memory[EPC as usize..].fill(0xa5);
@@ -39,12 +43,19 @@ impl Hardware {
             taken_from_guest: RwLock::default(),
             flushes: AtomicU64::new(0),
             amd_sp_answers: AtomicBool::new(true),
-            random: AtomicU64::new(1),
+            accesses: AtomicU64::new(0),
+            chip,
         }
     }
 
     pub fn with<T>(&self, at: u64, length: usize, action: impl FnOnce(&mut [u8]) -> T) -> T {
+        self.accesses.fetch_add(1, SeqCst);
         action(&mut self.memory.lock().unwrap()[at as usize..][..length])
+    }
+
+    /// How often anyone has touched memory.
+    pub fn accesses(&self) -> u64 {
+        self.accesses.load(SeqCst)
     }
 
     pub fn word(&self, at: u64) -> u64 {
@@ -198,31 +209,35 @@ impl Platform for Vcpu {
     }
 
     fn random(&self, bytes: &mut [u8]) -> Result<(), NoEntropy> {
-        bytes.fill_with(|| self.hardware.random.fetch_add(1, SeqCst) as u8);
+        static SEED: AtomicU64 = AtomicU64::new(0);
+        ChaCha8Rng::seed_from_u64(SEED.fetch_add(1, SeqCst)).fill_bytes(bytes);
         Ok(())
+    }
+}
+
+impl Vcpu {
+    fn chip(&self) -> Result<&Chip, RequestError> {
+        let answers = self.hardware.amd_sp_answers.load(SeqCst);
+        answers
+            .then_some(&self.hardware.chip)
+            .ok_or(RequestError::NoResponse)
     }
 }
 
 impl SecureProcessor for Vcpu {
     fn cpusvn(&self) -> CpuSvn {
-        CpuSvn([0; 16])
+        self.hardware.chip.cpusvn()
     }
 
-    fn derived_key(&self, _: &KeySelection) -> Result<Zeroizing<[u8; 32]>, RequestError> {
-        let answers = self.hardware.amd_sp_answers.load(SeqCst);
-        answers
-            .then(|| [7; 32].into())
-            .ok_or(RequestError::NoResponse)
+    fn derived_key(&self, selection: &KeySelection) -> Result<Zeroizing<[u8; 32]>, RequestError> {
+        self.chip()?.derived_key(selection)
     }
 
     fn report(
         &self,
-        _: &[u8; 64],
-        _: Option<&mut Certificates>,
+        data: &[u8; 64],
+        certificates: Option<&mut Certificates>,
     ) -> Result<AttestationReport, RequestError> {
-        let answers = self.hardware.amd_sp_answers.load(SeqCst);
-        answers
-            .then(zerocopy::FromZeros::new_zeroed)
-            .ok_or(RequestError::NoResponse)
+        self.chip()?.report(data, certificates)
     }
 }

@@ -1,5 +1,8 @@
 //! A machine for the monitor to run on, on which the test plays the guest and the processor.
 
+#[allow(dead_code, reason = "the tests of the keys use the rest")]
+#[path = "../../../src/keys/tests/chip.rs"]
+pub mod chip;
 mod cpu;
 mod hardware;
 mod loader;
@@ -56,6 +59,10 @@ impl Rig {
     }
 
     pub fn sized(epc_pages: u64, table_pages: u64) -> Self {
+        Self::on(chip::Chip::default(), processor(), epc_pages, table_pages)
+    }
+
+    pub fn on(chip: chip::Chip, processor: Processor, epc_pages: u64, table_pages: u64) -> Self {
         let epc = Region {
             start: EPC,
             bytes: epc_pages * PAGE_SIZE,
@@ -65,8 +72,8 @@ impl Rig {
             bytes: table_pages * PAGE_SIZE,
         };
         Self {
-            hardware: Arc::new(Hardware::new(tables.start + tables.bytes)),
-            monitor: Arc::new(Monitor::new(processor(), Layout { epc, tables }).unwrap()),
+            hardware: Arc::new(Hardware::new(tables.start + tables.bytes, chip)),
+            monitor: Arc::new(Monitor::new(processor, Layout { epc, tables }).unwrap()),
             next_page: Arc::new(AtomicU64::new(0x1000)),
             scratch: 0,
             space: 0,

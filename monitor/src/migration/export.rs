@@ -1,0 +1,143 @@
+//! Sealing copies of an enclave's pages for the destination.
+//!
+//! Before the freeze, each copy has a version that is given out once, and stays good until the
+//! page is next written. After it, a page cannot change, so its final copy is sealed under its own
+//! number. No nonce is used for two contents, even if a write should escape the tracking.
+
+use super::transit::{Motion, Outbound};
+use crate::enclave::Enclave;
+use crate::encls::paging::{Opener, RUN, Scratch};
+use crate::encls::seal::{Binding, Cipher, next_version};
+use crate::encls::{OpList, PageBytes, guest_page};
+use crate::error::{is_zero, require};
+use crate::memory::shootdown::Shootdown;
+use crate::platform::{GuestAddress, Platform};
+use crate::{Machine, Refusal};
+use nestedsgx_abi::protocol::migration::form::{FINAL, SUPPLIED, VERSION_SHIFT, ZERO};
+use nestedsgx_abi::protocol::migration::refusal::{UNCHANGED, WRONG_STATE};
+use nestedsgx_abi::protocol::{PageOp, status};
+use nestedsgx_abi::sgx::ErrorCode;
+
+/// One call's work. It seals with no lock held, so that several vCPUs can share an enclave.
+struct Export<'a, P> {
+    machine: Machine<'a, P>,
+    id: u64,
+    session: u64,
+    skips_zero_pages: bool,
+    cipher: Cipher,
+    opener: Opener,
+}
+
+impl<P: Platform> Machine<'_, P> {
+    pub(super) fn export(
+        self,
+        id: u64,
+        list: GuestAddress,
+        length: u64,
+        done: &mut u64,
+    ) -> Result<(), Refusal> {
+        let (platform, slot) = (self.platform, self.monitor.enclaves.slot(id));
+        let list = OpList::new(list, length)?;
+        let mut enclave = slot.write(id)?;
+        let opener = Opener::new(platform, &mut enclave)?;
+        let outbound = enclave
+            .outbound
+            .as_ref()
+            .ok_or(Refusal::Migration(WRONG_STATE))?;
+        let export = Export {
+            machine: self,
+            id,
+            session: outbound.session,
+            skips_zero_pages: outbound.skips_zero_pages,
+            cipher: outbound.secret.page_cipher(),
+            opener,
+        };
+        drop(enclave);
+
+        let mut scratch = Scratch::new();
+        list.in_runs(platform, |ops| {
+            let mut forms = [Ok(0); RUN];
+            let mut enclave = slot.write(id)?;
+            let mut shootdown = Shootdown::new(platform);
+            for (op, form) in ops.iter().zip(&mut forms) {
+                *form = export.claim(&mut enclave, &mut shootdown, op);
+            }
+            drop(shootdown);
+            drop(enclave);
+            for (op, form) in ops.iter_mut().zip(forms) {
+                let sealed = form.and_then(|form| export.seal(op, form, scratch.bytes()));
+                op.result = Refusal::status_of(sealed);
+                *done += u64::from(op.result == status::SUCCESS);
+            }
+            Ok(())
+        })
+    }
+}
+
+impl<P: Platform> Export<'_, P> {
+    /// The session may have ended, and another begun, while no lock was held.
+    fn check_session(&self, outbound: Option<&Outbound>) -> Result<Motion, Refusal> {
+        let ours = outbound.filter(|outbound| outbound.session == self.session);
+        Ok(ours.ok_or(Refusal::Migration(WRONG_STATE))?.motion)
+    }
+
+    /// Chooses the copy's form, and starts to watch the page for writes.
+    fn claim(
+        &self,
+        enclave: &mut Enclave,
+        shootdown: &mut Shootdown<P>,
+        op: &PageOp,
+    ) -> Result<u64, Refusal> {
+        let Machine { platform, monitor } = self.machine;
+        let motion = self.check_session(enclave.outbound.as_ref())?;
+        let page = enclave.page(platform, op.offset)?;
+        let unchanged = motion != Motion::Frozen && enclave.copy_of(platform, page.number) != 0;
+        require(!unchanged, Refusal::Migration(UNCHANGED))?;
+        require(
+            page.frame().is_some() || op.flags & SUPPLIED != 0,
+            Refusal::NotResident,
+        )?;
+        if motion == Motion::Frozen {
+            return Ok(FINAL);
+        }
+        // The monitor writes to a pinned page without looking it up again.
+        require(!page.is_pinned(), ErrorCode::EpcPageConflict)?;
+        enclave.unmap(platform, shootdown, page);
+        let outbound = enclave
+            .outbound
+            .as_mut()
+            .ok_or(Refusal::Migration(WRONG_STATE))?;
+        let at = outbound
+            .copies
+            .reach(platform, &monitor.metadata, page.number)?;
+        let version = next_version(&mut outbound.last_version)?;
+        platform.store(at, version);
+        Ok(version << VERSION_SHIFT)
+    }
+
+    /// If the page was written since its claim, no description will name this copy.
+    fn seal(&self, op: &mut PageOp, mut form: u64, content: &mut PageBytes) -> Result<(), Refusal> {
+        let Machine { platform, monitor } = self.machine;
+        let destination = guest_page(op)?;
+        let enclave = monitor.enclaves.slot(self.id).read(self.id)?;
+        self.check_session(enclave.outbound.as_ref())?;
+        let page = enclave.page(platform, op.offset)?;
+        match page.frame() {
+            Some(frame) => platform.read(frame, content),
+            None if op.flags & SUPPLIED != 0 => self.opener.open(platform, page, op, content)?,
+            None => return Err(Refusal::NotResident),
+        }
+        drop(enclave);
+
+        if self.skips_zero_pages && is_zero(content) {
+            form |= ZERO;
+        }
+        let binding = Binding::of_copy(page.number, form >> VERSION_SHIFT, form);
+        op.tag = self.cipher.seal(binding, content)?;
+        op.flags = form;
+        if form & ZERO == 0 {
+            platform.write_guest(destination, content)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,123 @@
+//! Moving enclaves between machines. docs/migration.md gives the protocol and its argument.
+
+pub mod commit;
+mod describe;
+mod export;
+mod handover;
+mod handshake;
+pub(crate) mod secret;
+pub(crate) mod transit;
+
+use crate::error::require;
+use crate::platform::{Arguments, GuestAddress, Platform};
+use crate::{Machine, Refusal};
+use commit::Commit;
+use core::sync::atomic::{AtomicU64, Ordering};
+use nestedsgx_abi::protocol::migration::refusal::WRONG_STATE;
+use nestedsgx_abi::protocol::migration::{Hello, MAX_ENCLAVES, MAX_SESSIONS, call};
+use p384::SecretKey;
+use secret::Secret;
+use spin::Mutex;
+
+/// Its lock is taken before any enclave's.
+pub(crate) struct Session {
+    id: u64,
+    commit: Commit,
+    hello: Hello,
+    exchange: Exchange,
+    /// Whether the source's policy lets zero pages be left out.
+    skips_zero_pages: bool,
+    /// By index, and 0 where there is none.
+    enclaves: [u64; MAX_ENCLAVES],
+}
+
+enum Exchange {
+    Begun(SecretKey),
+    /// Nothing is made or believed with the secret until the peer is verified.
+    Done {
+        peer: Hello,
+        secret: Secret,
+    },
+}
+
+impl Session {
+    fn secret(&self) -> Result<&Secret, Refusal> {
+        match &self.exchange {
+            Exchange::Done { secret, .. } if self.commit.stage() > commit::Stage::Opened => {
+                Ok(secret)
+            }
+            _ => Err(Refusal::Migration(WRONG_STATE)),
+        }
+    }
+
+    /// Each one's index and number.
+    fn enclaves(&self) -> impl Iterator<Item = (usize, u64)> {
+        self.enclaves
+            .into_iter()
+            .enumerate()
+            .filter(|&(_, id)| id != 0)
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Sessions {
+    slots: [Mutex<Option<Session>>; MAX_SESSIONS],
+    opened: AtomicU64,
+}
+
+impl Sessions {
+    fn insert(&self, session: Session) -> Result<u64, Refusal> {
+        let (mut slot, index) = (self.slots.iter().map(Mutex::lock).zip(0..))
+            .find(|(slot, _)| slot.is_none())
+            .ok_or(Refusal::NoMemory)?;
+        let serial = self.opened.fetch_add(1, Ordering::Relaxed) + 1;
+        let session = slot.insert(session);
+        session.id = serial * MAX_SESSIONS as u64 + index;
+        Ok(session.id)
+    }
+}
+
+impl<P: Platform> Machine<'_, P> {
+    pub(crate) fn migration_call(
+        self,
+        number: u32,
+        arguments: &mut Arguments,
+    ) -> Result<(), Refusal> {
+        let Arguments { rcx, rdx, r8, .. } = *arguments;
+        arguments.rcx = 0;
+        arguments.rcx = match number {
+            call::OPEN => self.open(rcx, GuestAddress(r8))?,
+            call::EXPORT => return self.export(rcx, GuestAddress(rdx), r8, &mut arguments.rcx),
+            call::DESCRIBE => self.describe(rcx, rdx, GuestAddress(r8)).map(|()| 0)?,
+            call::LEARN => self.learn(rcx, GuestAddress(rdx))?.into(),
+            _ => self.session_call(number, rcx, rdx, r8)?,
+        };
+        Ok(())
+    }
+
+    fn session_call(self, number: u32, id: u64, rdx: u64, r8: u64) -> Result<u64, Refusal> {
+        let known = (call::OPEN..=call::STATE).contains(&number);
+        require(known, Refusal::UnsupportedCall)?;
+        let mut slot = self.monitor.sessions.slots[id as usize % MAX_SESSIONS].lock();
+        let session = (slot.as_mut().filter(|session| session.id == id))
+            .ok_or(Refusal::Migration(WRONG_STATE))?;
+        let (input, output) = (GuestAddress(rdx), GuestAddress(r8));
+        match number {
+            call::ATTEST => self.attest(session, input, output)?,
+            call::VERIFY => self.verify(session, input, r8)?,
+            call::OFFER => self.offer(session, rdx, output)?,
+            call::ADOPT => return self.adopt(session, input),
+            call::FREEZE => self.freeze(session, output)?,
+            call::PREPARE => self.prepare(session, input)?,
+            call::READY => self.ready(session, output)?,
+            call::COMMIT => self.commit(session, input, output)?,
+            call::START => self.start(session, input)?,
+            call::CLOSE => {
+                self.close(session);
+                *slot = None;
+            }
+            _ => return Ok(session.commit.stage() as u64),
+        }
+        Ok(0)
+    }
+}
