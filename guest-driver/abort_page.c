@@ -193,8 +193,10 @@ vm_fault_t nsgx_abort_page_map(struct nsgx_enclave *enclave, struct vm_fault *vm
 	int err;
 
 	/* The mapping has pfn_mkwrite, so its default protection is read-only. */
-	if (!(vmf->flags & FAULT_FLAG_WRITE))
+	if (!(vmf->flags & FAULT_FLAG_WRITE)) {
+		guard(mutex)(&enclave->scratch_lock);
 		return vmf_insert_pfn(vma, vmf->address, page_to_pfn(ones));
+	}
 	if (current->flags & PF_KTHREAD || vma->vm_mm != current->mm)
 		return VM_FAULT_SIGBUS;
 
@@ -211,6 +213,7 @@ vm_fault_t nsgx_abort_page_map(struct nsgx_enclave *enclave, struct vm_fault *vm
 		enclave->scratch = alloc_ones(GFP_KERNEL_ACCOUNT);
 	if (!enclave->scratch)
 		return VM_FAULT_OOM;
+	zap_vma_ptes(vma, vmf->address, PAGE_SIZE);
 	return vmf_insert_pfn_prot(vma, vmf->address, page_to_pfn(enclave->scratch),
 				   vm_get_page_prot(vma->vm_flags));
 }

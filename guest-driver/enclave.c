@@ -104,7 +104,8 @@ bool nsgx_range_is_valid(const struct nsgx_enclave *enclave, u64 offset, u64 len
 /* Records a page that is not yet resident. -EBUSY if there is one already. */
 int nsgx_page_insert(struct nsgx_enclave *enclave, pgoff_t index, u8 type, u8 max_access)
 {
-	struct nsgx_page *page = kzalloc(sizeof(*page), GFP_KERNEL_ACCOUNT);
+	gfp_t gfp = GFP_KERNEL_ACCOUNT | __GFP_RETRY_MAYFAIL | __GFP_NOWARN;
+	struct nsgx_page *page = kzalloc(sizeof(*page), gfp);
 	int err;
 
 	lockdep_assert_held(&enclave->lock);
@@ -112,7 +113,7 @@ int nsgx_page_insert(struct nsgx_enclave *enclave, pgoff_t index, u8 type, u8 ma
 		return -ENOMEM;
 	page->type = type;
 	page->max_access = max_access;
-	err = xa_insert(&enclave->pages, index, page, GFP_KERNEL);
+	err = xa_insert(&enclave->pages, index, page, gfp);
 	if (err)
 		kfree(page);
 	return err;

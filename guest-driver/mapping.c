@@ -106,13 +106,6 @@ static vm_fault_t enclave_fault(struct vm_fault *vmf)
 	return nsgx_abort_page_map(enclave, vmf);
 }
 
-/* A write to the page of ones. Unmapped, it faults again and reaches enclave_fault(). */
-static vm_fault_t enclave_mkwrite(struct vm_fault *vmf)
-{
-	zap_vma_ptes(vmf->vma, vmf->address, PAGE_SIZE);
-	return VM_FAULT_NOPAGE;
-}
-
 static int debug_call(struct nsgx_enclave *enclave, u32 call, u64 offset, void *bytes, int length)
 {
 	for (;;) {
@@ -157,7 +150,7 @@ static const struct vm_operations_struct mapping_operations = {
 	.close = enclave_close,
 	.mprotect = enclave_mprotect,
 	.fault = enclave_fault,
-	.pfn_mkwrite = enclave_mkwrite,
+	.pfn_mkwrite = enclave_fault,
 	.access = enclave_access,
 };
 

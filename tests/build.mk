@@ -59,6 +59,7 @@ apps = $(patsubst %,$(TESTS)/sgx/%.app,$1)
 BASIC_APPS := $(call apps,entry loading registers isolation exceptions coherence growth debugging \
 	identity pkeys errors lifetime)
 PRESSURE_APPS := $(call apps,threads paging)
+PRESSURE_APPS += $(call apps,outside reclaim trap)
 SCALE_APPS := $(call apps,scale)
 CASE_APPS := $(BASIC_APPS) $(PRESSURE_APPS) $(SCALE_APPS)
 
