@@ -166,7 +166,7 @@ fn exitinfo_names_the_exception_and_exinfo_is_optional() {
         ];
         for (raised, exitinfo) in cases {
             let exit = rig.eenter(id).unwrap().raise(raised, 7, address).exit();
-            assert_eq!(exit.vector, raised.into());
+            assert_eq!(exit.vector, u32::from(raised));
             assert_eq!(
                 exit.address,
                 if raised == 14 { BASE + READ_ONLY } else { 0 }

@@ -31,7 +31,7 @@ fn a_report_carries_the_whole_identity() {
     cpu.write(INPUT + 0x200, [9u8; 64]).unwrap();
     assert_eq!(
         cpu.enclu(EREPORT, [INPUT, INPUT + 0x200, OUTPUT]).unwrap(),
-        EREPORT.into()
+        u64::from(EREPORT)
     );
     let expected = ReportBody {
         miscselect: 1,

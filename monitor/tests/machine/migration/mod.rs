@@ -6,7 +6,10 @@ mod pages;
 mod peers;
 
 use crate::rig::chip::{Chip, LAUNCH};
-pub use crate::rig::migration::{call as step, refusal::*, *};
+pub use crate::rig::migration::{
+    Description, Frozen, GROUP, Hello, MAX_CERTIFICATES, Manifest, Token,
+};
+pub use crate::rig::migration::{call as step, form, refusal::*, role};
 pub use crate::rig::*;
 use nestedsgx_abi::snp_report::AttestationReport;
 use nestedsgx_amd_sp::{Launch, Settings};
@@ -69,7 +72,7 @@ impl Host {
         let public = p384::PublicKey::from(key.verifying_key())
             .to_public_key_der()
             .unwrap();
-        let public = public.as_bytes().try_into().unwrap();
+        let public: policy::PublicKey = public.as_bytes().try_into().unwrap();
         self.settings.host_data = policy::key_digest(&public);
         let chip = Chip::new(self.settings, &self.launch, CpuSvn::default());
         let rig = Rig::on(chip, self.processor, 256, self.table_pages);
