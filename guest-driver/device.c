@@ -11,6 +11,7 @@
 #include "entry.h"
 #include "keys.h"
 #include "mapping.h"
+#include "migration.h"
 
 /* It does nothing. Being able to open it is the privilege. */
 static const struct file_operations provision_operations = {
@@ -80,6 +81,16 @@ static long enclave_ioctl(struct file *file, unsigned int command, unsigned long
 	case NESTEDSGX_IOC_READ_POLICY:
 	case NESTEDSGX_IOC_CPUSVN:
 		return nsgx_ioctl_keys(command, argument);
+	case NESTEDSGX_IOC_OPEN_SOURCE:
+	case NESTEDSGX_IOC_OPEN_DESTINATION:
+	case NESTEDSGX_IOC_OPEN_MAPPED:
+	case NESTEDSGX_IOC_EXPORT:
+	case NESTEDSGX_IOC_DESCRIBE:
+	case NESTEDSGX_IOC_IMPORT:
+	case NESTEDSGX_IOC_LEARN:
+	case NESTEDSGX_IOC_DEMANDS:
+	case NESTEDSGX_IOC_PREFETCH:
+		return nsgx_ioctl_migration(file, command, argument);
 	}
 
 	/* Linux runs one of its own at a time, and refuses a second. */
@@ -116,7 +127,13 @@ static const struct file_operations enclave_operations = {
 	.compat_ioctl = compat_ptr_ioctl,
 	.mmap = nsgx_mmap,
 	.get_unmapped_area = nsgx_get_unmapped_area,
+	.poll = nsgx_poll,
 };
+
+struct nsgx_enclave *nsgx_enclave_of_file(const struct file *file)
+{
+	return file && file->f_op == &enclave_operations ? file->private_data : NULL;
+}
 
 static struct miscdevice devices[] = {
 	{ .minor = MISC_DYNAMIC_MINOR, .name = "sgx_enclave", .fops = &enclave_operations },

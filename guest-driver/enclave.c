@@ -6,7 +6,7 @@
 #include <linux/memcontrol.h>
 #include <linux/slab.h>
 
-#include "enclave.h"
+#include "migration.h"
 #include "paging.h"
 
 LIST_HEAD(nsgx_enclaves);
@@ -28,18 +28,51 @@ struct nsgx_enclave *nsgx_enclave_alloc(struct inode *inode)
 	return enclave;
 }
 
-/* The caller becomes its owner, for listings and for limits. */
-void nsgx_enclave_publish(struct nsgx_enclave *enclave)
+static struct nsgx_owner get_current_owner(void)
 {
-	enclave->pid = get_pid(task_tgid(current));
-	enclave->uid = current_euid();
-	enclave->memcg = get_mem_cgroup_from_mm(current->mm);
+	struct nsgx_owner owner = {
+		.pid = get_pid(task_tgid(current)),
+		.uid = current_euid(),
+		.memcg = get_mem_cgroup_from_mm(current->mm),
+	};
 
 	rcu_read_lock();
 	do {
-		enclave->cgroup = task_dfl_cgroup(current);
-	} while (!cgroup_tryget(enclave->cgroup));
+		owner.cgroup = task_dfl_cgroup(current);
+	} while (!cgroup_tryget(owner.cgroup));
 	rcu_read_unlock();
+	return owner;
+}
+
+static void put_owner(const struct nsgx_owner *owner)
+{
+	if (!owner->pid)
+		return;
+	mem_cgroup_put(owner->memcg);
+	cgroup_put(owner->cgroup);
+	put_pid(owner->pid);
+}
+
+/* The first process to enter an adopted enclave takes it over from the agent. */
+void nsgx_enclave_claim(struct nsgx_enclave *enclave)
+{
+	struct nsgx_owner owner;
+
+	if (!nsgx_is(enclave, NSGX_UNCLAIMED) ||
+	    !test_and_clear_bit(NSGX_UNCLAIMED, &enclave->flags))
+		return;
+	owner = get_current_owner();
+	guard(mutex)(&enclave->lock);
+	spin_lock(&nsgx_enclaves_lock);
+	enclave->former_owner = enclave->owner;
+	enclave->owner = owner;
+	spin_unlock(&nsgx_enclaves_lock);
+}
+
+/* The caller becomes its owner. */
+void nsgx_enclave_publish(struct nsgx_enclave *enclave)
+{
+	enclave->owner = get_current_owner();
 
 	spin_lock(&nsgx_enclaves_lock);
 	list_add_tail(&enclave->link, &nsgx_enclaves);
@@ -73,9 +106,8 @@ static void destroy(struct nsgx_enclave *enclave)
 	}
 	xa_destroy(&enclave->pages);
 	fput(enclave->backing);
-	mem_cgroup_put(enclave->memcg);
-	cgroup_put(enclave->cgroup);
-	put_pid(enclave->pid);
+	put_owner(&enclave->owner);
+	put_owner(&enclave->former_owner);
 }
 
 static void release(struct kref *ref)
@@ -86,6 +118,7 @@ static void release(struct kref *ref)
 		destroy(enclave);
 	if (enclave->scratch)
 		__free_page(enclave->scratch);
+	nsgx_arrival_free(enclave->arrival);
 	kfree(enclave);
 }
 

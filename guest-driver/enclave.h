@@ -20,18 +20,40 @@ enum nsgx_enclave_flag {
 	NSGX_CREATED,
 	NSGX_INITIALIZED,
 	NSGX_IN_IOCTL,
+	/* It was adopted, and its owner is still the agent. */
+	NSGX_UNCLAIMED,
 };
 
 /* Marks the entries of nsgx_enclave.pages that are in the EPC. */
 #define NSGX_RESIDENT XA_MARK_0
 
+enum nsgx_page_state {
+	NSGX_PAGE_HERE,
+	/* A copy from a migration, which its group's description may yet disown. */
+	NSGX_PAGE_UNLEARNED,
+	/* Still on the source. Its form has the version of the copy that would do. */
+	NSGX_PAGE_MISSING,
+};
+
 struct nsgx_page {
+	/* Of the copy in the backing file: 0, unless that came from another machine. */
+	u64 form;
 	/* Authenticates the copy in the backing file. */
 	u8 tag[16];
 	/* The most that a mapping may allow, of VM_ACCESS_FLAGS. */
 	u8 max_access;
 	/* An enum sgx_page_type. */
 	u8 type;
+	/* An enum nsgx_page_state. */
+	u8 state;
+};
+
+/* Whom an enclave is listed under, and counted against. */
+struct nsgx_owner {
+	struct pid *pid;
+	kuid_t uid;
+	struct cgroup *cgroup;
+	struct mem_cgroup *memcg;
 };
 
 struct nsgx_enclave {
@@ -45,10 +67,12 @@ struct nsgx_enclave {
 	u64 attributes;
 	u64 xfrm;
 	struct file *backing;
-	struct pid *pid;
-	kuid_t uid;
-	struct cgroup *cgroup;
-	struct mem_cgroup *memcg;
+	/* NULL unless it was adopted. */
+	struct nsgx_arrival *arrival;
+
+	/* It changes at most once, and both are kept to the end, so readers need no lock. */
+	struct nsgx_owner owner;
+	struct nsgx_owner former_owner;
 
 	/* Written under NSGX_IN_IOCTL. */
 	bool may_provision;
@@ -93,6 +117,7 @@ static inline pgoff_t nsgx_index(const struct nsgx_enclave *enclave, u64 address
 /* enclave.c */
 struct nsgx_enclave *nsgx_enclave_alloc(struct inode *inode);
 void nsgx_enclave_publish(struct nsgx_enclave *enclave);
+void nsgx_enclave_claim(struct nsgx_enclave *enclave);
 void nsgx_enclave_put(struct nsgx_enclave *enclave);
 bool nsgx_range_is_valid(const struct nsgx_enclave *enclave, u64 offset, u64 length);
 int nsgx_page_insert(struct nsgx_enclave *enclave, pgoff_t index, u8 type, u8 max_access);
@@ -115,6 +140,7 @@ long nsgx_ioctl_enclave_info(struct nsgx_enclave *enclave, void __user *argument
 long nsgx_ioctl_next_enclave(void __user *argument);
 
 /* device.c */
+struct nsgx_enclave *nsgx_enclave_of_file(const struct file *file);
 int nsgx_devices_init(void);
 void nsgx_devices_exit(void);
 

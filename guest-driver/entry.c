@@ -84,6 +84,7 @@ static enum nsgx_outcome enter(struct nsgx_enclave *enclave, struct nestedsgx_re
 		return nsgx_wait_out_shortage();
 	if (enclave->xfrm & ~xcr0)
 		return general_protection(exception);
+	nsgx_enclave_claim(enclave);
 
 	status = run(enclave, space, registers, adopt_state, &exit);
 	if (nsgx_errno(status) == -ENOMEM || nsgx_errno(status) == -EAGAIN)

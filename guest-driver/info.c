@@ -42,8 +42,8 @@ long nsgx_ioctl_enclave_info(struct nsgx_enclave *enclave, void __user *argument
 
 	answer = (struct nestedsgx_enclave_info){
 		.id = enclave->id,
-		.pid = pid_vnr(enclave->pid),
-		.uid = from_kuid_munged(current_user_ns(), enclave->uid),
+		.pid = pid_vnr(enclave->owner.pid),
+		.uid = from_kuid_munged(current_user_ns(), enclave->owner.uid),
 		.attributes = info->attributes.flags,
 		.xfrm = info->attributes.xfrm,
 		.base = info->base,
@@ -76,7 +76,7 @@ static struct nsgx_enclave *get_next(u64 after, bool of_all_users)
 		list_for_each_entry(enclave, &nsgx_enclaves, link) {
 			if (enclave->id > after && (!next || enclave->id < next->id) &&
 			    nsgx_is(enclave, NSGX_CREATED) &&
-			    (of_all_users || uid_eq(enclave->uid, current_euid())))
+			    (of_all_users || uid_eq(enclave->owner.uid, current_euid())))
 				next = enclave;
 		}
 		if (next)

@@ -20,8 +20,8 @@ static DEFINE_XARRAY(cgroup_limits);
 bool nsgx_scope_covers(const struct nsgx_scope *scope, const struct nsgx_enclave *enclave)
 {
 	if (scope->pid)
-		return enclave->pid == scope->pid;
-	return !scope->cgroup || cgroup_is_descendant(enclave->cgroup, scope->cgroup);
+		return enclave->owner.pid == scope->pid;
+	return !scope->cgroup || cgroup_is_descendant(enclave->owner.cgroup, scope->cgroup);
 }
 
 static void prefer_if_tighter(struct nsgx_scope *scope, struct nsgx_scope other)
@@ -44,13 +44,13 @@ void nsgx_narrow_scope(struct nsgx_scope *scope, const struct nsgx_enclave *encl
 {
 	lockdep_assert_held(&nsgx_enclaves_lock);
 
-	for (int level = 0; level <= enclave->cgroup->level; level++) {
-		struct cgroup *cgroup = cgroup_ancestor(enclave->cgroup, level);
+	for (int level = 0; level <= enclave->owner.cgroup->level; level++) {
+		struct cgroup *cgroup = cgroup_ancestor(enclave->owner.cgroup, level);
 		unsigned long limit = xa_to_value(xa_load(&cgroup_limits, cgroup_id(cgroup)));
 
 		prefer_if_tighter(scope, (struct nsgx_scope){ .cgroup = cgroup, .limit = limit });
 	}
-	prefer_if_tighter(scope, (struct nsgx_scope){ .pid = enclave->pid,
+	prefer_if_tighter(scope, (struct nsgx_scope){ .pid = enclave->owner.pid,
 						      .limit = READ_ONCE(process_limit) });
 }
 

@@ -98,9 +98,14 @@ static void enclave_close(struct vm_area_struct *vma)
 static vm_fault_t enclave_fault(struct vm_fault *vmf)
 {
 	struct nsgx_enclave *enclave = vmf->vma->vm_private_data;
+	int err;
 
-	if (!nsgx_contains(enclave, vmf->address) ||
-	    nsgx_page_augment(enclave, nsgx_index(enclave, vmf->address)) ||
+	if (!nsgx_contains(enclave, vmf->address))
+		return VM_FAULT_SIGBUS;
+	err = nsgx_page_augment(enclave, nsgx_index(enclave, vmf->address));
+	if (err == -EAGAIN && !schedule_timeout_killable(1))
+		return VM_FAULT_NOPAGE;
+	if (err ||
 	    !pages_allow(enclave, vmf->address, vmf->address + PAGE_SIZE, vmf->vma->vm_flags))
 		return VM_FAULT_SIGBUS;
 	return nsgx_abort_page_map(enclave, vmf);
@@ -113,7 +118,7 @@ static int debug_call(struct nsgx_enclave *enclave, u32 call, u64 offset, void *
 		u32 status = nsgx_call(call, &args);
 		int err;
 
-		if (status != NSGX_STATUS_NOT_RESIDENT)
+		if (status != NSGX_STATUS_NOT_RESIDENT && status != NSGX_REFUSAL_UNLEARNED)
 			return nsgx_errno(status);
 		err = fatal_signal_pending(current) ? -EINTR :
 						      nsgx_page_load(enclave, PHYS_PFN(offset));

@@ -7,6 +7,7 @@
 
 #include "enclave.h"
 #include "mapping.h"
+#include "migration.h"
 #include "paging.h"
 
 /* One call applied to each page of a range. The last two fields are its outcome. */
@@ -54,8 +55,14 @@ static int change_some(struct nsgx_enclave *enclave, struct change *change,
 	unsigned int limit = min(PHYS_PFN(change->length - change->count), batch->capacity);
 	pgoff_t first = PHYS_PFN(change->offset + change->count);
 	unsigned int count, done, i;
-	int err = 0;
 	u32 status;
+	int err;
+
+	/* A batch stays within one group, so that it has only one to wait for. */
+	limit = min(limit, NSGX_GROUP - first % NSGX_GROUP);
+	err = nsgx_await_page(enclave, first, false);
+	if (err)
+		return err;
 
 	guard(mutex)(&enclave->lock);
 
@@ -77,6 +84,8 @@ static int change_some(struct nsgx_enclave *enclave, struct change *change,
 
 	if (!status)
 		return err;
+	if (nsgx_errno(status) == -EAGAIN)
+		return -EAGAIN;
 	change->sgx_error = nsgx_sgx_error(status);
 	return change->call == NSGX_CALL_EREMOVE ? -EPERM : -EFAULT;
 }
@@ -88,6 +97,9 @@ static int apply(struct nsgx_enclave *enclave, struct change *change)
 
 	while (!err && change->count < change->length) {
 		err = fatal_signal_pending(current) ? -EINTR : change_some(enclave, change, &batch);
+		/* Wait for a migration. After a signal, runtimes go on from the count. */
+		if (err == -EAGAIN && !schedule_timeout_interruptible(1))
+			err = 0;
 		cond_resched();
 	}
 	nsgx_batch_free(&batch);

@@ -112,6 +112,8 @@ int nsgx_errno(u32 status)
 	case NSGX_STATUS_INVALID_ADDRESS:
 		return -EFAULT;
 	case NSGX_STATUS_UNAVAILABLE:
+	case NSGX_REFUSAL_FROZEN:
+	case NSGX_REFUSAL_UNLEARNED:
 		return -EAGAIN;
 	default:
 		return -EIO;

@@ -3,8 +3,10 @@
 
 #include <linux/pagemap.h>
 #include <linux/sched/mm.h>
+#include <linux/sched/signal.h>
 #include <linux/shmem_fs.h>
 
+#include "migration.h"
 #include "paging.h"
 
 #define MAX_READ_AHEAD 128
@@ -17,7 +19,7 @@ struct page *nsgx_backing_get(struct nsgx_enclave *enclave, pgoff_t index)
 {
 	struct address_space *mapping = enclave->backing->f_mapping;
 	gfp_t gfp = mapping_gfp_mask(mapping) | __GFP_RETRY_MAYFAIL | __GFP_NOWARN;
-	struct mem_cgroup *previous = set_active_memcg(enclave->memcg);
+	struct mem_cgroup *previous = set_active_memcg(enclave->owner.memcg);
 	struct page *page = shmem_read_mapping_page_gfp(mapping, index, gfp);
 
 	set_active_memcg(previous);
@@ -50,6 +52,7 @@ unsigned int nsgx_pages_evict(struct nsgx_enclave *enclave, struct nsgx_batch *b
 
 		if (op->result)
 			continue;
+		page->form = 0;
 		memcpy(page->tag, op->tag, sizeof(page->tag));
 		set_page_dirty_lock(batch->pages[i]);
 		nsgx_page_set_resident(enclave, PHYS_PFN(op->offset), false);
@@ -59,9 +62,11 @@ unsigned int nsgx_pages_evict(struct nsgx_enclave *enclave, struct nsgx_batch *b
 	return evicted;
 }
 
-static bool is_evicted(struct nsgx_enclave *enclave, pgoff_t index)
+bool nsgx_is_evicted(struct nsgx_enclave *enclave, pgoff_t index)
 {
-	return xa_load(&enclave->pages, index) &&
+	struct nsgx_page *page = xa_load(&enclave->pages, index);
+
+	return page && page->state == NSGX_PAGE_HERE &&
 	       !xa_get_mark(&enclave->pages, index, NSGX_RESIDENT);
 }
 
@@ -75,11 +80,11 @@ static unsigned int pages_to_load(struct nsgx_enclave *enclave, pgoff_t index)
 
 	guard(mutex)(&enclave->lock);
 
-	if (!is_evicted(enclave, index))
+	if (!nsgx_is_evicted(enclave, index))
 		return 0;
 	for (count = 1; count < MAX_READ_AHEAD && count <= index; count++) {
 		if (!xa_get_mark(&enclave->pages, index - count, NSGX_RESIDENT) ||
-		    !is_evicted(enclave, index + count))
+		    !nsgx_is_evicted(enclave, index + count))
 			break;
 	}
 	return count;
@@ -89,31 +94,34 @@ static unsigned int pages_to_load(struct nsgx_enclave *enclave, pgoff_t index)
 static int load_run(struct nsgx_enclave *enclave, pgoff_t first, struct nsgx_batch *batch,
 		    unsigned int limit, unsigned int *done)
 {
-	unsigned int count, i;
+	unsigned int count, held = 0, i;
 	int err = 0;
 	u32 status;
 
 	guard(mutex)(&enclave->lock);
 
-	for (count = 0; count < limit && is_evicted(enclave, first + count); count++) {
+	for (count = 0; count < limit && nsgx_is_evicted(enclave, first + count); count++) {
 		struct nsgx_page *page = xa_load(&enclave->pages, first + count);
 		struct nsgx_page_op *op = &batch->ops[count];
 
-		batch->pages[count] = nsgx_backing_get(enclave, first + count);
-		err = PTR_ERR_OR_ZERO(batch->pages[count]);
-		if (err)
-			break;
+		if (!(page->form & NSGX_FORM_ZERO)) {
+			batch->pages[held] = nsgx_backing_get(enclave, first + count);
+			err = PTR_ERR_OR_ZERO(batch->pages[held]);
+			if (err)
+				break;
+			op->address = PFN_PHYS(page_to_pfn(batch->pages[held++]));
+		}
 		op->offset = PFN_PHYS(first + count);
-		op->address = PFN_PHYS(page_to_pfn(batch->pages[count]));
+		op->flags = page->form;
 		memcpy(op->tag, page->tag, sizeof(op->tag));
 	}
 
 	status = nsgx_call_batch(NSGX_CALL_ELDU, enclave->id, batch->ops, count, done);
-	release_pages(batch->pages, count);
+	release_pages(batch->pages, held);
 	if (!*done) {
 		if (nsgx_sgx_error(status))
 			pr_err_ratelimited("enclave %llu of process %d: the evicted page at offset %#llx was altered or replayed, and is lost\n",
-					   enclave->id, pid_nr(enclave->pid), PFN_PHYS(first));
+					   enclave->id, pid_nr(enclave->owner.pid), PFN_PHYS(first));
 		return nsgx_errno(status) ?: err;
 	}
 
@@ -123,26 +131,62 @@ static int load_run(struct nsgx_enclave *enclave, pgoff_t first, struct nsgx_bat
 	return 0;
 }
 
-/* Brings the page back if it is evicted. -EIO means that it never will come back. */
-int nsgx_page_load(struct nsgx_enclave *enclave, pgoff_t index)
+static int load(struct nsgx_enclave *enclave, pgoff_t index, unsigned int wanted,
+		enum nsgx_purpose purpose, unsigned int *done)
 {
-	unsigned int wanted = pages_to_load(enclave, index), done = 0;
 	struct nsgx_batch batch;
 	long reserved;
 	int err;
 
+	*done = 0;
 	if (!wanted)
 		return 0;
-	reserved = nsgx_epc_reserve(enclave, wanted, NSGX_TO_RELOAD);
+	reserved = nsgx_epc_reserve(enclave, wanted, purpose);
 	if (reserved < 0)
 		return reserved;
 
 	err = nsgx_batch_alloc(&batch, reserved);
 	if (!err)
-		err = load_run(enclave, index, &batch, batch.capacity, &done);
+		err = load_run(enclave, index, &batch, batch.capacity, done);
 	nsgx_batch_free(&batch);
-	nsgx_epc_release(enclave, reserved - done);
+	nsgx_epc_release(enclave, reserved - *done);
 	return err;
+}
+
+/* Brings the page back if it is evicted. -EIO means that it never will come back. */
+int nsgx_page_load(struct nsgx_enclave *enclave, pgoff_t index)
+{
+	unsigned int done;
+
+	return nsgx_await_page(enclave, index, true) ?:
+	       load(enclave, index, pages_to_load(enclave, index), NSGX_TO_RELOAD, &done);
+}
+
+static bool find_evicted(struct nsgx_enclave *enclave, pgoff_t *index, pgoff_t last)
+{
+	guard(mutex)(&enclave->lock);
+
+	for (; *index <= last && xa_find(&enclave->pages, index, last, XA_PRESENT); ++*index) {
+		if (nsgx_is_evicted(enclave, *index))
+			return true;
+	}
+	return false;
+}
+
+/* Loads what is evicted in the range, until the free room is used up. */
+int nsgx_pages_prefetch(struct nsgx_enclave *enclave, pgoff_t first, pgoff_t last)
+{
+	unsigned int done;
+	int err = 0;
+
+	for (; !err && find_evicted(enclave, &first, last); first += done) {
+		if (fatal_signal_pending(current))
+			return -EINTR;
+		err = load(enclave, first, min(last - first + 1, NSGX_GROUP), NSGX_TO_PREFETCH,
+			   &done);
+		cond_resched();
+	}
+	return err == -ENOMEM ? 0 : err;
 }
 
 static int augment(struct nsgx_enclave *enclave, pgoff_t index, struct nsgx_page_op *op,
@@ -172,10 +216,10 @@ int nsgx_page_augment(struct nsgx_enclave *enclave, pgoff_t index)
 {
 	struct nsgx_batch batch;
 	unsigned int done = 0;
-	long err;
+	long err = nsgx_await_page(enclave, index, false);
 
-	if (xa_load(&enclave->pages, index))
-		return 0;
+	if (err || xa_load(&enclave->pages, index))
+		return err;
 	if (!nsgx_is(enclave, NSGX_INITIALIZED))
 		return -EFAULT;
 	err = nsgx_epc_reserve(enclave, 1, NSGX_TO_GROW);

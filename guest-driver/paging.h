@@ -17,6 +17,8 @@ struct nsgx_scope {
 enum nsgx_purpose {
 	NSGX_TO_GROW,
 	NSGX_TO_RELOAD,
+	/* Nobody is waiting, so nothing is evicted for it. */
+	NSGX_TO_PREFETCH,
 };
 
 /* limits.c */
@@ -37,6 +39,8 @@ int nsgx_reclaim_init(void);
 void nsgx_reclaim_exit(void);
 
 /* paging.c */
+bool nsgx_is_evicted(struct nsgx_enclave *enclave, pgoff_t index);
+int nsgx_pages_prefetch(struct nsgx_enclave *enclave, pgoff_t first, pgoff_t last);
 int nsgx_page_augment(struct nsgx_enclave *enclave, pgoff_t index);
 int nsgx_page_load(struct nsgx_enclave *enclave, pgoff_t index);
 unsigned int nsgx_pages_evict(struct nsgx_enclave *enclave, struct nsgx_batch *batch,

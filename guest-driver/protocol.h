@@ -7,6 +7,7 @@
 #define NSGX_PROTOCOL_H
 
 #include "include/nestedsgx.h"
+#include "include/nestedsgx_migration.h"
 
 #define NSGX_PROTOCOL			0x80534758
 #define NSGX_VERSION			1
@@ -76,6 +77,37 @@
 #define NSGX_NEED_GRANT			2
 #define NSGX_NEED_ENCLAVE_PAGE		3
 #define NSGX_NEED_RETRY			4
+
+#define NSGX_MIGRATE_OPEN		0x80
+#define NSGX_MIGRATE_ATTEST		0x81
+#define NSGX_MIGRATE_VERIFY		0x82
+#define NSGX_MIGRATE_OFFER		0x83
+#define NSGX_MIGRATE_ADOPT		0x84
+#define NSGX_MIGRATE_EXPORT		0x85
+#define NSGX_MIGRATE_FREEZE		0x86
+#define NSGX_MIGRATE_PREPARE		0x87
+#define NSGX_MIGRATE_READY		0x88
+#define NSGX_MIGRATE_COMMIT		0x89
+#define NSGX_MIGRATE_START		0x8a
+#define NSGX_MIGRATE_DESCRIBE		0x8b
+#define NSGX_MIGRATE_LEARN		0x8c
+#define NSGX_MIGRATE_CLOSE		0x8d
+#define NSGX_MIGRATE_STATE		0x8e
+
+#define NSGX_MAX_ENCLAVES		64
+#define NSGX_MAX_CERTIFICATES		0x4000
+#define NSGX_GROUP			512
+#define NSGX_ROLE_SOURCE		1
+#define NSGX_ROLE_DESTINATION		2
+#define NSGX_FORM_FINAL			2
+#define NSGX_FORM_ZERO			4
+#define NSGX_FORM_SUPPLIED		8
+#define NSGX_FORM_VERSION_SHIFT		20
+#define NSGX_REFUSAL_MIGRATING		0x80003006
+#define NSGX_REFUSAL_FROZEN		0x80003007
+#define NSGX_REFUSAL_UNLEARNED		0x80003008
+#define NSGX_SGX_MAC_COMPARE_FAIL	9
+#define NSGX_SGX_ENCLAVE_ACT		14
 
 struct nsgx_attributes {
 	__u64 flags;
@@ -154,6 +186,13 @@ struct nsgx_thread {
 	struct nsgx_exit exit;
 	__u8 reserved[320];
 	__u8 xsave[NSGX_XSAVE_BYTES];
+};
+
+struct nsgx_description {
+	__u64 from;
+	__u64 group;
+	__u64 pages[NSGX_GROUP];
+	__u8 mac[32];
 };
 
 #endif /* NSGX_PROTOCOL_H */

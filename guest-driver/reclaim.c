@@ -147,7 +147,7 @@ long nsgx_epc_reserve(struct nsgx_enclave *enclave, unsigned long pages, enum ns
 					 DIV_ROUND_UP(scope.limit, EVICTION_SHARE));
 		unsigned long evicted = 0;
 
-		if (purpose == NSGX_TO_GROW && memory_is_short())
+		if (purpose == NSGX_TO_PREFETCH || (purpose == NSGX_TO_GROW && memory_is_short()))
 			return try_reserve(enclave, pages, true, &scope) ?: -ENOMEM;
 		if (fatal_signal_pending(current) || mutex_lock_killable(&reclaim_lock))
 			return -EINTR;

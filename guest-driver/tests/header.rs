@@ -1,8 +1,12 @@
 //! `protocol.h` against `abi`, with the C compiler as the judge.
 
 use nestedsgx_abi::protocol::keys::{call as key_call, policy_refusal};
+use nestedsgx_abi::protocol::migration::{
+    Description, Frozen, Hello, Manifest, Token, call as migrate, form, refusal, role,
+};
 use nestedsgx_abi::protocol::{self, *};
 use nestedsgx_abi::sgx::{Attributes, ErrorCode, Registers, enclu};
+use nestedsgx_abi::snp_report::AttestationReport;
 use std::io::Write;
 use std::process::{Command, Stdio};
 
@@ -50,6 +54,29 @@ fn facts() -> Vec<Fact> {
         constants!("NSGX_CAUSE_", cause: EEXIT INTERRUPT EXCEPTION FAULT),
         constants!("NSGX_NEED_", need: NOTHING PROCESS_PAGE GRANT ENCLAVE_PAGE RETRY),
         constants!("NESTEDSGX_", enclu: EENTER ERESUME),
+        constants!("NSGX_", migration: MAX_ENCLAVES MAX_CERTIFICATES GROUP),
+        constants!("NSGX_MIGRATE_", migrate: OPEN ATTEST VERIFY OFFER ADOPT EXPORT FREEZE PREPARE
+            READY COMMIT START DESCRIBE LEARN CLOSE STATE),
+        constants!("NSGX_ROLE_", role: SOURCE DESTINATION),
+        constants!("NSGX_FORM_", form: FINAL ZERO SUPPLIED VERSION_SHIFT),
+        constants!("NSGX_REFUSAL_", refusal: MIGRATING FROZEN UNLEARNED),
+        [
+            (
+                "NSGX_SGX_MAC_COMPARE_FAIL",
+                ErrorCode::MacCompareFail as usize,
+            ),
+            ("NSGX_SGX_ENCLAVE_ACT", ErrorCode::EnclaveAct as usize),
+            ("NESTEDSGX_HELLO_BYTES", size_of::<Hello>()),
+            ("NESTEDSGX_SNP_REPORT_BYTES", size_of::<AttestationReport>()),
+            ("NESTEDSGX_MANIFEST_BYTES", size_of::<Manifest>()),
+            ("NESTEDSGX_FROZEN_BYTES", size_of::<Frozen>()),
+            ("NESTEDSGX_TOKEN_BYTES", size_of::<Token>()),
+            ("NESTEDSGX_DESCRIPTION_BYTES", size_of::<Description>()),
+            ("NESTEDSGX_GROUP_PAGES", migration::GROUP as usize),
+        ]
+        .map(|(name, value)| (name.into(), value as u64))
+        .into(),
+        layout!("nsgx_description", Description: from group pages mac),
         layout!("nsgx_attributes", Attributes: flags xfrm),
         layout!("nsgx_machine_info", MachineInfo: epc_pages epc_free table_pages table_free
             enclaves max_enclaves attributes miscselect max_enclave_size reserved),
