@@ -12,6 +12,7 @@ use nestedsgx_attest_core::product::Product;
 use nestedsgx_attest_core::verify::{Anchors, Certificate, Chain, Role, key_name};
 use rustix::fs::{FlockOperation, flock};
 use ureq::http::Uri;
+use ureq::tls::TlsConfig;
 
 use crate::{Collateral, input};
 
@@ -177,7 +178,10 @@ impl KeyServer {
 
     fn request(&self, url: &str) -> Result<Vec<u8>, String> {
         let uri: Uri = url.parse().map_err(|error| format!("{error}"))?;
+        let provider = rustls::crypto::ring::default_provider().into();
+        let tls = TlsConfig::builder().unversioned_rustls_crypto_provider(provider);
         let mut config = ureq::Agent::config_builder()
+            .tls_config(tls.build())
             .http_status_as_error(false)
             .max_redirects(0)
             .timeout_global(Some(self.patience));
