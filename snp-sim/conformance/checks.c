@@ -26,7 +26,6 @@ static void vmmcall(void) { asm volatile("vmmcall"); }
 static void enclu(void) { asm volatile(".byte 0x0f, 0x01, 0xd7"); }
 static void breakpoint(void) { asm volatile("int3"); }
 static void single_step(void) { asm volatile("pushf; orl $0x100, (%rsp); popf; nop; nop"); }
-static void spin(void) { for (;;) ; }
 static void nothing(void) {}
 static void vmsa_state(void) { asm volatile("movq %%xmm5, %0" : "=r"(result)); }
 static void halt_for_interrupt(void) { asm volatile("sti; hlt; cli"); }
@@ -174,7 +173,7 @@ static void arm_guest_timer(void)
 	GUEST_APIC(0xf0) = 0x1ff;
 	GUEST_APIC(0x3e0) = 0xb;
 	GUEST_APIC(0x320) = 20;
-	GUEST_APIC(0x380) = 5000000;
+	GUEST_APIC(0x380) = target;
 }
 
 static void read_guest_apic(void) { result = GUEST_APIC(target); }
@@ -195,16 +194,19 @@ static void open_doorbell(void)
 	host_write_msr(0x80f, 0x1ff);
 }
 
-static void arm_and_spin(void)
+/* On a busy machine the event can come before ring 3 is reached. That ends in #UD. */
+static void spin_until_rung(void)
 {
-	/* On a busy machine the event can come before ring 3 is reached. Then try again. */
-	do {
-		AT(u64, SHARED(DOORBELL)) = 0;
-		host_write_msr(0x80b, 0);
-		arm_timer(50000000);
-		asm volatile("" : : : "memory");
-	} while (AT(u64, SHARED(DOORBELL)));
-	in_ring_3(spin);
+	while (!AT(u64, SHARED(DOORBELL)))
+		;
+	__builtin_trap();
+}
+
+static void await_timer(u64 nanoseconds)
+{
+	AT(u64, SHARED(DOORBELL)) = 0;
+	host_write_msr(0x80b, 0);
+	arm_timer(nanoseconds);
 }
 
 static void interrupts(void)
@@ -212,8 +214,12 @@ static void interrupts(void)
 	u64 before;
 
 	open_doorbell();
+	target = 5000000;
 	at_vmpl1(arm_guest_timer);
-	attempt(arm_and_spin);
+	for (int tries = 0; tries < 10 && fault.vector != HV; tries++) {
+		await_timer(50000000);
+		attempt_in_ring_3(spin_until_rung);
+	}
 	expect_fault("the_timer_preempts_ring_3_with_interrupts_off", HV, 0);
 	expect("the_doorbell_holds_the_vector", AT(u64, SHARED(DOORBELL)), 0x8000 | TIMER_VECTOR);
 	at_vmpl1(halt_for_interrupt);
@@ -308,8 +314,8 @@ static void describe_host(void)
 
 static void sleep_long(void)
 {
+	GUEST_APIC(0xb0) = 0;
 	arm_guest_timer();
-	GUEST_APIC(0x380) = 100000000;
 	halt_for_interrupt();
 }
 
@@ -317,13 +323,12 @@ static void interrupted_guest(void)
 {
 	open_doorbell();
 	start_vmpl1();
-	host_write_msr(0x832, TIMER_VECTOR);
-	do {
-		AT(u64, SHARED(DOORBELL)) = 0;
-		host_write_msr(0x80b, 0);
-		host_write_msr(0x838, 10000000);
-	} while (AT(u64, SHARED(DOORBELL)));
-	at_vmpl1(sleep_long);
+	target = 100000000;
+	/* On a busy machine the event can come before VMPL1 is reached. */
+	for (int tries = 0; tries < 10 && AT(u64, VMPL1_VMSA + 0x3c0) != 0x60; tries++) {
+		await_timer(50000000);
+		at_vmpl1(sleep_long);
+	}
 	report("guest_exit_code", AT(u64, VMPL1_VMSA + 0x3c0));
 }
 
