@@ -2,11 +2,13 @@
 //!
 //! The exit status is 0 for success, 1 for a refusal or an error, and 2 for wrong usage.
 
+mod agent;
 mod doctor;
 mod fields;
 mod hotcalls;
 mod list;
 mod measure;
+mod migrate;
 mod policy;
 mod run;
 mod verify;
@@ -40,6 +42,10 @@ enum Command {
     Measure(measure::Args),
     /// Make, sign and show an owner's policy
     Policy(policy::Args),
+    /// Take in the processes and enclaves that other machines send
+    Agent(agent::Args),
+    /// Move a running process and its enclaves to another machine
+    Migrate(migrate::Args),
 }
 
 fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
@@ -48,6 +54,8 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         Command::Verify(args) => verify::run(*args),
         Command::Measure(args) => measure::run(args),
         Command::Policy(args) => policy::run(args),
+        Command::Agent(args) => agent::run(args),
+        Command::Migrate(args) => migrate::run(args),
         Command::Doctor(args) => doctor::run(args),
         Command::List(args) => list::run(args),
         Command::Hotcalls(args) => hotcalls::run(args),

@@ -1,0 +1,53 @@
+//! `nestedsgx agent`: take in the processes and enclaves that other machines send.
+
+use std::io::{Write, stderr};
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use nestedsgx_migrate::destination::Agent;
+use nestedsgx_migrate::{Credentials, Criu};
+use nestedsgx_vm::Installation;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "TLS")]
+pub struct Tls {
+    /// This machine's certificate, and any intermediate ones
+    #[arg(long, value_name = "FILE", default_value = "/etc/nestedsgx/agent.crt")]
+    cert: PathBuf,
+    /// Its private key
+    #[arg(long, value_name = "FILE", default_value = "/etc/nestedsgx/agent.key")]
+    key: PathBuf,
+    /// The authority of the other machines' certificates. Each of them can run code here as root
+    #[arg(long, value_name = "FILE", default_value = "/etc/nestedsgx/ca.crt")]
+    ca: PathBuf,
+}
+
+impl From<Tls> for Credentials {
+    fn from(tls: Tls) -> Self {
+        Self {
+            certificate: tls.cert,
+            key: tls.key,
+            authority: tls.ca,
+        }
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Where to listen
+    #[arg(long, value_name = "ADDRESS:PORT", default_value = "127.0.0.1:7447")]
+    listen: SocketAddr,
+    /// Where to keep the sealing keys that enclaves bring along, encrypted by the firmware
+    #[arg(long, value_name = "DIR", default_value = "/var/lib/nestedsgx")]
+    state: PathBuf,
+    #[command(flatten)]
+    tls: Tls,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let criu = Criu::new(&Installation::locate()?.directory)?;
+    let log = |line: &str| drop(writeln!(stderr(), "nestedsgx agent: {line}"));
+    match Agent::new(&args.tls.into(), criu, args.state, log)?.serve(args.listen)? {}
+}

@@ -1,0 +1,152 @@
+//! `nestedsgx migrate`: move a process tree and its enclaves to another machine.
+
+use std::io::{Write, stderr, stdout};
+use std::process::ExitCode;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use clap::{ArgGroup, value_parser};
+use nestedsgx_migrate::journal::{self, Id, Role};
+use nestedsgx_migrate::source::{self, Event, Migration, Plan, Surroundings};
+use nestedsgx_migrate::{Criu, destination};
+use nestedsgx_vm::Installation;
+use serde_json::json;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+
+use crate::{agent::Tls, fields};
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Mode {
+    /// Send every page during the pause
+    StopCopy,
+    /// Send pages before the pause, and those that changed during it
+    PreCopy,
+    /// Send every page after the pause, first those that threads wait for
+    PostCopy,
+    /// Send pages before the pause, and those that changed after it
+    Hybrid,
+}
+
+#[derive(clap::Args)]
+#[command(group = ArgGroup::new("action").required(true))]
+pub struct Args {
+    /// The process to move, with its descendants
+    #[arg(group = "action", requires = "to", value_parser = value_parser!(i32).range(1..))]
+    pid: Option<i32>,
+    /// The destination's agent. Its certificate must name HOST
+    #[arg(long, value_name = "HOST:PORT", requires = "pid")]
+    to: Option<String>,
+    /// When the enclaves' pages move
+    #[arg(long, value_enum, default_value = "hybrid", requires = "pid")]
+    mode: Mode,
+    /// End pre-copy with the first round that takes no longer than this
+    #[arg(long, value_name = "MS", default_value_t = 100, requires = "pid")]
+    pause_target: u64,
+    /// End pre-copy after this many rounds
+    #[arg(long, value_name = "N", default_value_t = 5, requires = "pid")]
+    max_rounds: u32,
+    /// How many threads seal and send pages
+    #[arg(long, value_name = "N", default_value_t = 4, requires = "pid", value_parser = value_parser!(u8).range(1..=32))]
+    streams: u8,
+    /// Close the program's TCP connections. Without this, an open one is refused
+    #[arg(long, requires = "pid")]
+    close_tcp: bool,
+    /// Try all that can be tried without stopping the process
+    #[arg(long, requires = "pid")]
+    check: bool,
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+    /// List this machine's unfinished migrations
+    #[arg(long, group = "action", help_heading = "Recovery")]
+    status: bool,
+    /// Finish an interrupted migration, on its source
+    #[arg(long, value_name = "ID", group = "action", help_heading = "Recovery")]
+    resume: Option<Id>,
+    /// Call off an interrupted migration
+    #[arg(long, value_name = "ID", group = "action", help_heading = "Recovery")]
+    cancel: Option<Id>,
+    /// Cancel even if that loses the enclaves
+    #[arg(long, requires = "cancel", conflicts_with_all = ["pid", "status", "resume"], help_heading = "Recovery")]
+    force: bool,
+    #[command(flatten)]
+    tls: Tls,
+}
+
+fn status(as_json: bool) -> Result<()> {
+    let migrations = journal::unfinished()?;
+    if as_json {
+        return Ok(fields::print(&json!({ "version": 1, "migrations": migrations }), true)?);
+    }
+    for migration in migrations {
+        let way = if migration.role == Role::Source { "to" } else { "from" };
+        writeln!(stdout(), "{}  {:<9}  {way} {}", migration.id, migration.step, migration.peer)?;
+    }
+    Ok(())
+}
+
+/// A line for each step, and at most one a second for the pages.
+fn show(event: Event, last: &Mutex<Instant>) {
+    let Ok(mut last) = last.lock() else { return };
+    let _ = match event {
+        Event::Step(text) => writeln!(stderr(), "nestedsgx: {text}"),
+        Event::Sent(_) if last.elapsed() < Duration::from_secs(1) => return,
+        Event::Sent(pages) => writeln!(stderr(), "nestedsgx: {pages} pages sent"),
+    };
+    *last = Instant::now();
+}
+
+fn act(args: Args) -> Result<()> {
+    if args.status {
+        return status(args.json);
+    }
+    if let Some(id) = args.cancel {
+        if journal::role(id)? == Role::Destination {
+            return destination::cancel(id, args.force);
+        }
+    }
+    let cancelled = Arc::new(AtomicBool::new(false));
+    for signal in [SIGINT, SIGTERM, SIGHUP] {
+        signal_hook::flag::register(signal, cancelled.clone())?;
+    }
+    let last = Mutex::new(Instant::now());
+    let here = Surroundings {
+        credentials: args.tls.into(),
+        criu: Criu::new(&Installation::locate()?.directory)?,
+        cancelled: &cancelled,
+        show: &|event| show(event, &last),
+    };
+    let plan = Plan {
+        to: args.to.unwrap_or_default(),
+        mode: match args.mode {
+            Mode::StopCopy => source::Mode::StopCopy,
+            Mode::PreCopy => source::Mode::PreCopy,
+            Mode::PostCopy => source::Mode::PostCopy,
+            Mode::Hybrid => source::Mode::Hybrid,
+        },
+        streams: args.streams,
+        pause_target: Duration::from_millis(args.pause_target),
+        max_rounds: args.max_rounds,
+        close_tcp: args.close_tcp,
+        only_check: args.check,
+    };
+    let migration = match (args.cancel, args.resume) {
+        (Some(id), _) => return Migration::find(&here, id)?.cancel(args.force),
+        (_, Some(id)) => Migration::find(&here, id)?,
+        _ => Migration::begin(&here, args.pid.unwrap_or_default(), plan)?,
+    };
+    let mut result = match migration.run()? {
+        Some(report) => json!(report),
+        None => json!({ "check": "passed" }),
+    };
+    if args.json {
+        result["version"] = 1.into();
+    }
+    Ok(fields::print(&result, args.json)?)
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    act(args).map(|()| ExitCode::SUCCESS)
+}

@@ -1,0 +1,39 @@
+//! What can be found out before the source stops.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::driver::PAGE;
+use crate::message::Needs;
+
+fn available_memory() -> Option<u64> {
+    let text = fs::read_to_string("/proc/meminfo").ok()?;
+    let line = text.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
+    Some(line.split_whitespace().next()?.parse::<u64>().ok()? << 10)
+}
+
+pub fn check(needs: &Needs) -> Result<()> {
+    for id in &needs.ids {
+        ensure!(
+            !Path::new(&format!("/proc/{id}")).exists(),
+            "the process or thread ID {id} is taken: start the program in a PID namespace of its own"
+        );
+    }
+    for (path, size) in &needs.files {
+        let name = path.display();
+        let file = fs::metadata(path).with_context(|| format!("the program needs {name}"))?;
+        ensure!(file.len() == *size, "{name} differs from the file that the program maps");
+    }
+    // Pages wait in ordinary memory until they are loaded.
+    let room = available_memory().context("cannot read /proc/meminfo")?;
+    let needed = needs.pages.saturating_mul(PAGE);
+    ensure!(
+        needed <= room,
+        "the enclaves need {} MiB of memory beside the EPC, and {} MiB are free",
+        needed >> 20,
+        room >> 20
+    );
+    Ok(())
+}

@@ -1,0 +1,283 @@
+//! An enclave's sealed pages, on their way out or in.
+
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+
+use anyhow::{Context, Result, ensure};
+use nestedsgx_abi::protocol::migration::{Description, GROUP, form};
+use serde::{Deserialize, Serialize};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+use super::{READ, WRITE, ioctl, judged, refusal};
+
+pub const PAGE: u64 = 4096;
+pub const GROUP_BYTES: u64 = GROUP * PAGE;
+/// In a demand: the page's group must be learned first.
+pub const UNLEARNED: u64 = 1;
+const BATCH_PAGES: usize = GROUP as usize;
+
+/// A bit for each page of a group.
+pub type Missing = [u64; GROUP as usize / 64];
+
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+pub struct Info {
+    /// Never used again on this machine.
+    pub id: u64,
+    identity: [u64; 12],
+    pub size: u64,
+    pub pages: u64,
+    counts: [u64; 17],
+}
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Entry {
+    offset: u64,
+    form: u64,
+    tag: [u8; 16],
+    status: u32,
+    reserved: u32,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C, align(4096))]
+struct Page([u8; PAGE as usize]);
+
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+struct Pages {
+    entries: u64,
+    data: u64,
+    count: u32,
+    flags: u32,
+    cursor: u64,
+    end: u64,
+    status: u32,
+    reserved: u32,
+}
+
+const DESCRIBED_BYTES: usize = size_of::<Description>() + GROUP as usize;
+
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+struct Group {
+    described: [u8; DESCRIBED_BYTES],
+    group: u64,
+    missing: Missing,
+    status: u32,
+    reserved: u32,
+}
+
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+struct DemandsRequest {
+    flags: u32,
+    count: u32,
+    unlearned_groups: u64,
+    first_unlearned: u64,
+    missing_pages: u64,
+    offsets: [u64; 64],
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct Demands {
+    /// Of the pages that threads wait for.
+    pub offsets: Vec<u64>,
+    /// Whether the enclave no longer needs its source.
+    pub arrived: bool,
+}
+
+/// Room for one group of sealed pages.
+pub struct Batch {
+    entries: Vec<Entry>,
+    pages: Box<[Page]>,
+}
+
+impl Default for Batch {
+    fn default() -> Self {
+        Self {
+            entries: Vec::new(),
+            pages: std::iter::repeat_with(Page::new_zeroed)
+                .take(BATCH_PAGES)
+                .collect(),
+        }
+    }
+}
+
+impl Batch {
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    /// Appends each copy's entry, followed by its page unless that is zero. Gives their number.
+    pub fn pack(&self, out: &mut Vec<u8>) -> u64 {
+        let mut count = 0;
+        for (entry, page) in self.entries.iter().zip(&self.pages) {
+            if entry.status == 0 {
+                out.extend_from_slice(entry.as_bytes());
+                if entry.form & form::ZERO == 0 {
+                    out.extend_from_slice(&page.0);
+                }
+                count += 1;
+            }
+        }
+        count
+    }
+
+    pub fn unpack(&mut self, mut bytes: &[u8]) -> Result<()> {
+        const CUT: &str = "a batch of pages is cut short";
+        self.entries.clear();
+        for page in &mut self.pages {
+            if bytes.is_empty() {
+                break;
+            }
+            let (entry, rest) = Entry::read_from_prefix(bytes).ok().context(CUT)?;
+            bytes = rest;
+            if entry.form & form::ZERO == 0 {
+                let (content, rest) = bytes.split_at_checked(PAGE as usize).context(CUT)?;
+                page.0.copy_from_slice(content);
+                bytes = rest;
+            }
+            self.entries.push(entry);
+        }
+        ensure!(bytes.is_empty(), "a batch has too many pages");
+        Ok(())
+    }
+
+    fn transfer(&mut self, file: &OwnedFd, number: u32, range: Option<Range<u64>>) -> Result<u64> {
+        let mut request = Pages {
+            entries: self.entries.as_mut_ptr() as u64,
+            data: self.pages.as_mut_ptr() as u64,
+            count: self.entries.len().min(self.pages.len()) as u32,
+            flags: range.is_some().into(),
+            cursor: range.as_ref().map_or(0, |range| range.start),
+            end: range.map_or(0, |range| range.end),
+            ..Pages::new_zeroed()
+        };
+        // SAFETY: both arrays have at least `count` items, and any bytes are valid in them.
+        let result = unsafe { ioctl(file, READ | WRITE, number, &mut request) };
+        judged(result, request.status)?;
+        self.entries.truncate(request.count as usize);
+        Ok(request.cursor)
+    }
+}
+
+pub struct Enclave(pub OwnedFd);
+
+impl Enclave {
+    pub fn info(&self) -> Result<Info> {
+        let mut info = Info::new_zeroed();
+        // SAFETY: it holds no address that the driver uses.
+        unsafe { ioctl(&self.0, READ, 0x81, &mut info) }?;
+        Ok(info)
+    }
+
+    /// Seals those of the range's first pages that have changed, and gives the offset after them.
+    pub fn export_changed(&self, range: Range<u64>, batch: &mut Batch) -> Result<u64> {
+        batch.entries = vec![Entry::new_zeroed(); BATCH_PAGES];
+        batch.transfer(&self.0, 0xb0, Some(range))
+    }
+
+    /// Seals these pages of a frozen enclave: at most a group's worth.
+    pub fn export(&self, offsets: &[u64], batch: &mut Batch) -> Result<()> {
+        let entry = |&offset: &u64| Entry {
+            offset,
+            ..Entry::new_zeroed()
+        };
+        batch.entries = offsets.iter().map(entry).collect();
+        batch.transfer(&self.0, 0xb0, None)?;
+        match batch.entries.iter().find(|entry| entry.status != 0) {
+            Some(failed) => Err(refusal::explain(failed.status))
+                .with_context(|| format!("cannot seal the page at offset {:#x}", failed.offset)),
+            None => Ok(()),
+        }
+    }
+
+    /// The first group from `group` on that may have pages, and what `learn` takes for it.
+    pub fn describe(&self, group: u64) -> Result<(u64, Vec<u8>)> {
+        let mut request = Group {
+            group,
+            ..Group::new_zeroed()
+        };
+        // SAFETY: it holds no address.
+        let result = unsafe { ioctl(&self.0, READ | WRITE, 0xb1, &mut request) };
+        judged(result, request.status)?;
+        Ok((request.group, request.described.into()))
+    }
+
+    pub fn import(&self, batch: &mut Batch) -> Result<()> {
+        batch.transfer(&self.0, 0xb2, None).map(drop)
+    }
+
+    pub fn learn(&self, described: &[u8]) -> Result<Missing> {
+        let mut request = Group::new_zeroed();
+        request.described = described
+            .try_into()
+            .context("a description has the wrong size")?;
+        // SAFETY: it holds no address.
+        let result = unsafe { ioctl(&self.0, READ | WRITE, 0xb3, &mut request) };
+        judged(result, request.status)?;
+        Ok(request.missing)
+    }
+
+    pub fn demands(&self, again: bool) -> Result<Demands> {
+        let mut request = DemandsRequest::new_zeroed();
+        request.flags = again.into();
+        // SAFETY: it holds no address.
+        unsafe { ioctl(&self.0, READ | WRITE, 0xb4, &mut request) }?;
+        Ok(Demands {
+            offsets: request.offsets[..request.count as usize].into(),
+            arrived: request.unlearned_groups == 0 && request.missing_pages == 0,
+        })
+    }
+
+    pub fn prefetch(&self, range: Range<u64>) -> Result<()> {
+        let mut request = [range.start, range.end.saturating_sub(range.start)];
+        // SAFETY: it holds no address.
+        unsafe { ioctl(&self.0, WRITE, 0xb5, &mut request) }?;
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn packed(forms: &[(u64, u32)]) -> Vec<u8> {
+        let mut batch = Batch::default();
+        for (index, &(form, status)) in forms.iter().enumerate() {
+            batch.pages[index].0.fill(index as u8 + 1);
+            batch.entries.push(Entry {
+                offset: index as u64 * PAGE,
+                form,
+                status,
+                ..Entry::new_zeroed()
+            });
+        }
+        let mut bytes = Vec::new();
+        batch.pack(&mut bytes);
+        bytes
+    }
+
+    #[test]
+    fn zero_pages_and_refused_ones_take_no_room() {
+        let bytes = packed(&[(form::ZERO, 0), (0, 1), (form::FINAL, 0)]);
+        assert_eq!(bytes.len(), 40 + 40 + 4096);
+        let mut batch = Batch::default();
+        batch.unpack(&bytes).unwrap();
+        let offsets: Vec<u64> = batch.entries.iter().map(|entry| entry.offset).collect();
+        assert_eq!(offsets, [0, 2 * PAGE]);
+        assert_eq!(batch.pages[1].0, [3; 4096]);
+    }
+
+    #[test]
+    fn a_batch_that_is_cut_or_too_long_is_refused() {
+        let mut batch = Batch::default();
+        let one = packed(&[(0, 0)]);
+        assert!(batch.unpack(&one[..39]).is_err());
+        assert!(batch.unpack(&one[..one.len() - 1]).is_err());
+        assert!(batch.unpack(&one.repeat(BATCH_PAGES)).is_ok());
+        assert!(batch.unpack(&one.repeat(BATCH_PAGES + 1)).is_err());
+    }
+}

@@ -1,0 +1,20 @@
+//! The untrusted half of migration: it carries the monitors' messages and sealed pages, and moves
+//! the processes with CRIU. Nothing here can read an enclave, or make it run twice.
+//!
+//! The [`source`] leads, and the [`destination`] answers. Every request may be repeated, and all
+//! that a migration needs is in the monitor or its [`journal`], so either side can start again.
+
+mod certificates;
+mod criu;
+pub mod destination;
+mod driver;
+mod holder;
+pub mod journal;
+mod link;
+mod message;
+pub mod source;
+mod tls;
+mod tree;
+
+pub use criu::Criu;
+pub use tls::Credentials;

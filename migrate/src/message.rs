@@ -1,0 +1,70 @@
+//! What the source asks of the destination. Each request may be repeated.
+
+use std::ops::Range;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::journal::Id;
+
+pub const VERSION: u32 = 1;
+
+/// The first message on each connection.
+#[derive(Deserialize, Serialize)]
+pub struct Greeting {
+    pub version: u32,
+    pub migration: Id,
+}
+
+/// What must be there on the destination.
+#[derive(Default, Deserialize, Serialize)]
+pub struct Needs {
+    /// Process and thread IDs.
+    pub ids: Vec<i32>,
+    /// Each with its size.
+    pub files: Vec<(PathBuf, u64)>,
+    pub pages: u64,
+}
+
+/// "Takes" and "gives" speak of the bytes that follow a request and its answer.
+#[derive(Deserialize, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Request {
+    /// Takes a Hello. Gives a Hello, a report and certificates.
+    Open,
+    /// Takes a report and certificates.
+    Verify,
+    /// Takes a manifest.
+    Adopt,
+    /// Takes the sealing keys, which only the monitor can open.
+    Inherit,
+    /// Takes CRIU's description of the processor.
+    Check(Needs),
+    /// Takes a batch of pages. Then moves `load` into the EPC.
+    Pages {
+        enclave: usize,
+        load: Option<Range<u64>>,
+    },
+    /// Takes the monitor's Frozen.
+    Prepare,
+    /// Takes a group's description, and answers with its missing pages.
+    Learn { enclave: usize },
+    /// Takes these pieces of CRIU's images: each a name, an offset and a length.
+    Images(Vec<(String, u64, usize)>),
+    /// Answers whether the processes are restored, and if so gives the token that says it.
+    Restore { close_tcp: bool },
+    /// Takes the source's token, and answers with [`Started`].
+    Start,
+    /// Waits a moment for a demand, and answers with those of each enclave.
+    Demands { again: bool },
+    /// Ends a migration whose pages have all arrived.
+    Finish,
+    /// Ends a migration that the source will never commit.
+    Cancel,
+}
+
+#[derive(Clone, Copy, Deserialize, Serialize)]
+pub struct Started {
+    pub pid: i32,
+    pub restore_ms: u64,
+}

@@ -1,0 +1,219 @@
+//! The source's side: beginning a migration, trying again after a broken link, and calling it off.
+
+mod images;
+mod pages;
+mod steps;
+
+use std::fs::File;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use nestedsgx_abi::protocol::migration::state;
+use serde::{Deserialize, Serialize};
+
+use crate::criu::Run;
+use crate::journal::{Id, Journal, Role};
+use crate::link::{Broken, Route};
+use crate::message::Request;
+use crate::tree::{Process, Survey};
+use crate::{Credentials, Criu};
+
+/// How long we try to reconnect before the commit. After it we never give up.
+const RECONNECT_FOR: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Mode {
+    StopCopy,
+    PreCopy,
+    PostCopy,
+    Hybrid,
+}
+
+#[derive(Clone, Deserialize, Serialize)]
+pub struct Plan {
+    pub to: String,
+    pub mode: Mode,
+    pub streams: u8,
+    /// Pre-copy ends with the first round that takes no longer.
+    pub pause_target: Duration,
+    pub max_rounds: u32,
+    pub close_tcp: bool,
+    /// Stop short of sending pages.
+    pub only_check: bool,
+}
+
+#[derive(Deserialize, Serialize)]
+struct Task {
+    plan: Plan,
+    root: Process,
+    began: SystemTime,
+}
+
+#[derive(Serialize)]
+pub struct Report {
+    pub mode: Mode,
+    /// On the destination.
+    pub pid: i32,
+    pub enclaves: usize,
+    pub enclave_bytes: u64,
+    pub pause_ms: u64,
+    pub criu_ms: u64,
+    pub total_ms: u64,
+    pub bytes_sent: u64,
+    pub pause_bytes: u64,
+    pub pages_sent: u64,
+    pub rounds: u32,
+    pub demands: u64,
+}
+
+pub enum Event<'a> {
+    Step(&'a str),
+    /// The number of pages sent so far.
+    Sent(u64),
+}
+
+/// What this machine and its operator bring to a migration.
+pub struct Surroundings<'a> {
+    pub credentials: Credentials,
+    pub criu: Criu,
+    pub cancelled: &'a AtomicBool,
+    pub show: &'a (dyn Fn(Event) + Sync),
+}
+
+pub struct Migration<'a> {
+    here: &'a Surroundings<'a>,
+    journal: Journal,
+    task: Task,
+    route: Route,
+    pages_sent: AtomicU64,
+    _lock: File,
+}
+
+impl<'a> Migration<'a> {
+    pub fn begin(here: &'a Surroundings<'a>, pid: i32, plan: Plan) -> Result<Self> {
+        let task = Task {
+            root: Process::find(pid)?,
+            began: SystemTime::now(),
+            plan,
+        };
+        let journal = Journal::at(Id::random()?);
+        Route::new(&task.plan.to, here.credentials.client()?, journal.id)?;
+        Survey::of(task.root)?.check(task.root)?;
+        journal.begin(Role::Source, &task.plan.to)?;
+        journal.note("task", &task)?;
+        Self::find(here, journal.id)
+    }
+
+    /// Takes over a migration whose command has ended.
+    pub fn find(here: &'a Surroundings<'a>, id: Id) -> Result<Self> {
+        let journal = Journal::at(id);
+        let _lock = journal.lock(false)?;
+        let task: Option<Task> = journal.recall("task")?;
+        let task = task.context("this is the migration's destination: resume it on the source")?;
+        Ok(Self {
+            route: Route::new(&task.plan.to, here.credentials.client()?, id)?,
+            pages_sent: AtomicU64::new(0),
+            here,
+            journal,
+            task,
+            _lock,
+        })
+    }
+
+    fn step(&self, text: &str) {
+        (self.here.show)(Event::Step(text));
+    }
+
+    fn go_on(&self) -> Result<()> {
+        ensure!(!self.here.cancelled.load(Relaxed), "cancelled");
+        Ok(())
+    }
+
+    /// In doubt the answer is yes, so that nothing is given up.
+    fn may_be_committed(&self) -> bool {
+        let state = self.journal.session().and_then(|session| session.state());
+        self.journal.has("ready") && state.ok().is_none_or(|state| state == state::COMMITTED)
+    }
+
+    fn persevere(&self) -> Result<Option<Report>> {
+        let mut counts = steps::Counts::default();
+        let mut last_contact = Instant::now();
+        loop {
+            let error = match self.route.connect() {
+                Ok(link) => {
+                    self.journal.note("contact", &())?;
+                    match self.attempt(link, &mut counts) {
+                        Err(error) if error.is::<Broken>() => {
+                            self.step(&format!("reconnecting: {error:#}"));
+                            last_contact = Instant::now();
+                            error
+                        }
+                        outcome => return outcome,
+                    }
+                }
+                Err(error) if error.is::<Broken>() && self.journal.has("contact") => error,
+                Err(error) => return Err(error),
+            };
+            if last_contact.elapsed() > RECONNECT_FOR && !self.may_be_committed() {
+                return Err(error);
+            }
+            self.go_on()?;
+            std::thread::sleep(Duration::from_millis(500));
+        }
+    }
+
+    /// Goes on from wherever the migration is. A check gives no report. After an error the
+    /// process runs here again, unless the migration is committed.
+    pub fn run(self) -> Result<Option<Report>> {
+        let (id, pid) = (self.journal.id, self.task.root.pid);
+        self.step(&format!("migration {id} of process {pid} to {}", self.task.plan.to));
+        match self.persevere() {
+            Ok(Some(report)) => self.journal.end().map(|()| Some(report)),
+            Ok(None) => self.call_off().map(|()| None),
+            Err(error) if self.may_be_committed() => Err(anyhow!(
+                "{error:#}. The migration is committed: finish it with `nestedsgx migrate --resume {id}`"
+            )),
+            Err(error) => {
+                self.call_off().with_context(|| format!("{error:#}"))?;
+                Err(anyhow!("{error:#}. Process {pid} was not moved"))
+            }
+        }
+    }
+
+    /// With `force`, also after the commit: that loses the enclaves unless they have arrived.
+    pub fn cancel(self, force: bool) -> Result<()> {
+        if !self.may_be_committed() {
+            return self.call_off();
+        }
+        ensure!(
+            force,
+            "the migration is committed, and only the destination can run the enclaves: \
+             use --resume, or give --force if the destination is gone for good"
+        );
+        self.end_processes();
+        self.journal.end()
+    }
+
+    fn end_processes(&self) {
+        Run(&self.journal).release(true);
+        self.task.root.kill();
+    }
+
+    fn call_off(&self) -> Result<()> {
+        let had_contact = self.journal.has("contact");
+        // The note goes first: without it, nobody can commit what is called off here.
+        self.journal.forget("ready")?;
+        Run(&self.journal).release(false);
+        self.journal.end()?;
+        let tell = || self.route.connect()?.tell(&Request::Cancel, &[]);
+        if let Some(Err(error)) = had_contact.then(tell) {
+            self.step(&format!(
+                "{error:#}: run `nestedsgx migrate --cancel {} --force` on the destination",
+                self.journal.id
+            ));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,235 @@
+//! Sending pages, over several streams. Each has one batch in flight, which bounds our memory.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::thread;
+
+use anyhow::{Result, ensure};
+use nestedsgx_abi::protocol::migration::GROUP;
+
+use crate::driver::{Batch, Demands, Enclave, GROUP_BYTES, Missing, PAGE, UNLEARNED};
+use crate::link::Link;
+use crate::message::Request;
+
+/// A demanded page brings along those that are missing in its block of this many.
+const NEIGHBOURS: u64 = 16;
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Clears the bits of these pages of a group, and gives the offsets of those that were set.
+fn take(missing: &mut Missing, group: u64, pages: Range<u64>) -> Vec<u64> {
+    let was_set = |&page: &u64| {
+        let (word, bit) = (&mut missing[page as usize / 64], 1 << (page % 64));
+        std::mem::replace(word, *word & !bit) & bit != 0
+    };
+    let offset = |page| group * GROUP_BYTES + page * PAGE;
+    pages.filter(was_set).map(offset).collect()
+}
+
+/// How far a pass has come: an enclave, and an offset in it.
+#[derive(Default)]
+struct Cursor(usize, u64);
+
+pub struct Sender<'a> {
+    enclaves: &'a [Enclave],
+    sizes: Vec<u64>,
+    /// Is told how many pages were just sent, and fails to end the pass.
+    sent: &'a (dyn Fn(u64) -> Result<()> + Sync),
+    failed: AtomicBool,
+    /// What is left of the groups that a demand reached before the background streams did.
+    left: Mutex<HashMap<(usize, u64), Missing>>,
+    /// Held while demands are served. The background streams pass through it before each batch.
+    right_of_way: Mutex<()>,
+}
+
+impl<'a> Sender<'a> {
+    pub fn new(enclaves: &'a [Enclave], sent: &'a (dyn Fn(u64) -> Result<()> + Sync)) -> Result<Self> {
+        let sizes = enclaves.iter().map(|enclave| Ok(enclave.info()?.size));
+        Ok(Self {
+            enclaves,
+            sizes: sizes.collect::<Result<_>>()?,
+            sent,
+            failed: AtomicBool::new(false),
+            left: Mutex::default(),
+            right_of_way: Mutex::default(),
+        })
+    }
+
+    /// Repeats `work` on every link until it gives false, or fails on any.
+    fn on_each(
+        &self,
+        links: &mut [Link],
+        work: impl Fn(&mut Link, &mut Batch) -> Result<bool> + Sync,
+    ) -> Result<()> {
+        let stream = |link: &mut Link| {
+            let mut batch = Batch::default();
+            while !self.failed.load(Relaxed)
+                && work(link, &mut batch).inspect_err(|_| self.failed.store(true, Relaxed))?
+            {}
+            Ok(())
+        };
+        thread::scope(|scope| {
+            let threads: Vec<_> = links.iter_mut().map(|link| scope.spawn(|| stream(link))).collect();
+            threads.into_iter().try_for_each(join)
+        })
+    }
+
+    fn next(&self, cursor: &mut Cursor) -> Option<(usize, u64)> {
+        while cursor.1 >= *self.sizes.get(cursor.0)? {
+            *cursor = Cursor(cursor.0 + 1, 0);
+        }
+        Some((cursor.0, cursor.1))
+    }
+
+    fn send(&self, link: &mut Link, enclave: usize, batch: &Batch, load: Option<Range<u64>>) -> Result<u64> {
+        let mut body = Vec::new();
+        let count = batch.pack(&mut body);
+        if count > 0 || load.is_some() {
+            link.tell(&Request::Pages { enclave, load }, &body)?;
+        }
+        (self.sent)(count).map(|()| count)
+    }
+
+    /// One round of pre-copy. Gives the number of pages that had changed.
+    pub fn send_changed(&self, links: &mut [Link]) -> Result<u64> {
+        let (cursor, count) = (Mutex::new(Cursor::default()), AtomicU64::new(0));
+        self.on_each(links, |link, batch| {
+            let (index, start) = {
+                let mut cursor = lock(&cursor);
+                let Some(next) = self.next(&mut cursor) else {
+                    return Ok(false);
+                };
+                cursor.1 += GROUP_BYTES;
+                next
+            };
+            let enclave = &self.enclaves[index];
+            enclave.export_changed(start..start + GROUP_BYTES, batch)?;
+            if batch.is_empty() {
+                // Find the next page in one step, because an enclave's range may be vast.
+                let mut cursor = lock(&cursor);
+                if cursor.0 == index {
+                    cursor.1 = enclave.export_changed(cursor.1..self.sizes[index], batch)?;
+                }
+            }
+            count.fetch_add(self.send(link, index, batch, None)?, Relaxed);
+            Ok(true)
+        })?;
+        Ok(count.into_inner())
+    }
+
+    /// Describes the first group from `group` on that may have pages, and asks what it lacks.
+    fn teach(&self, link: &mut Link, enclave: usize, group: u64) -> Result<(u64, Missing)> {
+        let (group, description) = self.enclaves[enclave].describe(group)?;
+        Ok((group, link.ask(&Request::Learn { enclave }, &description)?.0))
+    }
+
+    /// Sends all that the destination lacks of the frozen enclaves. With `load`, the destination
+    /// moves each group into its EPC.
+    pub fn send_missing(&self, links: &mut [Link], load: bool) -> Result<()> {
+        let cursor = Mutex::new(Cursor::default());
+        self.on_each(links, |link, batch| {
+            drop(lock(&self.right_of_way));
+            // The empty groups between two others are learned only in order.
+            let (index, group, mut missing) = {
+                let mut cursor = lock(&cursor);
+                let Some((index, offset)) = self.next(&mut cursor) else {
+                    return Ok(false);
+                };
+                let (group, missing) = self.teach(link, index, offset / GROUP_BYTES)?;
+                cursor.1 = (group + 1) * GROUP_BYTES;
+                (index, group, missing)
+            };
+            if let Some(left) = lock(&self.left).remove(&(index, group)) {
+                missing = std::array::from_fn(|word| missing[word] & left[word]);
+            }
+            self.enclaves[index].export(&take(&mut missing, group, 0..GROUP), batch)?;
+            let range = group * GROUP_BYTES..(group + 1) * GROUP_BYTES;
+            self.send(link, index, batch, load.then_some(range))?;
+            Ok(true)
+        })
+    }
+
+    fn meet(&self, link: &mut Link, index: usize, demand: u64, batch: &mut Batch) -> Result<()> {
+        let offset = demand & !(PAGE - 1);
+        let (group, page) = (offset / GROUP_BYTES, offset / PAGE % GROUP);
+        if demand & UNLEARNED != 0 {
+            let (described, missing) = self.teach(link, index, group)?;
+            lock(&self.left).entry((index, described)).or_insert(missing);
+            if described != group || missing[page as usize / 64] >> (page % 64) & 1 == 0 {
+                return Ok(());
+            }
+        }
+        let first = page - page % NEIGHBOURS;
+        let mut offsets = match lock(&self.left).get_mut(&(index, group)) {
+            Some(left) => take(left, group, first..first + NEIGHBOURS),
+            None => Vec::new(),
+        };
+        if !offsets.contains(&offset) {
+            offsets.push(offset);
+        }
+        self.enclaves[index].export(&offsets, batch)?;
+        let start = group * GROUP_BYTES + first * PAGE;
+        self.send(link, index, batch, Some(start..start + NEIGHBOURS * PAGE)).map(drop)
+    }
+
+    fn meet_demands(&self, link: &mut Link, is_sent: impl Fn() -> bool) -> Result<u64> {
+        let (mut batch, mut count, mut again) = (Batch::default(), 0, true);
+        while !self.failed.load(Relaxed) {
+            let was_sent = is_sent();
+            let (all, _): (Vec<Demands>, _) = link.ask(&Request::Demands { again }, &[])?;
+            ensure!(all.len() == self.enclaves.len(), "the destination has other enclaves");
+            if all.iter().all(|enclave| enclave.arrived) && was_sent {
+                break;
+            }
+            ensure!(
+                !was_sent || self.failed.load(Relaxed),
+                "all pages are sent, but the destination still lacks some"
+            );
+            let _first = lock(&self.right_of_way);
+            for (index, demands) in all.iter().enumerate() {
+                for &demand in &demands.offsets {
+                    self.meet(link, index, demand, &mut batch)?;
+                    count += 1;
+                }
+            }
+            again = false;
+        }
+        Ok(count)
+    }
+
+    /// After the commit: sends what is missing, and first what threads wait for. It succeeds only
+    /// if the destination has every page, and gives the number of demands.
+    pub fn complete(&self, urgent: &mut Link, links: &mut [Link]) -> Result<u64> {
+        thread::scope(|scope| {
+            let background = scope.spawn(|| self.send_missing(links, true));
+            let demands = self.meet_demands(urgent, || background.is_finished());
+            if demands.is_err() {
+                self.failed.store(true, Relaxed);
+            }
+            join(background).and(demands)
+        })
+    }
+}
+
+fn join(thread: thread::ScopedJoinHandle<Result<()>>) -> Result<()> {
+    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_page_is_taken_once() {
+        let mut missing = [0b101, 1, 0, 0, 0, 0, 0, 1 << 63];
+        let base = 3 * GROUP_BYTES;
+        assert_eq!(take(&mut missing, 3, 0..16), [base, base + 2 * PAGE]);
+        let rest = [base + 64 * PAGE, base + 511 * PAGE];
+        assert_eq!(take(&mut missing, 3, 0..GROUP), rest);
+        assert_eq!(missing, Missing::default());
+    }
+}

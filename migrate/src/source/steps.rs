@@ -1,0 +1,203 @@
+//! One attempt to finish a migration. The monitor's state and the journal say where to go on.
+
+use std::fs;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Instant, SystemTime};
+
+use anyhow::{Context, Result, ensure};
+use nestedsgx_abi::protocol::migration::{Hello, state};
+
+use super::pages::Sender;
+use super::{Event, Migration, Mode, Report, images};
+use crate::criu::{PROCESSOR, Run};
+use crate::driver::{Enclave, PAGE, Session, Step};
+use crate::link::Link;
+use crate::message::{Request, Started};
+use crate::tree::Survey;
+use crate::{Criu, certificates};
+
+/// Asks for the sealing keys of the CPUSVN in force, and of no earlier one.
+const NO_EARLIER_CPUSVN: [u8; 128] = [0; 128];
+
+/// What one command has counted, over all its attempts.
+#[derive(Default)]
+pub struct Counts {
+    rounds: u32,
+    demands: u64,
+    bytes_before_pause: u64,
+    pause_bytes: u64,
+}
+
+fn milliseconds(from: Option<SystemTime>, to: Option<SystemTime>) -> u64 {
+    let span = from.zip(to).and_then(|(from, to)| to.duration_since(from).ok());
+    span.unwrap_or_default().as_millis() as u64
+}
+
+impl Migration<'_> {
+    pub(super) fn attempt(&self, mut link: Link, counts: &mut Counts) -> Result<Option<Report>> {
+        let (session, run) = (self.journal.session()?, Run(&self.journal));
+        if session.state()? == state::OPENED {
+            self.attest(&session, &mut link)?;
+        }
+        if !self.journal.has("accepted") {
+            self.offer(&session, &mut link)?;
+            if self.task.plan.only_check {
+                return Ok(None);
+            }
+            self.journal.note("accepted", &())?;
+        }
+        let enclaves = session.members()?;
+        let streams = (0..self.task.plan.streams).map(|_| self.route.connect());
+        let mut streams: Vec<Link> = streams.collect::<Result<_>>()?;
+
+        if !run.has_begun() {
+            self.pre_copy(&enclaves, &mut streams, counts)?;
+            self.go_on()?;
+            self.step("pausing");
+            counts.bytes_before_pause = self.route.bytes_sent.load(Relaxed);
+            run.dump(&self.here.criu, self.task.root, self.task.plan.close_tcp)?;
+        }
+        if session.state()? != state::COMMITTED {
+            self.hand_over(&session, &enclaves, &mut link, &mut streams)?;
+        }
+        if !self.journal.has("started") {
+            self.commit(&session, &mut link)?;
+            counts.pause_bytes = self.route.bytes_sent.load(Relaxed) - counts.bytes_before_pause;
+        }
+        if !self.journal.has("arrived") {
+            let sent = |pages| {
+                self.count(pages);
+                Ok(())
+            };
+            counts.demands += Sender::new(&enclaves, &sent)?.complete(&mut link, &mut streams)?;
+            self.journal.note("arrived", &())?;
+        }
+        drop(streams);
+        link.tell(&Request::Finish, &[])?;
+        self.report(&enclaves, counts).map(Some)
+    }
+
+    fn count(&self, pages: u64) {
+        (self.here.show)(Event::Sent(self.pages_sent.fetch_add(pages, Relaxed) + pages));
+    }
+
+    fn count_and_go_on(&self, pages: u64) -> Result<()> {
+        self.count(pages);
+        self.go_on()
+    }
+
+    fn attest(&self, session: &Session, link: &mut Link) -> Result<()> {
+        self.step("attesting");
+        let ((), answer) = link.ask(&Request::Open, &self.journal.record()?.hello)?;
+        let parts = answer.split_at_checked(size_of::<Hello>());
+        let (hello, evidence) = parts.context("the destination's answer is cut short")?;
+        let report = session.step(Step::Attest, hello)?;
+        link.tell(&Request::Verify, &[report, certificates::table()?].concat())?;
+        let verdict = session.step(Step::Verify, evidence);
+        verdict.map(drop).context("this machine refuses the destination")
+    }
+
+    fn offer(&self, session: &Session, link: &mut Link) -> Result<()> {
+        self.go_on()?;
+        self.step("checking");
+        let survey = Survey::of(self.task.root)?;
+        for enclave in survey.enclaves.values() {
+            link.tell(&Request::Adopt, &session.offer(enclave)?)?;
+        }
+        link.tell(&Request::Inherit, &session.step(Step::Bequeath, &NO_EARLIER_CPUSVN)?)?;
+        Criu::processor("dump", &self.journal.folder)?;
+        let processor = fs::read(self.journal.folder.join(PROCESSOR))?;
+        link.tell(&Request::Check(survey.needs), &processor)
+    }
+
+    fn pre_copy(&self, enclaves: &[Enclave], streams: &mut [Link], counts: &mut Counts) -> Result<()> {
+        let plan = &self.task.plan;
+        let sent = |pages| self.count_and_go_on(pages);
+        let sender = Sender::new(enclaves, &sent)?;
+        let mut before = u64::MAX;
+        while matches!(plan.mode, Mode::PreCopy | Mode::Hybrid) && counts.rounds < plan.max_rounds {
+            self.step(&format!("copying, round {}", counts.rounds + 1));
+            let began = Instant::now();
+            let changed = sender.send_changed(streams)?;
+            counts.rounds += 1;
+            // Hybrid leaves the rest to post-copy once a round no longer halves it.
+            let is_stuck = plan.mode == Mode::Hybrid && changed > before / 2;
+            if began.elapsed() <= plan.pause_target || changed == 0 || is_stuck {
+                break;
+            }
+            before = changed;
+        }
+        Ok(())
+    }
+
+    /// From the dump to the destination's word that it is ready.
+    fn hand_over(
+        &self,
+        session: &Session,
+        enclaves: &[Enclave],
+        link: &mut Link,
+        streams: &mut [Link],
+    ) -> Result<()> {
+        let run = Run(&self.journal);
+        while !run.is_held()? {}
+        link.tell(&Request::Prepare, &session.step(Step::Freeze, &[])?)?;
+        if !self.journal.has("sent") {
+            let folder = run.images()?;
+            images::write_layout(&folder, &Survey::of(self.task.root)?, enclaves)?;
+            images::send(&folder, link, || self.go_on())?;
+            self.journal.note("sent", &())?;
+        }
+        if matches!(self.task.plan.mode, Mode::StopCopy | Mode::PreCopy) {
+            let sent = |pages| self.count_and_go_on(pages);
+            Sender::new(enclaves, &sent)?.send_missing(streams, false)?;
+        }
+        self.step("restoring");
+        let close_tcp = self.task.plan.close_tcp;
+        let ready = loop {
+            self.go_on()?;
+            if let (true, token) = link.ask(&Request::Restore { close_tcp }, &[])? {
+                break token;
+            }
+        };
+        // Had CRIU ended, the processes would have run on, and their images be out of date.
+        ensure!(run.is_held()?, "CRIU no longer holds the processes");
+        self.go_on()?;
+        self.journal.note("ready", &ready)
+    }
+
+    fn commit(&self, session: &Session, link: &mut Link) -> Result<()> {
+        let ready: Option<Vec<u8>> = self.journal.recall("ready")?;
+        let go = session.step(Step::Commit, &ready.context("the journal has lost a token")?)?;
+        self.step("committed");
+        // Clients learn that the old process has gone while the new one starts.
+        let started = std::thread::scope(|scope| {
+            scope.spawn(|| self.end_processes());
+            let (started, _): (Started, _) = link.ask(&Request::Start, &go)?;
+            self.journal.note("resumed", &SystemTime::now()).map(|()| started)
+        })?;
+        self.journal.note("started", &started)?;
+        self.step("running on the destination");
+        Ok(())
+    }
+
+    fn report(&self, enclaves: &[Enclave], counts: &Counts) -> Result<Report> {
+        let run = Run(&self.journal);
+        let started: Option<Started> = self.journal.recall("started")?;
+        let started = started.context("the journal is incomplete")?;
+        let pages = enclaves.iter().map(|enclave| Ok(enclave.info()?.pages));
+        Ok(Report {
+            mode: self.task.plan.mode,
+            pid: started.pid,
+            enclaves: enclaves.len(),
+            enclave_bytes: pages.sum::<Result<u64>>()? * PAGE,
+            pause_ms: milliseconds(run.time_of("began"), self.journal.recall("resumed")?),
+            criu_ms: milliseconds(run.time_of("began"), run.time_of("held")) + started.restore_ms,
+            total_ms: milliseconds(Some(self.task.began), Some(SystemTime::now())),
+            bytes_sent: self.route.bytes_sent.load(Relaxed),
+            pause_bytes: counts.pause_bytes,
+            pages_sent: self.pages_sent.load(Relaxed),
+            rounds: counts.rounds,
+            demands: counts.demands,
+        })
+    }
+}

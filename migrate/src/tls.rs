@@ -1,0 +1,79 @@
+//! Mutual TLS 1.3, under the operator's own certificate authority.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use nestedsgx_attest::input;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::server::WebPkiClientVerifier;
+use rustls::{ClientConfig, RootCertStore, ServerConfig, version::TLS13};
+
+/// Files in PEM or DER.
+#[derive(Clone)]
+pub struct Credentials {
+    pub certificate: PathBuf,
+    pub key: PathBuf,
+    pub authority: PathBuf,
+}
+
+fn read(path: &Path, option: &str) -> Result<Vec<u8>> {
+    input::read(path).with_context(|| format!("cannot read {} ({option})", path.display()))
+}
+
+fn is_der(bytes: &[u8]) -> bool {
+    matches!(bytes, [0x30, 0x81..=0x84, ..] | [0x30, _, 0x02, ..])
+}
+
+fn certificates(path: &Path, option: &str) -> Result<Vec<CertificateDer<'static>>> {
+    let bytes = read(path, option)?;
+    if is_der(&bytes) {
+        return Ok(vec![bytes.into()]);
+    }
+    let found = CertificateDer::pem_slice_iter(input::text(&bytes).as_bytes())
+        .collect::<Result<Vec<_>, _>>()
+        .with_context(|| format!("{} ({option}) is damaged", path.display()))?;
+    ensure!(
+        !found.is_empty(),
+        "{} ({option}) holds no certificate",
+        path.display()
+    );
+    Ok(found)
+}
+
+impl Credentials {
+    fn key(&self) -> Result<PrivateKeyDer<'static>> {
+        let bytes = read(&self.key, "--key")?;
+        let key = if is_der(&bytes) {
+            PrivateKeyDer::try_from(bytes).ok()
+        } else {
+            PrivateKeyDer::from_pem_slice(input::text(&bytes).as_bytes()).ok()
+        };
+        let name = self.key.display();
+        key.ok_or_else(|| anyhow!("{name} (--key) holds no private key without a passphrase"))
+    }
+
+    fn roots(&self) -> Result<RootCertStore> {
+        let mut roots = RootCertStore::empty();
+        for root in certificates(&self.authority, "--ca")? {
+            roots.add(root).context("--ca is not a certificate")?;
+        }
+        Ok(roots)
+    }
+
+    pub(crate) fn client(&self) -> Result<Arc<ClientConfig>> {
+        let config = ClientConfig::builder_with_protocol_versions(&[&TLS13])
+            .with_root_certificates(self.roots()?)
+            .with_client_auth_cert(certificates(&self.certificate, "--cert")?, self.key()?);
+        Ok(config.context("--cert and --key are not a pair")?.into())
+    }
+
+    pub(crate) fn server(&self) -> Result<Arc<ServerConfig>> {
+        let clients = WebPkiClientVerifier::builder(self.roots()?.into()).build()?;
+        let config = ServerConfig::builder_with_protocol_versions(&[&TLS13])
+            .with_client_cert_verifier(clients)
+            .with_single_cert(certificates(&self.certificate, "--cert")?, self.key()?);
+        Ok(config.context("--cert and --key are not a pair")?.into())
+    }
+}
