@@ -40,8 +40,8 @@ pub fn build(installation: &Installation, machine: &Machine, job: &mut Job) -> R
             job.modules.push(name.into());
         }
     }
-    if let (true, Ok(driver)) = (machine.has_firmware, installation.open(DRIVER)) {
-        entries.push(entry(DRIVER.name, driver)?);
+    if machine.has_firmware {
+        entries.push(entry(DRIVER.name, installation.open(DRIVER)?)?);
         job.modules.push(DRIVER.name.into());
     }
     entries.push(entry(JOB_FILE, &serde_json::to_vec(job)?[..])?);

@@ -62,9 +62,7 @@ fn load_module(name: &str) -> Result<()> {
 fn run_job(report: &dyn Fn(ToHost)) -> Result<Ending> {
     let job: Job = serde_json::from_slice(&fs::read(JOB_FILE)?)?;
     for name in &job.modules {
-        if let Err(error) = load_module(name) {
-            eprintln!("cannot load {name}: {error}");
-        }
+        load_module(name).with_context(|| format!("cannot load {name}"))?;
     }
     if let Some(policy) = &job.policy {
         let loaded = nestedsgx_quoting::Device::open().and_then(|sgx| sgx.load_policy(policy));
