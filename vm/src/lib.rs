@@ -15,6 +15,7 @@ mod state;
 mod streams;
 mod supervisor;
 mod trust;
+mod tsc;
 
 pub use installation::Installation;
 pub use machine::{Machine, Publish, SimOption, parse_size};

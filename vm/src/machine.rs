@@ -42,6 +42,13 @@ impl Machine {
              firmware need {least} MiB: lower --epc, or give --memory {}M or more",
             epc + least
         );
+        // The firmware touches every page, so the host's kernel would kill something.
+        let host = rustix::system::sysinfo();
+        let host = (host.totalram + host.totalswap) * u64::from(host.mem_unit) / MIB;
+        ensure!(
+            memory <= host,
+            "--memory is {memory} MiB, but this host has only {host} MiB"
+        );
         // QEMU's own message does not say why it could not listen.
         for Publish { host, .. } in &self.published {
             TcpListener::bind(host).with_context(|| format!("cannot publish on {host}"))?;

@@ -17,7 +17,7 @@ use rustix::process::{
 };
 
 use crate::installation::{FIRMWARE, KERNEL, SIMULATOR};
-use crate::{Installation, Machine, state};
+use crate::{Installation, Machine, state, tsc};
 
 pub const CURE: &str = "install Debian's package qemu-system-x86";
 const PROGRAM: &str = "qemu-system-x86_64";
@@ -37,6 +37,7 @@ const KERNEL_ARGUMENTS: &[&str] = &[
     // These only cost time on an emulated CPU.
     "mitigations=off",
     "cryptomgr.notests",
+    "pci=lastbus=0",
 ];
 
 fn not_started(error: io::Error) -> anyhow::Error {
@@ -220,6 +221,11 @@ impl Builder {
         } else {
             "quiet"
         });
+        let tsc = format!("tsc_early_khz={}", tsc::kilohertz());
+        // With -icount the guest's counter is not the host's.
+        if !machine.qemu_arguments.iter().any(|word| word == "-icount") {
+            arguments.push(&tsc);
+        }
         arguments.extend(machine.kernel_arguments.iter().map(String::as_str));
         let arguments = arguments.join(" ");
         if !machine.has_firmware {

@@ -26,6 +26,7 @@ use crate::{Installation, Machine, initramfs, job, streams};
 const TICK: Duration = Duration::from_millis(250);
 /// How long a program has to end after a signal, before its machine is switched off.
 const GRACE: Duration = Duration::from_secs(5);
+const BOOT_TIME_PER_GIB: Duration = Duration::from_secs(20);
 
 pub struct Run {
     pub machine: Machine,
@@ -130,6 +131,17 @@ impl Supervisor<'_> {
         }
     }
 
+    /// The firmware clears all memory before Linux starts, so a large machine may boot for longer.
+    fn patience(&self) -> Duration {
+        let gibibytes = if self.has_started {
+            1
+        } else {
+            self.run.machine.memory >> 30
+        };
+        let extra = BOOT_TIME_PER_GIB * gibibytes.saturating_sub(1) as u32;
+        self.run.watchdog.saturating_add(extra)
+    }
+
     fn is_complete(&self) -> bool {
         self.ending.is_some() && self.open_outputs == 0
     }
@@ -159,7 +171,7 @@ impl Supervisor<'_> {
                 {
                     self.stop(Stop::Timeout, Some(SIGKILL))
                 }
-                None if silence >= self.run.watchdog && !self.has_qemu_ended => {
+                None if silence >= self.patience() && !self.has_qemu_ended => {
                     let when = if self.has_started {
                         "stopped responding"
                     } else {

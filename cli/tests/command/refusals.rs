@@ -36,12 +36,13 @@ fn each_missing_part_is_named() {
 fn an_impossible_machine_is_refused_with_its_cause() {
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = taken.local_addr().unwrap().port().to_string();
-    let cases: [(&[&str], &str); 7] = [
+    let cases: [(&[&str], &str); 8] = [
         (
             &["--epc", "2G"],
             "an EPC of 2048 MiB does not fit in 1024 MiB",
         ),
         (&["--epc", "1G", "--memory", "1G"], "--memory 1408M"),
+        (&["--memory", "60T"], "this host has only"),
         (&["--publish", &port], "Address already in use"),
         (
             &["--stats", "/absent/stats.json"],
