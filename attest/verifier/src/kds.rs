@@ -178,6 +178,10 @@ impl KeyServer {
 
     fn request(&self, url: &str) -> Result<Vec<u8>, String> {
         let uri: Uri = url.parse().map_err(|error| format!("{error}"))?;
+        #[expect(
+            deprecated,
+            reason = "it lacks post-quantum key exchange, and we fetch public files"
+        )]
         let provider = rustls::crypto::ring::default_provider().into();
         let tls = TlsConfig::builder().unversioned_rustls_crypto_provider(provider);
         let mut config = ureq::Agent::config_builder()
