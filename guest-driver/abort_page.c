@@ -23,7 +23,7 @@
 #include "mapping.h"
 
 /* The instruction may itself be waiting for a thread that we hold, through userfaultfd. */
-#define LONGEST_HOLD HZ
+#define LONGEST_HOLD (10 * HZ)
 
 /* A thread's loan of a scratch page. */
 struct loan {

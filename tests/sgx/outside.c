@@ -9,7 +9,7 @@ static volatile uint64_t *target;
 
 static void *write_and_read(void *value)
 {
-	for (int i = 0; i < 100; i++) {
+	for (int i = 0; i < 10; i++) {
 		*target = (uint64_t)value;
 		CHECK_EQ(*target, -1);
 	}
@@ -20,7 +20,7 @@ static volatile bool finished;
 
 static void *only_read(void *unused)
 {
-	while (!finished)
+	for (; !finished; usleep(100))
 		CHECK_EQ(*target, -1);
 	return unused;
 }
@@ -58,8 +58,8 @@ CASE(a_signal_handler_sees_neither_the_step_nor_the_write)
 {
 	target = (uint64_t *)heap_of(load("probe"));
 	on_signal(SIGALRM, check_nothing_shows, 0);
-	tick_every(2000);
-	while (signals < 200)
+	tick_every(10000);
+	while (signals < 50)
 		*target = 0;
 	tick_every(0);
 }

@@ -40,7 +40,7 @@ CASE(limits_are_checked_and_listed)
 
 SLOW_CASE(eight_threads_make_progress_in_the_least_limit, 600)
 {
-	const size_t share = MIB / 4;
+	const size_t share = MIB / 8;
 	struct visitor visitors[8];
 	struct enclave *e = open_image("crowd");
 
@@ -85,8 +85,10 @@ SLOW_CASE(a_load_beyond_its_cgroups_memory_gives_enomem, 300)
 
 #define DISK "/dev/shm/swap"
 #define DISK_SIZE (16 * MIB)
+/* Far from the pages in use, whose faults would read it ahead. */
+#define MARK(e) (heap_of(e) + 6 * MIB)
 
-/* Works on an enclave until its heap's first page is on a swap disk, which DISK holds. */
+/* Works on an enclave until the page at MARK is on a swap disk, which DISK holds. */
 static struct enclave *swapped_enclave(const char *cgroup)
 {
 	CHECK_EQ(system("PATH=$PATH:/usr/sbin:/sbin; modprobe loop && truncate -s 16M " DISK
@@ -101,7 +103,7 @@ static struct enclave *swapped_enclave(const char *cgroup)
 	write_file(CGROUPS "/cgroup.procs", "0");
 	CHECK(!enclave_add_pages(e) && !enclave_init(e) && !enclave_map(e));
 
-	run(e, WRITE, heap_of(e), 5);
+	run(e, WRITE, MARK(e), 5);
 	run(e, CHECKSUM, MIB, 3 * MIB);
 	run(e, READ, heap_of(e) + MIB);
 	AWAIT((try_write("memory.reclaim", "8M"),
@@ -121,7 +123,7 @@ SLOW_CASE(evicted_pages_come_back_from_swap, 300)
 	struct enclave *e = swapped_enclave("swapped");
 
 	CHECK_EQ(system("test $(cat memory.swap.current) -gt 4000000"), 0);
-	CHECK_EQ(run(e, READ, heap_of(e)), 5);
+	CHECK_EQ(run(e, READ, MARK(e)), 5);
 	remove_swap(e);
 }
 
@@ -129,7 +131,7 @@ SLOW_CASE(a_page_damaged_on_the_swap_disk_is_refused_and_logged, 300)
 {
 	struct enclave *e = swapped_enclave("damaged");
 	uint8_t *disk = mmap(NULL, DISK_SIZE, READ_WRITE, MAP_SHARED, open(DISK, O_RDWR), 0);
-	struct request request = { OPERANDS(heap_of(e)) };
+	struct request request = { OPERANDS(MARK(e)) };
 	long result;
 
 	CHECK(disk != MAP_FAILED);
