@@ -4,13 +4,16 @@ use nestedsgx_attest_core::cert_table::{self, CertTable};
 use nestedsgx_attest_core::policy::SignedFirmware;
 use nestedsgx_attest_core::verify::Certificate;
 
+/// A change to a host, and the refusal that it earns.
+type Case = (fn(&mut Host), u32);
+
 fn refusal(from: &Rig, to: &Rig) -> u32 {
     connect(from, to).err().unwrap_or(OK)
 }
 
 #[test]
 fn each_side_refuses_a_peer_that_the_policy_does_not_name() {
-    let cases: [(fn(&mut Host), u32); 7] = [
+    let cases: [Case; 7] = [
         (|host| host.launch.measurement[0] ^= 1, PEER_FIRMWARE),
         (
             |host| host.settings = signed(&host.launch, 9, 1, 1, 1),
@@ -186,7 +189,7 @@ fn a_destination_without_the_features_or_the_room_refuses_before_anything_stops(
             .extend((1..20).map(|group| (group << 21, PT_REG, vec![])));
     });
     let id = from.load(&sparse);
-    let cases: [(fn(&mut Host), u32); 3] = [
+    let cases: [Case; 3] = [
         (
             |host| host.processor = Processor::new(3, 0xffff, |_| (0, 0)),
             MISSING_FEATURE,
