@@ -147,12 +147,15 @@ impl<P: Platform> Thread<'_, P> {
         /// The #VC codes of exceptions that the host intercepts.
         const INTERCEPTED: u64 = 0x40;
         let fault = match raised {
-            vector::PF => return Ok(self.page_fault(address, error_code as u32)?),
+            vector::PF if error_code as u32 & page_fault::USER != 0 => {
+                return Ok(self.page_fault(address, error_code as u32)?);
+            }
             vector::UD => match self.instruction()? {
                 Instruction::Enclu { length } => return self.enclu(length),
                 _ => Fault::UD,
             },
-            vector::GP | vector::NP => match self.instruction() {
+            // A supervisor access from ring 3 is part of a far transfer. No fill would cure it.
+            vector::GP | vector::NP | vector::PF => match self.instruction() {
                 Ok(Instruction::Int3) if self.opted_in => Fault::plain(vector::BP),
                 Ok(Instruction::Int3 | Instruction::Illegal) => Fault::UD,
                 Err(fault) if fault.need != need::NOTHING => fault,

@@ -195,7 +195,7 @@ fn a_floating_point_exception_shows_in_the_synthetic_state() {
 #[test]
 fn illegal_instructions_raise_ud() {
     use vector::{GP, UD, VC};
-    let cases: [(&[u8], u8, u64, u8); 18] = [
+    let cases: [(&[u8], u8, u64, u8); 19] = [
         (&[0x0f, 0x05], UD, 0, UD),
         (&[0x0f, 0x0b], UD, 0, UD),
         (&[0x0f, 0xa2], VC, 0x72, UD),
@@ -208,6 +208,7 @@ fn illegal_instructions_raise_ud() {
         (&[0x0f, 0x01, 0x08], GP, 0, UD),
         (&[0x48, 0x0f, 0x00, 0xc8], GP, 0, UD),
         (&[0xff, 0x28], GP, 0, UD),
+        (&[0x48, 0xcb], vector::PF, 1, UD),
         (&[0x66, 0x0f, 0x01, 0xd7], UD, 0, UD),
         (&[0x0f, 0x01, 0xcf], UD, 0, UD),
         (&[0xf4], GP, 0, GP),
