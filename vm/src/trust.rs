@@ -16,6 +16,8 @@ use crate::{Machine, SimOption, state};
 type CpuSvn = [u8; 16];
 
 const FILE: &str = "cpusvn";
+/// The bytes that tell machines apart. They are drawn once for each chip.
+const LABEL: std::ops::Range<usize> = 12..16;
 const ID_BLOCK_SIZE: usize = 96 + 4096;
 
 #[derive(Default)]
@@ -53,7 +55,8 @@ impl Trust {
         machine.sim_options.splice(..0, options);
         machine.policy = self.policy;
 
-        let latest = latest(&machine.sim_options)?;
+        let mut latest = latest(&machine.sim_options)?;
+        latest[LABEL].copy_from_slice(&state::new_chip()?[LABEL]);
         let cpusvn = match (self.cpusvn, &machine.state) {
             (Some(given), _) => given,
             (None, None) => latest,
@@ -63,6 +66,7 @@ impl Trust {
                     .with_context(|| format!("cannot use {}", directory.join(FILE).display()))?
             }
         };
+        latest[LABEL].copy_from_slice(&cpusvn[LABEL]);
         let text = hex::encode(cpusvn);
         if is_beyond(&cpusvn, &latest) {
             notify(&format!(
@@ -92,11 +96,11 @@ fn latest(options: &[SimOption]) -> Result<CpuSvn> {
 }
 
 fn is_beyond(cpusvn: &CpuSvn, limit: &CpuSvn) -> bool {
-    let guest_svn = |cpusvn: &CpuSvn| u128::from_le_bytes(*cpusvn) >> 64;
+    let guest_svn = |cpusvn: &CpuSvn| (u128::from_le_bytes(*cpusvn) >> 64) as u32;
     (0..8).any(|i| cpusvn[i] > limit[i]) || guest_svn(cpusvn) > guest_svn(limit)
 }
 
-fn kept(directory: &Path, latest: CpuSvn, advance: bool) -> Result<CpuSvn> {
+fn kept(directory: &Path, mut latest: CpuSvn, advance: bool) -> Result<CpuSvn> {
     let line = format!("{}\n", hex::encode(latest));
     let history = String::from_utf8(state::read_or_create(directory, FILE, line.as_bytes())?)?;
     let history = history.trim_start_matches('\u{feff}').trim();
@@ -104,6 +108,7 @@ fn kept(directory: &Path, latest: CpuSvn, advance: bool) -> Result<CpuSvn> {
     let last = history.lines().last().unwrap_or_default();
     hex::decode_to_slice(last.trim(), &mut current)
         .context("its last line must be 32 hex digits: restore it from a backup")?;
+    latest[LABEL].copy_from_slice(&current[LABEL]);
     if !advance || current == latest {
         return Ok(current);
     }
@@ -114,7 +119,7 @@ fn kept(directory: &Path, latest: CpuSvn, advance: bool) -> Result<CpuSvn> {
         hex::encode(latest)
     );
     let mut file = tempfile::NamedTempFile::new_in(directory)?;
-    write!(file, "{history}\n{line}")?;
+    writeln!(file, "{history}\n{}", hex::encode(latest))?;
     file.as_file().sync_all()?;
     file.persist(directory.join(FILE))?;
     fs::File::open(directory)?.sync_all()?;
@@ -137,7 +142,9 @@ mod tests {
         let launch = |latest, advance| kept(state.path(), latest, advance);
         assert_eq!(launch(latest(&[]).unwrap(), false).unwrap(), OLD);
         assert_eq!(launch(updated(), false).unwrap(), OLD);
-        assert_eq!(launch(updated(), true).unwrap(), updated());
+        let mut relabelled = updated();
+        relabelled[15] = 1;
+        assert_eq!(launch(relabelled, true).unwrap(), updated());
         assert_eq!(launch(updated(), true).unwrap(), updated());
         assert_eq!(launch(OLD, false).unwrap(), updated());
         let refusal = launch(OLD, true).unwrap_err().to_string();

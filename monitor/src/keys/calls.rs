@@ -35,7 +35,8 @@ impl Keys {
             }
             call::CPUSVN => {
                 let launch = self.roots.launch(platform).map_err(KeyError::from)?;
-                let versions = [platform.cpusvn().0, launch.latest.0];
+                let current = platform.cpusvn();
+                let versions = [current.0, launch.latest.labelled_as(current).0];
                 Ok(platform.write_guest(buffer, versions.as_bytes())?)
             }
             _ => Err(Refusal::UnsupportedCall),

@@ -2,7 +2,10 @@
 
 use nestedsgx_abi::snp_report::{AttestationReport, TcbVersion};
 
-/// A `TCB_VERSION`, the ID block's `GUEST_SVN` (little-endian), and four zeros.
+/// A `TCB_VERSION`, the ID block's `GUEST_SVN` (little-endian), and a label.
+///
+/// The operator gives each machine its own label, so that sealed data, which records its CPUSVN,
+/// says where it was sealed. It selects a key and protects nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct CpuSvn(pub [u8; 16]);
 
@@ -19,6 +22,11 @@ impl CpuSvn {
         Self(bytes)
     }
 
+    pub(super) fn labelled_as(mut self, other: Self) -> Self {
+        self.0[12..].copy_from_slice(&other.0[12..]);
+        self
+    }
+
     pub(super) fn tcb(self) -> TcbVersion {
         TcbVersion(core::array::from_fn(|i| self.0[i]))
     }
@@ -32,6 +40,5 @@ impl CpuSvn {
     pub(super) fn is_beyond(self, limit: Self) -> bool {
         core::iter::zip(self.tcb().0, limit.tcb().0).any(|(own, limit)| own > limit)
             || self.guest_svn() > limit.guest_svn()
-            || self.0[12..] != [0; 4]
     }
 }

@@ -281,12 +281,24 @@ impl Expectations {
     }
 }
 
-/// Compares CPUSVNs: each byte of the TCB version, then the firmware's SVN as a number.
+/// Compares CPUSVNs: each byte of the TCB version, then the firmware's SVN as a number. The last
+/// four bytes are a label that the host chooses, and count for nothing.
 fn reaches(found: &[u8; 16], least: &[u8; 16]) -> bool {
-    let svn = |cpusvn: &[u8; 16]| u128::from_le_bytes(*cpusvn) >> 64;
+    let svn = |cpusvn: &[u8; 16]| (u128::from_le_bytes(*cpusvn) >> 64) as u32;
     found[..8]
         .iter()
         .zip(least)
         .all(|(have, need)| have >= need)
         && svn(found) >= svn(least)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_cpusvns_label_does_not_stand_in_for_its_firmware_version() {
+        let (mut labelled, mut second) = ([0; 16], [0; 16]);
+        (labelled[12], second[8]) = (1, 2);
+        assert!(!super::reaches(&labelled, &second));
+        assert!(super::reaches(&second, &labelled));
+    }
 }

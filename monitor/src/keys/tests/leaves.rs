@@ -51,7 +51,7 @@ fn each_key_depends_on_what_the_sdm_says_and_on_nothing_else() {
         matches!(name, SEAL | PROVISION_SEAL) && policy & bit != 0
     }
     #[rustfmt::skip]
-    let rules: [(&str, Change, Rule); 20] = [
+    let rules: [(&str, Change, Rule); 21] = [
         ("MRENCLAVE", |e, _| e.mrenclave[31] ^= 1, |n, p| n == REPORT || n == SEAL && p & 1 != 0),
         ("MRSIGNER", |e, _| e.mrsigner[31] ^= 1, |n, p| n != REPORT && (n != SEAL || p & 2 != 0)),
         ("ISVPRODID", |e, _| e.isvprodid += 1, |n, p| n != REPORT && !by_policy(n, p, 4)),
@@ -69,6 +69,7 @@ fn each_key_depends_on_what_the_sdm_says_and_on_nothing_else() {
         ("ISVSVN", |_, r| r.isvsvn -= 1, |n, _| n != REPORT),
         ("CONFIGSVN", |_, r| r.configsvn -= 1, |n, p| by_policy(n, p, 8)),
         ("CPUSVN", |_, r| r.cpusvn[7] -= 1, |n, _| n != REPORT),
+        ("the label", |_, r| r.cpusvn[15] = 1, |n, _| n != REPORT),
         ("KEYID", |_, r| r.keyid[31] ^= 1, |n, _| matches!(n, SEAL | REPORT | EINITTOKEN)),
         ("ATTRIBUTEMASK", |_, r| r.attributemask.flags |= 8, |n, _| n != REPORT && n != EINITTOKEN),
         ("MISCMASK", |_, r| r.miscmask |= 0x20, |n, _| n != REPORT && n != EINITTOKEN),
@@ -120,7 +121,7 @@ fn bad_requests_get_the_sdms_faults_and_codes() {
         (|e, r| r.configsvn = e.configsvn + 1, &[PROVISION_SEAL, SEAL], Sgx(InvalidIsvSvn)),
         (|_, r| (r.cpusvn[0], r.cpusvn[7]) = (5, 0), lasting, Sgx(InvalidCpuSvn)),
         (|_, r| r.cpusvn[8] = 1, lasting, Sgx(InvalidCpuSvn)),
-        (|_, r| r.cpusvn[15] = 1, lasting, Sgx(InvalidCpuSvn)),
+        (|_, r| r.cpusvn[15] = 1, &[], Gp),
         (|_, r| r.cpusvn = [0; 16], &[], Gp),
     ];
     let vm = Vm::on(settings());
