@@ -65,3 +65,5 @@ $(BUILD)/examples/pkey/host.app: examples/pkey/compartments.h
 
 demo-pkey: all $(PKEY_EXAMPLE)
 	@$(BIN)/nestedsgx run --timeout 300 -- $(PKEY_EXAMPLE)
+
+include examples/provision/provision.mk

@@ -98,3 +98,5 @@ sgx-demo: demo-secret
 .PHONY: sgx-programs
 sgx-programs: $(RUN_CASES) $(CASE_APPS) $(call apps,kernel_access) $(PROBE_IMAGES) $(BARE_IMAGES) \
 	$(IMAGES)/low.enclave $(PKEY_EXAMPLE) $(SECRET)/vault.enclave $(SECRET)/demo.app $(PEEK)
+
+include tests/keys/keys.mk
