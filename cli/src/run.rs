@@ -95,18 +95,27 @@ fn notify(message: &str) {
     let _ = io::stderr().write_all(format!("nestedsgx: {message}\n").as_bytes());
 }
 
-fn binary_file(path: PathBuf) -> Result<Vec<u8>> {
+/// Reads what `nestedsgx MAKER` wrote.
+fn binary_file(path: Option<PathBuf>, maker: &str) -> Result<Option<Vec<u8>>> {
+    let Some(path) = path else { return Ok(None) };
     let read = || -> Result<_> {
         let bytes = input::read(&path)?;
-        Ok(input::binary(&bytes).map_err(anyhow::Error::msg)?.into())
+        Ok(Some(
+            input::binary(&bytes).map_err(anyhow::Error::msg)?.into(),
+        ))
     };
-    read().with_context(|| format!("cannot read {}", path.display()))
+    read().with_context(|| {
+        format!(
+            "cannot read {} as a file from `nestedsgx {maker}`",
+            path.display()
+        )
+    })
 }
 
 fn request(args: Args) -> Result<Run> {
     let trust = Trust {
-        policy: args.policy.map(binary_file).transpose()?,
-        id_block: args.id_block.map(binary_file).transpose()?,
+        policy: binary_file(args.policy, "policy sign")?,
+        id_block: binary_file(args.id_block, "measure --id-block")?,
         cpusvn: args.cpusvn,
         advance_cpusvn: args.advance_cpusvn,
     };
