@@ -78,11 +78,24 @@ pub struct Args {
 fn status(as_json: bool) -> Result<()> {
     let migrations = journal::unfinished()?;
     if as_json {
-        return Ok(fields::print(&json!({ "version": 1, "migrations": migrations }), true)?);
+        return Ok(fields::print(
+            &json!({ "version": 1, "migrations": migrations }),
+            true,
+        )?);
     }
     for migration in migrations {
-        let way = if migration.role == Role::Source { "to" } else { "from" };
-        writeln!(stdout(), "{}  {:<9}  {way} {}", migration.id, migration.step, migration.peer)?;
+        let way = if migration.role == Role::Source {
+            "to"
+        } else {
+            "from"
+        };
+        writeln!(
+            stdout(),
+            "{}  {:<9}  {way} {}",
+            migration.id,
+            migration.step,
+            migration.peer
+        )?;
     }
     Ok(())
 }

@@ -19,12 +19,12 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include <criu/criu-log.h>
 #include <criu/criu-plugin.h>
 
 #include "nestedsgx.h"
 
 /* CRIU exports these, though no header of its package declares them. */
+void print_on_level(unsigned int level, const char *format, ...);
 int inherit_fd_lookup_id(char *name);
 void filemap_ctx_init(bool auto_close);
 void filemap_ctx_fini(void);

@@ -35,14 +35,24 @@ fn command() -> Command {
     let folders = std::env::split_paths(&path).chain(["/usr/sbin".into()]);
     command.env("PATH", std::env::join_paths(folders).unwrap_or(path));
     // An operator's settings could make it release the processes.
-    command.arg("--no-default-config").env_remove("CRIU_CONFIG_FILE");
+    command
+        .arg("--no-default-config")
+        .env_remove("CRIU_CONFIG_FILE");
     command
 }
 
 /// The first errors in a log of CRIU's, without their time and place.
 fn errors(log: &[u8]) -> String {
     let log = String::from_utf8_lossy(log);
-    let error = |line: &str| Some(line.split_once("Error (")?.1.split_once("): ")?.1.to_owned());
+    let error = |line: &str| {
+        Some(
+            line.split_once("Error (")?
+                .1
+                .split_once("): ")?
+                .1
+                .to_owned(),
+        )
+    };
     let errors: Vec<String> = log.lines().filter_map(error).take(4).collect();
     match errors.is_empty() {
         true => "it ended without giving a cause".into(),
@@ -134,7 +144,10 @@ impl Run<'_> {
     }
 
     pub fn restore(&self, criu: &Criu, enclaves: &[Enclave], close_tcp: bool) -> Result<()> {
-        let files: Vec<i32> = enclaves.iter().map(|enclave| enclave.0.as_raw_fd()).collect();
+        let files: Vec<i32> = enclaves
+            .iter()
+            .map(|enclave| enclave.0.as_raw_fd())
+            .collect();
         let mut command = command();
         command.args(["restore", "--restore-detached", "--pidfile"]);
         command.arg(self.path("pid"));
@@ -144,7 +157,10 @@ impl Run<'_> {
         // SAFETY: the closure makes only system calls, which is safe after `fork`.
         unsafe {
             command.pre_exec(move || {
-                match files.iter().all(|&file| libc::fcntl(file, libc::F_SETFD, 0) == 0) {
+                match files
+                    .iter()
+                    .all(|&file| libc::fcntl(file, libc::F_SETFD, 0) == 0)
+                {
                     true => Ok(()),
                     false => Err(io::Error::last_os_error()),
                 }
@@ -197,7 +213,8 @@ impl Run<'_> {
 mod tests {
     #[test]
     fn a_log_is_cut_down_to_its_causes() {
-        let log = b"(00.1) Warn  (a.c:1): no\n(00.2)  7: Error (criu/b.c:2): Can't fork (7): taken\n";
+        let log =
+            b"(00.1) Warn  (a.c:1): no\n(00.2)  7: Error (criu/b.c:2): Can't fork (7): taken\n";
         assert_eq!(super::errors(log), "Can't fork (7): taken");
     }
 }

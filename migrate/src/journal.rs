@@ -76,7 +76,11 @@ pub(crate) fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
     let partial = path.with_extension(format!("{}.partial", Id::random()?));
     let write = || {
         let mut options = File::options();
-        let mut file = options.write(true).create_new(true).mode(0o600).open(&partial)?;
+        let mut file = options
+            .write(true)
+            .create_new(true)
+            .mode(0o600)
+            .open(&partial)?;
         file.write_all(bytes)?;
         file.sync_all()?;
         fs::rename(&partial, path)?;
@@ -197,7 +201,11 @@ pub fn unfinished() -> Result<Vec<Status>> {
             step,
         })
     };
-    Ok(ids.into_iter().map(Journal::at).filter_map(status).collect())
+    Ok(ids
+        .into_iter()
+        .map(Journal::at)
+        .filter_map(status)
+        .collect())
 }
 
 pub fn role(id: Id) -> Result<Role> {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use nestedsgx_attest::input;
+use rustls::crypto::aws_lc_rs::default_provider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
@@ -63,15 +64,21 @@ impl Credentials {
     }
 
     pub(crate) fn client(&self) -> Result<Arc<ClientConfig>> {
-        let config = ClientConfig::builder_with_protocol_versions(&[&TLS13])
+        let config = ClientConfig::builder_with_provider(default_provider().into())
+            .with_protocol_versions(&[&TLS13])?
             .with_root_certificates(self.roots()?)
             .with_client_auth_cert(certificates(&self.certificate, "--cert")?, self.key()?);
         Ok(config.context("--cert and --key are not a pair")?.into())
     }
 
     pub(crate) fn server(&self) -> Result<Arc<ServerConfig>> {
-        let clients = WebPkiClientVerifier::builder(self.roots()?.into()).build()?;
-        let config = ServerConfig::builder_with_protocol_versions(&[&TLS13])
+        let clients = WebPkiClientVerifier::builder_with_provider(
+            self.roots()?.into(),
+            default_provider().into(),
+        )
+        .build()?;
+        let config = ServerConfig::builder_with_provider(default_provider().into())
+            .with_protocol_versions(&[&TLS13])?
             .with_client_cert_verifier(clients)
             .with_single_cert(certificates(&self.certificate, "--cert")?, self.key()?);
         Ok(config.context("--cert and --key are not a pair")?.into())

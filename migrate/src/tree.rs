@@ -136,7 +136,10 @@ impl Survey {
     pub fn check(&self, root: Process) -> Result<()> {
         let pid = root.pid;
         let tree: Vec<i32> = root.tree().iter().map(|process| process.pid).collect();
-        ensure!(!self.enclaves.is_empty(), "process {pid} and its children have no enclave");
+        ensure!(
+            !self.enclaves.is_empty(),
+            "process {pid} and its children have no enclave"
+        );
         ensure!(
             stat(pid, 6) == Some(pid as u64) && stat(pid, 7) == Some(0),
             "process {pid} does not lead a session without a terminal: start it with setsid"
@@ -148,7 +151,10 @@ impl Survey {
         if self.pipes.is_empty() {
             return Ok(());
         }
-        for other in numbers("/proc".into()).iter().filter(|other| !tree.contains(other)) {
+        for other in numbers("/proc".into())
+            .iter()
+            .filter(|other| !tree.contains(other))
+        {
             for number in numbers(format!("/proc/{other}/fd")) {
                 let target = fs::read_link(format!("/proc/{other}/fd/{number}"));
                 if let Some((pid, number)) = self.pipes.get(&target.unwrap_or_default()) {

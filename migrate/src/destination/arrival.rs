@@ -40,8 +40,8 @@ pub fn discard(journal: &Journal) -> Result<()> {
         Err(_) => journal.recall("restored")?,
     };
     if let Some(root) = restored {
- root.kill();
-}
+        root.kill();
+    }
     run.release(false);
     journal.end()
 }
@@ -103,7 +103,8 @@ impl<'a> Arrival<'a> {
 
     fn open(&self, hello: &[u8]) -> Result<Vec<u8>> {
         if !self.journal.has("record") {
-            self.journal.begin(Role::Destination, &self.peer.ip().to_string())?;
+            self.journal
+                .begin(Role::Destination, &self.peer.ip().to_string())?;
             self.log(&format!("begun by {}", self.peer));
         }
         let record = self.journal.record()?;
@@ -129,7 +130,9 @@ impl<'a> Arrival<'a> {
         let folder = Run(&self.journal).images()?;
         for (name, offset, length) in pieces {
             ensure!(!name.contains('/'), "{name:?} is not the name of an image");
-            let (piece, rest) = body.split_at_checked(*length).context("an image is cut short")?;
+            let (piece, rest) = body
+                .split_at_checked(*length)
+                .context("an image is cut short")?;
             let mut options = File::options();
             let file = options.write(true).create(true).truncate(false);
             file.open(folder.join(name))
@@ -143,14 +146,18 @@ impl<'a> Arrival<'a> {
     fn restore(&self, close_tcp: bool) -> Result<Option<Vec<u8>>> {
         let _lock = self.journal.lock(true)?;
         let (session, run) = (self.journal.session()?, Run(&self.journal));
-        ensure!(session.state()? == state::FROZEN, "the source is not paused");
+        ensure!(
+            session.state()? == state::FROZEN,
+            "the source is not paused"
+        );
         if !run.has_begun() {
             run.restore(&self.agent.criu, &session.members()?, close_tcp)?;
         }
         if !run.is_held()? {
             return Ok(None);
         }
-        self.journal.note("restored", &Process::find(run.restored_pid()?)?)?;
+        self.journal
+            .note("restored", &Process::find(run.restored_pid()?)?)?;
         self.journal.note("ready", &())?;
         session.step(Step::Ready, &[]).map(Some)
     }
@@ -172,10 +179,17 @@ impl<'a> Arrival<'a> {
         self.enclave(0)?;
         if !again {
             let wanted = |enclave| PollFd::new(enclave, PollFlags::PRI);
-            let mut files: Vec<_> = self.enclaves.iter().map(|enclave| wanted(&enclave.0)).collect();
+            let mut files: Vec<_> = self
+                .enclaves
+                .iter()
+                .map(|enclave| wanted(&enclave.0))
+                .collect();
             rustix::io::retry_on_intr(|| poll(&mut files, Some(&DEMAND_WAIT)))?;
         }
-        self.enclaves.iter().map(|enclave| enclave.demands(again)).collect()
+        self.enclaves
+            .iter()
+            .map(|enclave| enclave.demands(again))
+            .collect()
     }
 
     fn finish(&mut self) -> Result<()> {
@@ -183,7 +197,10 @@ impl<'a> Arrival<'a> {
         let arrived = self.demands(true)?.iter().all(|enclave| enclave.arrived);
         ensure!(arrived, "pages are still missing");
         self.enclaves.clear();
-        self.log(&format!("arrived as process {}", Run(&self.journal).restored_pid()?));
+        self.log(&format!(
+            "arrived as process {}",
+            Run(&self.journal).restored_pid()?
+        ));
         self.journal.end()
     }
 
@@ -194,7 +211,10 @@ impl<'a> Arrival<'a> {
         }
         let _lock = self.journal.lock(true)?;
         let state = self.journal.session().and_then(|session| session.state());
-        ensure!(!matches!(state, Ok(state::COMMITTED)), "the enclaves already run here");
+        ensure!(
+            !matches!(state, Ok(state::COMMITTED)),
+            "the enclaves already run here"
+        );
         self.enclaves.clear();
         self.log("cancelled");
         discard(&self.journal)

@@ -13,7 +13,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
 
 use crate::driver::Device;
-use crate::journal::{Id, Journal};
+use crate::journal::{Id, Journal, make_private_folder};
 use crate::link::{self, Broken, PATIENCE};
 use crate::message::{Greeting, VERSION};
 use crate::{Credentials, Criu};
@@ -32,9 +32,16 @@ pub struct Agent {
 }
 
 impl Agent {
-    pub fn new(credentials: &Credentials, criu: Criu, state: PathBuf, log: fn(&str)) -> Result<Self> {
+    pub fn new(
+        credentials: &Credentials,
+        criu: Criu,
+        state: PathBuf,
+        log: fn(&str),
+    ) -> Result<Self> {
         let config = credentials.server()?;
         Device::open()?;
+        make_private_folder(&state)?;
+        Criu::processor("dump", &state)?;
         Ok(Self {
             config,
             criu,
@@ -71,7 +78,10 @@ impl Agent {
         let mut stream = StreamOwned::new(ServerConnection::new(self.config.clone())?, socket);
         let (greeting, _): (Greeting, _) = link::receive(&mut stream)?;
         if greeting.version != VERSION {
-            let cause = format!("its agent speaks version {VERSION}, not {}", greeting.version);
+            let cause = format!(
+                "its agent speaks version {VERSION}, not {}",
+                greeting.version
+            );
             link::send(&mut stream, &Err::<(), _>(&cause), &[])?;
             return Err(anyhow!(cause));
         }

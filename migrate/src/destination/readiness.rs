@@ -10,7 +10,9 @@ use crate::message::Needs;
 
 fn available_memory() -> Option<u64> {
     let text = fs::read_to_string("/proc/meminfo").ok()?;
-    let line = text.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
+    let line = text
+        .lines()
+        .find_map(|line| line.strip_prefix("MemAvailable:"))?;
     Some(line.split_whitespace().next()?.parse::<u64>().ok()? << 10)
 }
 
@@ -24,7 +26,10 @@ pub fn check(needs: &Needs) -> Result<()> {
     for (path, size) in &needs.files {
         let name = path.display();
         let file = fs::metadata(path).with_context(|| format!("the program needs {name}"))?;
-        ensure!(file.len() == *size, "{name} differs from the file that the program maps");
+        ensure!(
+            file.len() == *size,
+            "{name} differs from the file that the program maps"
+        );
     }
     // Pages wait in ordinary memory until they are loaded.
     let room = available_memory().context("cannot read /proc/meminfo")?;

@@ -41,7 +41,14 @@ pub enum Step {
 
 fn call(file: impl AsFd, number: u32, input: &[u8], value: u64) -> Result<(i32, Vec<u8>)> {
     let is_keyring = number == Step::Bequeath as u32;
-    let mut output = vec![0; if is_keyring { KEYRING_BYTES } else { MESSAGE_BYTES }];
+    let mut output = vec![
+        0;
+        if is_keyring {
+            KEYRING_BYTES
+        } else {
+            MESSAGE_BYTES
+        }
+    ];
     let mut request = Request {
         input: input.as_ptr() as u64,
         input_bytes: input.len() as u64,

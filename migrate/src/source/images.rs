@@ -20,7 +20,10 @@ pub fn write_layout(folder: &Path, survey: &Survey, members: &[Enclave]) -> Resu
     let ids = members.iter().map(|member| Ok(member.info()?.id));
     let ids: Vec<u64> = ids.collect::<Result<_>>()?;
     let enclaves = survey.enclaves.keys().map(|&id| (0, 0, id));
-    let mappings = survey.mappings.iter().map(|at| (at.pid, at.address, at.enclave));
+    let mappings = survey
+        .mappings
+        .iter()
+        .map(|at| (at.pid, at.address, at.enclave));
     let mut text = String::new();
     for (pid, address, id) in enclaves.chain(mappings) {
         let number = ids.iter().position(|&member| member == id);

@@ -168,7 +168,10 @@ impl<'a> Migration<'a> {
     /// process runs here again, unless the migration is committed.
     pub fn run(self) -> Result<Option<Report>> {
         let (id, pid) = (self.journal.id, self.task.root.pid);
-        self.step(&format!("migration {id} of process {pid} to {}", self.task.plan.to));
+        self.step(&format!(
+            "migration {id} of process {pid} to {}",
+            self.task.plan.to
+        ));
         match self.persevere() {
             Ok(Some(report)) => self.journal.end().map(|()| Some(report)),
             Ok(None) => self.call_off().map(|()| None),

@@ -47,7 +47,10 @@ pub struct Sender<'a> {
 }
 
 impl<'a> Sender<'a> {
-    pub fn new(enclaves: &'a [Enclave], sent: &'a (dyn Fn(u64) -> Result<()> + Sync)) -> Result<Self> {
+    pub fn new(
+        enclaves: &'a [Enclave],
+        sent: &'a (dyn Fn(u64) -> Result<()> + Sync),
+    ) -> Result<Self> {
         let sizes = enclaves.iter().map(|enclave| Ok(enclave.info()?.size));
         Ok(Self {
             enclaves,
@@ -69,11 +72,15 @@ impl<'a> Sender<'a> {
             let mut batch = Batch::default();
             while !self.failed.load(Relaxed)
                 && work(link, &mut batch).inspect_err(|_| self.failed.store(true, Relaxed))?
-            {}
+            {
+            }
             Ok(())
         };
         thread::scope(|scope| {
-            let threads: Vec<_> = links.iter_mut().map(|link| scope.spawn(|| stream(link))).collect();
+            let threads: Vec<_> = links
+                .iter_mut()
+                .map(|link| scope.spawn(|| stream(link)))
+                .collect();
             threads.into_iter().try_for_each(join)
         })
     }
@@ -85,7 +92,13 @@ impl<'a> Sender<'a> {
         Some((cursor.0, cursor.1))
     }
 
-    fn send(&self, link: &mut Link, enclave: usize, batch: &Batch, load: Option<Range<u64>>) -> Result<u64> {
+    fn send(
+        &self,
+        link: &mut Link,
+        enclave: usize,
+        batch: &Batch,
+        load: Option<Range<u64>>,
+    ) -> Result<u64> {
         let mut body = Vec::new();
         let count = batch.pack(&mut body);
         if count > 0 || load.is_some() {
@@ -124,7 +137,10 @@ impl<'a> Sender<'a> {
     /// Describes the first group from `group` on that may have pages, and asks what it lacks.
     fn teach(&self, link: &mut Link, enclave: usize, group: u64) -> Result<(u64, Missing)> {
         let (group, description) = self.enclaves[enclave].describe(group)?;
-        Ok((group, link.ask(&Request::Learn { enclave }, &description)?.0))
+        Ok((
+            group,
+            link.ask(&Request::Learn { enclave }, &description)?.0,
+        ))
     }
 
     /// Sends all that the destination lacks of the frozen enclaves. With `load`, the destination
@@ -158,7 +174,9 @@ impl<'a> Sender<'a> {
         let (group, page) = (offset / GROUP_BYTES, offset / PAGE % GROUP);
         if demand & UNLEARNED != 0 {
             let (described, missing) = self.teach(link, index, group)?;
-            lock(&self.left).entry((index, described)).or_insert(missing);
+            lock(&self.left)
+                .entry((index, described))
+                .or_insert(missing);
             if described != group || missing[page as usize / 64] >> (page % 64) & 1 == 0 {
                 return Ok(());
             }
@@ -173,7 +191,8 @@ impl<'a> Sender<'a> {
         }
         self.enclaves[index].export(&offsets, batch)?;
         let start = group * GROUP_BYTES + first * PAGE;
-        self.send(link, index, batch, Some(start..start + NEIGHBOURS * PAGE)).map(drop)
+        self.send(link, index, batch, Some(start..start + NEIGHBOURS * PAGE))
+            .map(drop)
     }
 
     fn meet_demands(&self, link: &mut Link, is_sent: impl Fn() -> bool) -> Result<u64> {
@@ -181,7 +200,10 @@ impl<'a> Sender<'a> {
         while !self.failed.load(Relaxed) {
             let was_sent = is_sent();
             let (all, _): (Vec<Demands>, _) = link.ask(&Request::Demands { again }, &[])?;
-            ensure!(all.len() == self.enclaves.len(), "the destination has other enclaves");
+            ensure!(
+                all.len() == self.enclaves.len(),
+                "the destination has other enclaves"
+            );
             if all.iter().all(|enclave| enclave.arrived) && was_sent {
                 break;
             }
@@ -216,7 +238,9 @@ impl<'a> Sender<'a> {
 }
 
 fn join(thread: thread::ScopedJoinHandle<Result<()>>) -> Result<()> {
-    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    thread
+        .join()
+        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
 #[cfg(test)]

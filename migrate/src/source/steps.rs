@@ -29,7 +29,9 @@ pub struct Counts {
 }
 
 fn milliseconds(from: Option<SystemTime>, to: Option<SystemTime>) -> u64 {
-    let span = from.zip(to).and_then(|(from, to)| to.duration_since(from).ok());
+    let span = from
+        .zip(to)
+        .and_then(|(from, to)| to.duration_since(from).ok());
     span.unwrap_or_default().as_millis() as u64
 }
 
@@ -78,7 +80,9 @@ impl Migration<'_> {
     }
 
     fn count(&self, pages: u64) {
-        (self.here.show)(Event::Sent(self.pages_sent.fetch_add(pages, Relaxed) + pages));
+        (self.here.show)(Event::Sent(
+            self.pages_sent.fetch_add(pages, Relaxed) + pages,
+        ));
     }
 
     fn count_and_go_on(&self, pages: u64) -> Result<()> {
@@ -94,7 +98,9 @@ impl Migration<'_> {
         let report = session.step(Step::Attest, hello)?;
         link.tell(&Request::Verify, &[report, certificates::table()?].concat())?;
         let verdict = session.step(Step::Verify, evidence);
-        verdict.map(drop).context("this machine refuses the destination")
+        verdict
+            .map(drop)
+            .context("this machine refuses the destination")
     }
 
     fn offer(&self, session: &Session, link: &mut Link) -> Result<()> {
@@ -104,13 +110,21 @@ impl Migration<'_> {
         for enclave in survey.enclaves.values() {
             link.tell(&Request::Adopt, &session.offer(enclave)?)?;
         }
-        link.tell(&Request::Inherit, &session.step(Step::Bequeath, &NO_EARLIER_CPUSVN)?)?;
+        link.tell(
+            &Request::Inherit,
+            &session.step(Step::Bequeath, &NO_EARLIER_CPUSVN)?,
+        )?;
         Criu::processor("dump", &self.journal.folder)?;
         let processor = fs::read(self.journal.folder.join(PROCESSOR))?;
         link.tell(&Request::Check(survey.needs), &processor)
     }
 
-    fn pre_copy(&self, enclaves: &[Enclave], streams: &mut [Link], counts: &mut Counts) -> Result<()> {
+    fn pre_copy(
+        &self,
+        enclaves: &[Enclave],
+        streams: &mut [Link],
+        counts: &mut Counts,
+    ) -> Result<()> {
         let plan = &self.task.plan;
         let sent = |pages| self.count_and_go_on(pages);
         let sender = Sender::new(enclaves, &sent)?;
@@ -167,13 +181,18 @@ impl Migration<'_> {
 
     fn commit(&self, session: &Session, link: &mut Link) -> Result<()> {
         let ready: Option<Vec<u8>> = self.journal.recall("ready")?;
-        let go = session.step(Step::Commit, &ready.context("the journal has lost a token")?)?;
+        let go = session.step(
+            Step::Commit,
+            &ready.context("the journal has lost a token")?,
+        )?;
         self.step("committed");
         // Clients learn that the old process has gone while the new one starts.
         let started = std::thread::scope(|scope| {
             scope.spawn(|| self.end_processes());
             let (started, _): (Started, _) = link.ask(&Request::Start, &go)?;
-            self.journal.note("resumed", &SystemTime::now()).map(|()| started)
+            self.journal
+                .note("resumed", &SystemTime::now())
+                .map(|()| started)
         })?;
         self.journal.note("started", &started)?;
         self.step("running on the destination");
