@@ -98,3 +98,23 @@ sgx-demo: demo-secret
 .PHONY: sgx-programs
 sgx-programs: $(RUN_CASES) $(CASE_APPS) $(call apps,kernel_access) $(PROBE_IMAGES) $(BARE_IMAGES) \
 	$(IMAGES)/low.enclave $(PKEY_EXAMPLE) $(SECRET)/vault.enclave $(SECRET)/demo.app $(PEEK)
+
+# The driver's migration ioctls, under a policy that lets a machine be its own peer.
+MOVING := $(call apps,moving)
+VM_TARGETS += sgx-moving
+.PHONY: sgx-moving
+
+$(MOVING): KIT_CFLAGS += -Iguest-driver/include
+$(MOVING): tests/cases/case.c tests/sgx/subject.c tests/sgx/accounts.c \
+	$(wildcard tests/cases/*.h tests/sgx/*.h tests/enclaves/*.h guest-driver/include/*.h)
+
+$(TESTS)/loopback.policy: $(LIB)/svsm.igvm
+	@mkdir -p $(@D)
+	rm -f $@.key && $(NESTEDSGX) policy keygen $@.key
+	printf '%s\n' 'number = 1' 'allow = ["export", "import", "skip-zero-pages"]' \
+		"measurements = [\"$$($(NESTEDSGX) measure $< | grep -oE '[0-9a-f]{96}')\"]" \
+		'[[platform]]' 'product = "Simulated"' > $@.toml
+	$(NESTEDSGX) policy sign $@.toml --key $@.key --output $@
+
+sgx-moving: $(RUN_CASES) $(MOVING) $(PROBE_IMAGES) $(TESTS)/loopback.policy
+	$(RUN_CASES) $(MOVING) -- --epc 8M --policy $(TESTS)/loopback.policy $(RUN_FLAGS)
