@@ -19,6 +19,7 @@ union payload {
 	struct nestedsgx_quote quote;
 	struct nestedsgx_policy policy;
 	struct nestedsgx_cpusvn cpusvn;
+	struct nestedsgx_keyring keyring;
 };
 
 static int policy_errno(u64 refusal)
@@ -37,6 +38,11 @@ static int policy_errno(u64 refusal)
 
 static int key_errno(u32 status)
 {
+	if (status == NSGX_REFUSAL_NOT_AUTHENTIC)
+		return -EKEYREJECTED;
+	if (status == NSGX_REFUSAL_OTHER_VERSION)
+		return -EPROTO;
+
 	switch (nsgx_sgx_error(status)) {
 	case NSGX_SGX_MAC_COMPARE_FAIL:
 		return -EBADMSG;
@@ -101,6 +107,30 @@ static int read_policy(struct nestedsgx_policy *policy)
 	return call_patiently(NSGX_CALL_READ_POLICY, args, &policy->size);
 }
 
+static int move_keyring(u32 call, struct nestedsgx_keyring *keyring)
+{
+	void __user *address = u64_to_user_ptr(keyring->address);
+	bool load = call == NSGX_CALL_LOAD_KEYRING;
+	u8 *buffer __free(kfree) = NULL;
+	u32 size;
+	int err;
+
+	if (!capable(CAP_SYS_ADMIN))
+		return -EPERM;
+	if (load ? keyring->size > NESTEDSGX_KEYRING_BYTES : keyring->size < NESTEDSGX_KEYRING_BYTES)
+		return -EINVAL;
+	buffer = kzalloc(NESTEDSGX_KEYRING_BYTES, GFP_KERNEL | __GFP_RETRY_MAYFAIL);
+	if (!buffer)
+		return -ENOMEM;
+	if (load && copy_from_user(buffer, address, keyring->size))
+		return -EFAULT;
+	err = call_patiently(call, (struct nsgx_args){ __pa(buffer), keyring->size }, &size);
+	if (err || load)
+		return err;
+	keyring->size = size;
+	return copy_to_user(address, buffer, size) ? -EFAULT : 0;
+}
+
 static int serve(unsigned int command, union payload *payload)
 {
 	struct nsgx_args output = { __pa(payload) };
@@ -116,6 +146,10 @@ static int serve(unsigned int command, union payload *payload)
 		return read_policy(&payload->policy);
 	case NESTEDSGX_IOC_CPUSVN:
 		return call_patiently(NSGX_CALL_CPUSVN, output, NULL);
+	case NESTEDSGX_IOC_STORE_KEYRING:
+		return move_keyring(NSGX_CALL_STORE_KEYRING, &payload->keyring);
+	case NESTEDSGX_IOC_LOAD_KEYRING:
+		return move_keyring(NSGX_CALL_LOAD_KEYRING, &payload->keyring);
 	default:
 		return -ENOTTY;
 	}

@@ -27,6 +27,8 @@ struct shape {
 	u32 call;
 	u32 input;
 	u32 output;
+	/* How many more bytes it may read. R8 then says how many there are. */
+	u32 most_extra;
 };
 
 static const struct shape opening = { 0, NSGX_MIGRATE_OPEN, 0, NESTEDSGX_HELLO_BYTES };
@@ -34,9 +36,13 @@ static const struct shape opening = { 0, NSGX_MIGRATE_OPEN, 0, NESTEDSGX_HELLO_B
 static const struct shape shapes[] = {
 	{ NESTEDSGX_IOC_ATTEST, NSGX_MIGRATE_ATTEST,
 	  NESTEDSGX_HELLO_BYTES, NESTEDSGX_SNP_REPORT_BYTES },
-	{ NESTEDSGX_IOC_VERIFY, NSGX_MIGRATE_VERIFY, NESTEDSGX_SNP_REPORT_BYTES, 0 },
+	{ NESTEDSGX_IOC_VERIFY, NSGX_MIGRATE_VERIFY, NESTEDSGX_SNP_REPORT_BYTES, 0,
+	  NSGX_MAX_CERTIFICATES },
 	{ NESTEDSGX_IOC_OFFER, NSGX_MIGRATE_OFFER, 0, NESTEDSGX_MANIFEST_BYTES },
 	{ NESTEDSGX_IOC_ADOPT, NSGX_MIGRATE_ADOPT, NESTEDSGX_MANIFEST_BYTES, 0 },
+	{ NESTEDSGX_IOC_BEQUEATH, NSGX_MIGRATE_BEQUEATH,
+	  NESTEDSGX_EARLIER_VERSIONS_BYTES, NESTEDSGX_KEYRING_BYTES },
+	{ NESTEDSGX_IOC_INHERIT, NSGX_MIGRATE_INHERIT, 0, 0, NESTEDSGX_KEYRING_BYTES },
 	{ NESTEDSGX_IOC_FREEZE, NSGX_MIGRATE_FREEZE, 0, NESTEDSGX_FROZEN_BYTES },
 	{ NESTEDSGX_IOC_PREPARE, NSGX_MIGRATE_PREPARE, NESTEDSGX_FROZEN_BYTES, 0 },
 	{ NESTEDSGX_IOC_READY, NSGX_MIGRATE_READY, 0, NESTEDSGX_TOKEN_BYTES },
@@ -58,7 +64,7 @@ static int begin_step(struct step *step, u64 rcx, void __user *argument)
 {
 	const struct shape *shape = step->shape;
 	struct nestedsgx_step *request = &step->request;
-	u64 most_extra = shape->call == NSGX_MIGRATE_VERIFY ? NSGX_MAX_CERTIFICATES : 0;
+	u64 most_extra = shape->most_extra;
 	u8 *input;
 
 	if (copy_from_user(request, argument, sizeof(*request)))
@@ -93,6 +99,8 @@ static int report(struct step *step, int err, void __user *argument)
 	struct nestedsgx_step *request = &step->request;
 
 	request->output_bytes = err ? 0 : step->shape->output;
+	if (!err && step->shape->call == NSGX_MIGRATE_BEQUEATH)
+		request->output_bytes = step->args.rcx;
 	if (copy_to_user(u64_to_user_ptr(request->output), step->buffer, request->output_bytes) ||
 	    copy_to_user(argument, request, sizeof(*request)))
 		return -EFAULT;

@@ -32,6 +32,25 @@
 	_IOR(NESTEDSGX_MAGIC, 0xC3, struct nestedsgx_policy)
 #define NESTEDSGX_IOC_CPUSVN \
 	_IOR(NESTEDSGX_MAGIC, 0xC4, struct nestedsgx_cpusvn)
+/*
+ * The seal keys that migrations have brought, wrapped for this machine. Both
+ * need CAP_SYS_ADMIN. Loading fails with:
+ * EKEYREJECTED: the keyring is altered, or is of another chip, firmware or owner.
+ * ERANGE: it was stored under a later CPUSVN.
+ * EPROTO: it is from a later release.
+ */
+#define NESTEDSGX_IOC_STORE_KEYRING \
+	_IOWR(NESTEDSGX_MAGIC, 0xC5, struct nestedsgx_keyring)
+#define NESTEDSGX_IOC_LOAD_KEYRING \
+	_IOW(NESTEDSGX_MAGIC, 0xC6, struct nestedsgx_keyring)
+
+#define NESTEDSGX_KEYRING_BYTES 0x20000
+
+struct nestedsgx_keyring {
+	__u64 address;
+	/* To store, give room for NESTEDSGX_KEYRING_BYTES. The size then comes back here. */
+	__u64 size;
+};
 
 /* The TARGETINFO for which an enclave makes the report that it wants quoted. */
 struct nestedsgx_quoting_target {

@@ -37,7 +37,8 @@ fn facts() -> Vec<Fact> {
         constants!("NSGX_", protocol: PROTOCOL VERSION SPACE_FIVE_LEVEL MAX_BATCH XSAVE_BYTES),
         constants!("NSGX_CALL_", call: MACHINE_INFO ENCLAVE_INFO ECREATE EADD EINIT EREMOVE DESTROY
             ENTER GRANT WITHDRAW RELEASE EAUG EMODPR EMODT EWB ELDU EDBGRD EDBGWR),
-        constants!("NSGX_CALL_", key_call: QUOTING_TARGET QUOTE LOAD_POLICY READ_POLICY CPUSVN),
+        constants!("NSGX_CALL_", key_call: QUOTING_TARGET QUOTE LOAD_POLICY READ_POLICY CPUSVN
+            STORE_KEYRING LOAD_KEYRING),
         constants!("NSGX_POLICY_", policy_refusal: BAD_SIGNATURE OTHER_OWNER SUPERSEDED),
         constants!("NSGX_STATUS_", status: INVALID_REQUEST),
         [
@@ -56,10 +57,10 @@ fn facts() -> Vec<Fact> {
         constants!("NESTEDSGX_", enclu: EENTER ERESUME),
         constants!("NSGX_", migration: MAX_ENCLAVES MAX_CERTIFICATES GROUP),
         constants!("NSGX_MIGRATE_", migrate: OPEN ATTEST VERIFY OFFER ADOPT EXPORT FREEZE PREPARE
-            READY COMMIT START DESCRIBE LEARN CLOSE STATE),
+            READY COMMIT START DESCRIBE LEARN CLOSE STATE BEQUEATH INHERIT),
         constants!("NSGX_ROLE_", role: SOURCE DESTINATION),
         constants!("NSGX_FORM_", form: FINAL ZERO SUPPLIED VERSION_SHIFT),
-        constants!("NSGX_REFUSAL_", refusal: MIGRATING FROZEN UNLEARNED),
+        constants!("NSGX_REFUSAL_", refusal: NOT_AUTHENTIC OTHER_VERSION MIGRATING FROZEN UNLEARNED),
         [
             (
                 "NSGX_SGX_MAC_COMPARE_FAIL",
@@ -72,6 +73,8 @@ fn facts() -> Vec<Fact> {
             ("NESTEDSGX_FROZEN_BYTES", size_of::<Frozen>()),
             ("NESTEDSGX_TOKEN_BYTES", size_of::<Token>()),
             ("NESTEDSGX_DESCRIPTION_BYTES", size_of::<Description>()),
+            ("NESTEDSGX_KEYRING_BYTES", keys::KEYRING_BYTES),
+            ("NESTEDSGX_EARLIER_VERSIONS_BYTES", size_of::<keys::EarlierVersions>()),
             ("NESTEDSGX_GROUP_PAGES", migration::GROUP as usize),
         ]
         .map(|(name, value)| (name.into(), value as u64))
@@ -146,5 +149,7 @@ fn released_ioctls_keep_their_numbers() {
         ("NESTEDSGX_IOC_LOAD_POLICY".into(), 0x5000_a4c2),
         ("NESTEDSGX_IOC_READ_POLICY".into(), 0x9000_a4c3),
         ("NESTEDSGX_IOC_CPUSVN".into(), 0x8020_a4c4),
+        ("NESTEDSGX_IOC_STORE_KEYRING".into(), 0xc010_a4c5),
+        ("NESTEDSGX_IOC_LOAD_KEYRING".into(), 0x4010_a4c6),
     ]);
 }

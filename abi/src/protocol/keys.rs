@@ -1,6 +1,8 @@
 //! The calls for quotes and the owner's policy. Each may return
 //! [`UNAVAILABLE`](super::status::UNAVAILABLE) while the host withholds the AMD-SP.
 
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
 /// The call numbers. Where a call takes a buffer and its size, it returns in RCX the size of what
 /// it has to write, also when that does not fit and the status is `INVALID_PARAMETER`.
 pub mod call {
@@ -17,6 +19,12 @@ pub mod call {
     pub const READ_POLICY: u32 = 0x103;
     /// RCX: where to write the current CPUSVN and then the latest that the platform allows.
     pub const CPUSVN: u32 = 0x104;
+    /// RCX: a buffer of [`KEYRING_BYTES`](super::KEYRING_BYTES). Writes the seal keys that
+    /// migrations have brought, wrapped for this machine, and returns their size.
+    pub const STORE_KEYRING: u32 = 0x105;
+    /// RCX: what `STORE_KEYRING` wrote, RDX: its size. Gives migration's `NOT_AUTHENTIC` if it is
+    /// altered or another machine's, and `InvalidCpuSvn` if it was stored under a later CPUSVN.
+    pub const LOAD_KEYRING: u32 = 0x106;
 }
 
 /// Why `LOAD_POLICY` left the policy as it was.
@@ -28,4 +36,16 @@ pub mod policy_refusal {
     pub const OTHER_OWNER: u64 = 3;
     /// Another policy, whose number is no lower, is in force.
     pub const SUPERSEDED: u64 = 4;
+}
+
+/// The most bytes in a stored keyring, and in the message that carries keys to another monitor.
+pub const KEYRING_BYTES: usize = 128 << 10;
+
+/// CPUSVNs that a machine had before, and to which data may still be sealed.
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct EarlierVersions {
+    pub count: u64,
+    pub reserved: u64,
+    pub cpusvns: [[u8; 16]; 7],
 }

@@ -7,6 +7,7 @@
 //! ATTEST   <----- Hello -------     ATTEST
 //! VERIFY   <---- evidence ---->     VERIFY
 //! OFFER    ----- Manifest ---->     ADOPT        for each enclave
+//! BEQUEATH ---- seal keys ---->     INHERIT
 //! EXPORT   ------ pages ------>                  pre-copy
 //! FREEZE   ------ Frozen ----->     PREPARE      the pause begins
 //! COMMIT   <-- Token (ready) --     READY        once the processes are restored
@@ -86,6 +87,13 @@ pub mod call {
     pub const CLOSE: u32 = 0x8d;
     /// Returns the session's [`state`](super::state).
     pub const STATE: u32 = 0x8e;
+    /// Source. Reads [`EarlierVersions`](crate::protocol::keys::EarlierVersions). Writes the seal
+    /// keys of the enclaves offered so far, in at most
+    /// [`KEYRING_BYTES`](crate::protocol::keys::KEYRING_BYTES), and returns their size.
+    pub const BEQUEATH: u32 = 0x90;
+    /// Destination, before `START`, at which they take effect. Reads those keys, of R8 bytes. Gives
+    /// `NO_MEMORY` if the keyring is full.
+    pub const INHERIT: u32 = 0x91;
 }
 
 pub mod role {

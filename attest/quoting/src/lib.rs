@@ -11,6 +11,9 @@ const PATH: &str = "/dev/NestedSGX";
 /// No quote is larger.
 pub const MAX_QUOTE_SIZE: usize = 8192;
 
+/// No keyring is larger.
+pub const MAX_KEYRING_SIZE: usize = 128 << 10;
+
 const WRITE: u32 = 1;
 const READ: u32 = 2;
 
@@ -73,7 +76,7 @@ impl Device {
     pub fn load_policy(&self, policy: &[u8]) -> io::Result<()> {
         let mut request = Policy::new_zeroed();
         let room = request.policy.get_mut(..policy.len());
-        room.ok_or_else(|| explain(io::Error::from_raw_os_error(libc::ENOEXEC)))?
+        room.ok_or_else(|| explain(0xc2, io::Error::from_raw_os_error(libc::ENOEXEC)))?
             .copy_from_slice(policy);
         request.size = policy.len() as u32;
         self.ioctl(WRITE, 0xc2, request).map(drop)
@@ -89,25 +92,51 @@ impl Device {
         self.ioctl(READ, 0xc4, CpuSvn::new_zeroed())
     }
 
+    /// The seal keys that migrations have brought, wrapped so that the guest can store them.
+    pub fn keyring(&self) -> io::Result<Vec<u8>> {
+        let mut bytes = vec![0; MAX_KEYRING_SIZE];
+        let buffer = [bytes.as_mut_ptr() as u64, bytes.len() as u64];
+        let [_, size] = self.ioctl(READ | WRITE, 0xc5, buffer)?;
+        bytes.truncate(size as usize);
+        Ok(bytes)
+    }
+
+    /// Takes back what [`keyring`](Self::keyring) gave, before any enclave starts. If this fails,
+    /// do not overwrite the stored keyring: it may hold the only copy of a key.
+    pub fn load_keyring(&self, bytes: &[u8]) -> io::Result<()> {
+        let loaded = self.ioctl(WRITE, 0xc6, [bytes.as_ptr() as u64, bytes.len() as u64]);
+        loaded.map(drop)
+    }
+
     fn ioctl<T: FromBytes + IntoBytes>(&self, way: u32, number: u32, mut data: T) -> io::Result<T> {
         let request = way << 30 | (size_of::<T>() as u32) << 16 | 0xa4 << 8 | number;
         loop {
-            // SAFETY: the request carries the size of `T`, and the driver touches that many bytes
-            // and keeps no pointer. Any bytes are a valid `T`.
+            // SAFETY: the request carries the size of `T`, and the driver touches only that and a
+            // buffer that the caller has borrowed for it. Any bytes are a valid `T`.
             if unsafe { libc::ioctl(self.0.as_raw_fd(), request as _, &raw mut data) } == 0 {
                 return Ok(data);
             }
             let error = io::Error::last_os_error();
             if error.kind() != ErrorKind::Interrupted {
-                return Err(explain(error));
+                return Err(explain(number, error));
             }
         }
     }
 }
 
-fn explain(error: io::Error) -> io::Error {
+fn explain(number: u32, error: io::Error) -> io::Error {
     use ErrorKind::{InvalidInput, Other, PermissionDenied, TimedOut};
+    let loads_keyring = number == 0xc6;
     let (kind, cause) = match error.raw_os_error().unwrap_or(0) {
+        libc::EKEYREJECTED | libc::EINVAL if loads_keyring => (
+            InvalidInput,
+            "the keyring is damaged, or was stored under another chip, firmware or owner",
+        ),
+        libc::ERANGE if loads_keyring => (
+            InvalidInput,
+            "the keyring was stored under a later CPUSVN: launch with that one",
+        ),
+        libc::EPROTO => (InvalidInput, "the keyring is from a later release"),
         libc::EBADMSG => (
             InvalidInput,
             "no enclave in this VM made that report for the quoting target",
@@ -118,7 +147,10 @@ fn explain(error: io::Error) -> io::Error {
         ),
         libc::ENOKEY => (Other, "the host has disabled the chip's own key (the VCEK)"),
         libc::ETIMEDOUT => (TimedOut, "the host does not relay requests to the AMD-SP"),
-        libc::EPERM => (PermissionDenied, "only root may load a policy"),
+        libc::EPERM => (
+            PermissionDenied,
+            "only root may load a policy or handle the keyring",
+        ),
         libc::ENOEXEC => (InvalidInput, "the firmware cannot read that policy"),
         libc::EKEYREJECTED => (InvalidInput, "the policy's signature is not its owner's"),
         libc::EACCES => (

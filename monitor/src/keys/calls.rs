@@ -39,6 +39,8 @@ impl Keys {
                 let versions = [current.0, launch.latest.labelled_as(current).0];
                 Ok(platform.write_guest(buffer, versions.as_bytes())?)
             }
+            call::STORE_KEYRING => (self.store_keyring(platform, buffer)).map(|n| args.rcx = n),
+            call::LOAD_KEYRING => self.load_keyring(platform, buffer, args.rdx),
             _ => Err(Refusal::UnsupportedCall),
         }
     }

@@ -6,6 +6,8 @@
 
 mod calls;
 mod cpusvn;
+mod inheritance;
+mod keyring;
 mod local;
 mod policy;
 mod quote;
@@ -13,6 +15,7 @@ mod request;
 mod roots;
 mod seal;
 mod services;
+mod sheet;
 #[cfg(test)]
 pub(crate) mod tests;
 
@@ -20,12 +23,15 @@ use nestedsgx_abi::sgx::{ErrorCode, KeyRequest, Report, ReportBody, TargetInfo};
 use nestedsgx_abi::snp_report::AttestationReport;
 use nestedsgx_abi::snp_request::{INVALID_PARAM, KeySelection, RequestError};
 use nestedsgx_attest_core::policy::Policy;
-use spin::{Mutex, Once};
+use spin::{Mutex, Once, RwLock};
 use zeroize::Zeroizing;
 
+use crate::error::require;
 use crate::platform::NoEntropy;
 use crate::{Platform, Refusal};
 pub use cpusvn::CpuSvn;
+pub(crate) use inheritance::Bequest;
+use keyring::View;
 use request::Wanted;
 pub use services::attest;
 
@@ -89,6 +95,7 @@ impl From<KeyError> for Refusal {
 pub struct Keys {
     local: Once<local::Secret>,
     roots: roots::Roots,
+    keyring: RwLock<keyring::Keyring>,
     quoting: Mutex<quote::Quoting>,
     policy: Mutex<Option<policy::InForce>>,
 }
@@ -106,8 +113,14 @@ impl Keys {
         target: &TargetInfo,
         report_data: &[u8; 64],
     ) -> Result<Report, KeyError> {
+        let current = platform.cpusvn();
+        let mut cpusvn = View::new(&self.keyring.read(), current).cpusvn_of(identity);
+        // A quote speaks of this machine, but must not hide that the enclave seals to less.
+        if target.measurement == quote::target().measurement {
+            cpusvn = current.at_most(cpusvn);
+        }
         let body = ReportBody {
-            cpusvn: platform.cpusvn().0,
+            cpusvn: cpusvn.0,
             reportdata: *report_data,
             ..*identity
         };
@@ -120,16 +133,33 @@ impl Keys {
         identity: &ReportBody,
         request: &KeyRequest,
     ) -> Result<Zeroizing<[u8; 16]>, KeyError> {
-        match request::check(identity, request, platform.cpusvn())? {
+        match request::check(identity, request)? {
             Wanted::Report => {
                 let own = local::as_target(identity);
                 Ok(self.local(platform)?.report_key(&own, &request.keyid))
             }
-            Wanted::Lasting(scope, details) => {
-                let root = self.roots.sealing(platform, CpuSvn(scope.cpusvn))?;
-                Ok(seal::key(&root, &scope, &details))
+            Wanted::Lasting(mut scope, details) => {
+                let keyring = self.keyring.read();
+                let view = View::new(&keyring, platform.cpusvn());
+                if let Some(inherited) = view.key(&scope, &details) {
+                    return Ok(inherited);
+                }
+                scope.cpusvn = view.local_version(identity, CpuSvn(scope.cpusvn)).0;
+                drop(keyring);
+                let (isv, config) = scope.trees(&*self.root(platform, CpuSvn(scope.cpusvn))?);
+                Ok(seal::key(&isv, &config, &details))
             }
         }
+    }
+
+    fn root<P: Platform>(
+        &self,
+        platform: &P,
+        version: CpuSvn,
+    ) -> Result<Zeroizing<[u8; 32]>, KeyError> {
+        let allowed = !version.is_beyond(platform.cpusvn());
+        require(allowed, KeyError::Sgx(ErrorCode::InvalidCpuSvn))?;
+        Ok(self.roots.sealing(platform, version)?)
     }
 
     /// Runs `action` on the policy in force, which cannot change meanwhile.

@@ -5,8 +5,8 @@ use nestedsgx_abi::sgx::{
 };
 use zerocopy::FromZeros;
 
+use super::KeyError;
 use super::seal::{Details, Scope};
-use super::{CpuSvn, KeyError};
 use crate::error::require;
 
 #[expect(clippy::large_enum_variant, reason = "it lives for one call")]
@@ -22,11 +22,8 @@ const NEEDS_KSS: KeyPolicy = KeyPolicy::NOISVPRODID
     .union(KeyPolicy::ISVEXTPRODID);
 const ALWAYS_SEALED: AttributeFlags = AttributeFlags::INIT.union(AttributeFlags::DEBUG);
 
-pub(super) fn check(
-    enclave: &ReportBody,
-    request: &KeyRequest,
-    current: CpuSvn,
-) -> Result<Wanted, KeyError> {
+/// The CPUSVN is left to the caller, because an inherited key may be beyond this machine's.
+pub(super) fn check(enclave: &ReportBody, request: &KeyRequest) -> Result<Wanted, KeyError> {
     let policy = KeyPolicy::from_bits(request.keypolicy).ok_or(KeyError::GeneralProtection)?;
     let reserved_clear = request.reserved1 == [0; 2] && request.reserved2 == [0; 434];
     require(reserved_clear, KeyError::GeneralProtection)?;
@@ -44,8 +41,6 @@ pub(super) fn check(
     };
     let check = |holds, code| require(holds, KeyError::Sgx(code));
     check(enclave.attributes.has(needed), ErrorCode::InvalidAttribute)?;
-    let cpusvn = CpuSvn(request.cpusvn);
-    check(!cpusvn.is_beyond(current), ErrorCode::InvalidCpuSvn)?;
     check(request.isvsvn <= enclave.isvsvn, ErrorCode::InvalidIsvSvn)?;
     // The SDM's pseudo-code has this check for the seal key only. Without it the provisioning seal
     // key of a later configuration would be open to an earlier one.
@@ -57,7 +52,7 @@ pub(super) fn check(
     let seal = request.keyname == key_name::SEAL;
     let token = request.keyname == key_name::EINITTOKEN;
     let scope = Scope {
-        cpusvn: cpusvn.0,
+        cpusvn: request.cpusvn,
         keyname: request.keyname,
         keypolicy: policy,
         debug: enclave.attributes.has(AttributeFlags::DEBUG).into(),

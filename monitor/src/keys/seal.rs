@@ -10,9 +10,12 @@
 //! each cover the versions up to its own, and none of them leads to a later version, to another
 //! identity, or across the debug attribute.
 
+use core::ops::RangeInclusive;
+
 use nestedsgx_abi::sgx::Attributes;
-use zerocopy::{Immutable, IntoBytes};
-use zeroize::Zeroizing;
+use sha2::{Digest, Sha256};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zeroize::{Zeroize, Zeroizing};
 
 use super::expand;
 
@@ -46,16 +49,91 @@ pub(super) struct Details {
     pub reserved: u32,
 }
 
-pub(super) fn key(root: &[u8; 32], scope: &Scope, details: &Details) -> Zeroizing<[u8; 16]> {
-    let scope = expand(root, &[b"NestedSGX scope", scope.as_bytes()]);
-    let isv = leaf(expand(&scope, &[b"isvsvn"]), details.isvsvn);
-    let config = leaf(expand(&scope, &[b"configsvn"]), details.configsvn);
-    expand(&isv, &[b"key", &*config, details.as_bytes()])
+impl Scope {
+    /// The tops of the ISVSVN tree and of the CONFIGSVN tree.
+    pub fn trees(&self, root: &[u8; 32]) -> (Node, Node) {
+        let scope = expand(root, &[b"NestedSGX scope", self.as_bytes()]);
+        let top = |name: &[u8]| Node {
+            first: 0,
+            depth: 0,
+            value: *expand(&scope, &[name]),
+        };
+        (top(b"isvsvn"), top(b"configsvn"))
+    }
+
+    /// Names the scope, whatever its CPUSVN.
+    pub fn digest(&self) -> [u8; 32] {
+        let identity = &self.as_bytes()[self.cpusvn.len()..];
+        let digest = Sha256::new_with_prefix(b"scope").chain_update(identity);
+        digest.finalize().into()
+    }
 }
 
-/// Walks down from the top of a tree by the bits of `version`, the highest first.
-fn leaf(top: Zeroizing<[u8; 32]>, version: u16) -> Zeroizing<[u8; 32]> {
-    (0..u16::BITS).rev().fold(top, |node, bit| {
-        expand(&node, &[&[(version >> bit) as u8 & 1]])
-    })
+/// The secret of all the versions that share their highest `depth` bits with `first`.
+#[derive(Clone, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Node {
+    first: u16,
+    depth: u16,
+    value: [u8; 32],
+}
+
+impl Node {
+    pub fn range(&self) -> RangeInclusive<u16> {
+        let free_bits = u16::MAX.checked_shr(self.depth.into()).unwrap_or(0);
+        self.first..=self.first | free_bits
+    }
+
+    pub fn covers(&self, version: u16) -> bool {
+        self.range().contains(&version)
+    }
+
+    /// The half in which `version` lies, or `None` for a leaf.
+    fn towards(&self, version: u16) -> Option<Self> {
+        let bit = version & 0x8000u16.checked_shr(self.depth.into())?;
+        Some(Self {
+            first: self.first | bit,
+            depth: self.depth + 1,
+            value: *expand(&self.value, &[&[u8::from(bit != 0)]]),
+        })
+    }
+
+    fn leaf(&self, version: u16) -> Self {
+        let mut node = self.clone();
+        while let Some(child) = node.towards(version) {
+            node = child;
+        }
+        node
+    }
+
+    /// The fewest nodes that cover this one's versions up to `last`, and no others.
+    pub fn up_to(&self, last: u16) -> impl Iterator<Item = Self> + use<> {
+        let mut rest = Some(self.clone());
+        core::iter::from_fn(move || {
+            loop {
+                let node = rest.take().filter(|node| node.first <= last)?;
+                if *node.range().end() <= last {
+                    return Some(node);
+                }
+                let lower = node.towards(0)?;
+                if *lower.range().end() <= last {
+                    rest = node.towards(u16::MAX);
+                    return Some(lower);
+                }
+                rest = Some(lower);
+            }
+        })
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        self.value.zeroize();
+    }
+}
+
+/// `isv` and `config` must cover the versions in `details`.
+pub(super) fn key(isv: &Node, config: &Node, details: &Details) -> Zeroizing<[u8; 16]> {
+    let (isv, config) = (isv.leaf(details.isvsvn), config.leaf(details.configsvn));
+    expand(&isv.value, &[b"key", &config.value, details.as_bytes()])
 }

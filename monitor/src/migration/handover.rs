@@ -203,6 +203,7 @@ impl<P: Platform> Machine<'_, P> {
             .secret()?
             .check(GO, &self.platform.guest_value::<Token>(input)?)?;
         session.commit.start()?;
+        self.monitor.keys.settle(session.id, true);
         self.each_that_is_left(session, |enclave| {
             if let Some(inbound) = &mut enclave.inbound {
                 inbound.started = true;
@@ -213,6 +214,7 @@ impl<P: Platform> Machine<'_, P> {
 
     /// This is the only way in which a source's enclave runs again.
     pub(super) fn close(self, session: &Session) {
+        self.monitor.keys.settle(session.id, false);
         if session.commit.role() == Role::Source && session.commit.owns_enclaves() {
             self.each_that_is_left(session, |enclave| {
                 if let Some(Outbound { copies, .. }) = enclave.outbound {

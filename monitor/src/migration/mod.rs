@@ -5,6 +5,7 @@ mod describe;
 mod export;
 mod handover;
 mod handshake;
+mod seal_keys;
 pub(crate) mod secret;
 pub(crate) mod transit;
 
@@ -96,7 +97,10 @@ impl<P: Platform> Machine<'_, P> {
     }
 
     fn session_call(self, number: u32, id: u64, rdx: u64, r8: u64) -> Result<u64, Refusal> {
-        let known = (call::OPEN..=call::STATE).contains(&number);
+        let known = matches!(
+            number,
+            call::OPEN..=call::STATE | call::BEQUEATH | call::INHERIT
+        );
         require(known, Refusal::UnsupportedCall)?;
         let mut slot = self.monitor.sessions.slots[id as usize % MAX_SESSIONS].lock();
         let session = (slot.as_mut().filter(|session| session.id == id))
@@ -107,6 +111,8 @@ impl<P: Platform> Machine<'_, P> {
             call::VERIFY => self.verify(session, input, r8)?,
             call::OFFER => self.offer(session, rdx, output)?,
             call::ADOPT => return self.adopt(session, input),
+            call::BEQUEATH => return self.bequeath(session, input, output),
+            call::INHERIT => self.inherit(session, input, r8)?,
             call::FREEZE => self.freeze(session, output)?,
             call::PREPARE => self.prepare(session, input)?,
             call::READY => self.ready(session, output)?,

@@ -2,6 +2,7 @@
 
 pub(crate) mod chip;
 mod evidence;
+mod inheritance;
 mod leaves;
 mod lifetime;
 mod services;

@@ -17,7 +17,7 @@ use crate::keys::{Certificates, CpuSvn, KeyError, Keys, SecureProcessor};
 use crate::platform::{Event, GuestAddress, NoEntropy, NotGuestMemory, PrivateAddress, XsaveArea};
 use crate::{Arguments, Platform, Refusal};
 
-pub const MEMORY_SIZE: u64 = 0x8000;
+pub const MEMORY_SIZE: u64 = 0x2_0000;
 
 pub struct Vm {
     pub keys: Keys,

@@ -4,6 +4,7 @@ mod handover;
 mod model;
 mod pages;
 mod peers;
+mod seal_keys;
 
 use crate::rig::chip::{Chip, LAUNCH};
 pub use crate::rig::migration::{
