@@ -118,3 +118,5 @@ $(TESTS)/loopback.policy: $(LIB)/svsm.igvm
 
 sgx-moving: $(RUN_CASES) $(MOVING) $(PROBE_IMAGES) $(TESTS)/loopback.policy
 	$(RUN_CASES) $(MOVING) -- --epc 8M --policy $(TESTS)/loopback.policy $(RUN_FLAGS)
+
+include tests/keys/keys.mk

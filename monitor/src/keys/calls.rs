@@ -35,9 +35,12 @@ impl Keys {
             }
             call::CPUSVN => {
                 let launch = self.roots.launch(platform).map_err(KeyError::from)?;
-                let versions = [platform.cpusvn().0, launch.latest.0];
+                let current = platform.cpusvn();
+                let versions = [current.0, launch.latest.labelled_as(current).0];
                 Ok(platform.write_guest(buffer, versions.as_bytes())?)
             }
+            call::STORE_KEYRING => (self.store_keyring(platform, buffer)).map(|n| args.rcx = n),
+            call::LOAD_KEYRING => self.load_keyring(platform, buffer, args.rdx),
             _ => Err(Refusal::UnsupportedCall),
         }
     }
