@@ -59,7 +59,9 @@ struct nsgx_enclave {
 	/* Each struct nsgx_page, by its number within the enclave. */
 	struct xarray pages;
 	unsigned long resident;
+	/* The next page that the reclaimer looks at, and how many more in this turn. */
 	unsigned long clock_hand;
+	unsigned long turn_left;
 
 	/* Under nsgx_enclaves_lock. @charged is @resident plus what is reserved. */
 	struct list_head link;

@@ -26,17 +26,24 @@ static unsigned long charged;
 static DEFINE_MUTEX(reclaim_lock);
 static struct nsgx_batch victims;
 
-/* Lists up to @limit pages from the clock's hand on. True if it has gone round. */
+/*
+ * Lists up to @limit pages from the clock's hand on. True if the enclave's turn
+ * is over, as it must be even for one that keeps adding pages ahead of the hand.
+ */
 static bool pick_pages(struct nsgx_enclave *enclave, unsigned int limit, bool polite,
 		       unsigned int *count, unsigned long *seen)
 {
 	struct page *backing;
 	unsigned long index;
 
-	for (*count = 0; *count < limit; ++*seen) {
+	if (!enclave->turn_left)
+		enclave->turn_left = enclave->resident;
+	for (*count = 0; *count < limit && enclave->turn_left; enclave->turn_left--, ++*seen) {
 		index = enclave->clock_hand;
-		if (!xa_find(&enclave->pages, &index, ULONG_MAX, NSGX_RESIDENT))
+		if (!xa_find(&enclave->pages, &index, ULONG_MAX, NSGX_RESIDENT)) {
+			enclave->clock_hand = 0;
 			return true;
+		}
 		enclave->clock_hand = index + 1;
 
 		backing = nsgx_backing_get(enclave, index);
@@ -51,7 +58,7 @@ static bool pick_pages(struct nsgx_enclave *enclave, unsigned int limit, bool po
 			.flags = polite ? NSGX_PAGE_FLAG_ONLY_IDLE : 0,
 		};
 	}
-	return false;
+	return !enclave->turn_left;
 }
 
 static unsigned int sweep_enclave(struct nsgx_enclave *enclave, unsigned int limit, bool polite,
@@ -62,7 +69,7 @@ static unsigned int sweep_enclave(struct nsgx_enclave *enclave, unsigned int lim
 	guard(mutex)(&enclave->lock);
 
 	if (pick_pages(enclave, limit, polite, &count, seen)) {
-		enclave->clock_hand = 0;
+		enclave->turn_left = 0;
 		spin_lock(&nsgx_enclaves_lock);
 		list_move_tail(&enclave->link, &nsgx_enclaves);
 		spin_unlock(&nsgx_enclaves_lock);

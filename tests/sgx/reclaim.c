@@ -67,6 +67,17 @@ SLOW_CASE(a_sequential_reader_faults_once_for_many_pages, 300)
 	COMPARE(enclave_info(e).page_faults, <, 2 * 8 * MIB / SGX_PAGE / 16);
 }
 
+SLOW_CASE(an_idle_enclave_gives_way_to_one_that_keeps_growing, 300)
+{
+	struct enclave *idle = load("probe");
+	int fd = create_empty(1ul << 30);
+	uint64_t count;
+
+	for (uint64_t offset = 0; offset < 4 * machine_info().epc_pages * SGX_PAGE; offset += MIB)
+		CHECK(!add_zeros(fd, offset, MIB, &count));
+	CHECK_EQ(enclave_info(idle).resident, 0);
+}
+
 SLOW_CASE(a_load_beyond_its_cgroups_memory_gives_enomem, 300)
 {
 	uint64_t count;
