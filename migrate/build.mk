@@ -3,8 +3,8 @@
 APT_PACKAGES += criu iproute2
 BUILD_TARGETS += $(LIB)/criu/nestedsgx.so $(LIB)/criu/gate.sh $(LIB)/nestedsgx-agent.service
 
-MOVING := $(BUILD)/migrate/demo
-MOVING_DEMO := $(addprefix $(MOVING)/,server.app client store.enclave)
+MIGRATE := $(BUILD)/migrate/demo
+MIGRATE_DEMO := $(addprefix $(MIGRATE)/,server.app client store.enclave)
 
 .PHONY: demo-migrate
 
@@ -18,12 +18,12 @@ $(LIB)/criu/gate.sh: migrate/criu/gate.sh
 $(LIB)/nestedsgx-agent.service: migrate/nestedsgx-agent.service
 	install -D -m 644 $< $@
 
-$(MOVING)/server.app $(MOVING)/store.elf: migrate/demo/store.h
-$(MOVING)/store.enclave: SIGN_FLAGS := --threads 4 --heap 8M
+$(MIGRATE)/server.app $(MIGRATE)/store.elf: migrate/demo/store.h
+$(MIGRATE)/store.enclave: SIGN_FLAGS := --threads 4 --heap 8M
 
-$(MOVING)/client: migrate/demo/client.c
+$(MIGRATE)/client: migrate/demo/client.c
 	@mkdir -p $(@D)
 	$(CC) $(KIT_CFLAGS) -pthread -o $@ $<
 
-demo-migrate: all $(MOVING_DEMO)
-	@migrate/demo/demo.sh $(MOVING)
+demo-migrate: all $(MIGRATE_DEMO)
+	@migrate/demo/demo.sh $(MIGRATE)

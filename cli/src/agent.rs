@@ -49,5 +49,5 @@ pub struct Args {
 pub fn run(args: Args) -> Result<ExitCode> {
     let criu = Criu::new(&Installation::locate()?.directory)?;
     let log = |line: &str| drop(writeln!(stderr(), "nestedsgx agent: {line}"));
-    match Agent::new(&args.tls.into(), criu, args.state, log)?.serve(args.listen)? {}
+    match Agent::new(&args.tls.into(), criu, &args.state, log)?.serve(args.listen)? {}
 }

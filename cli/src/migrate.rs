@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use clap::{ArgGroup, value_parser};
+use nestedsgx_attest::input::hex_array;
 use nestedsgx_migrate::journal::{self, Id, Role};
 use nestedsgx_migrate::source::{self, Event, Migration, Plan, Surroundings};
 use nestedsgx_migrate::{Criu, destination};
@@ -53,6 +54,9 @@ pub struct Args {
     /// Close the program's TCP connections. Without this, an open one is refused
     #[arg(long, requires = "pid")]
     close_tcp: bool,
+    /// Also move the sealing keys of a CPUSVN that this machine had before. Up to 7 times
+    #[arg(long, value_name = "HEX", requires = "pid", value_parser = hex_array::<16>)]
+    earlier_cpusvn: Vec<[u8; 16]>,
     /// Try all that can be tried without stopping the process
     #[arg(long, requires = "pid")]
     check: bool,
@@ -143,6 +147,7 @@ fn act(args: Args) -> Result<()> {
         pause_target: Duration::from_millis(args.pause_target),
         max_rounds: args.max_rounds,
         close_tcp: args.close_tcp,
+        earlier_cpusvns: args.earlier_cpusvn,
         only_check: args.check,
     };
     let migration = match (args.cancel, args.resume) {

@@ -6,7 +6,7 @@ programs=$1
 source migrate/demo/machines.sh
 
 echo "Booting two simulated machines, A and B, with different chips and one owner..."
-start_machines
+start_machines --epc 32M
 echo "Starting a key-value server in an enclave on A, and a client that writes to it..."
 start_server 1 20000 store.enclave
 start_client

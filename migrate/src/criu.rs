@@ -16,7 +16,7 @@ use rustix::fs::{CWD, FlockOperation, Mode, flock, mkfifoat};
 
 use crate::driver::Enclave;
 use crate::holder::spawn_detached;
-use crate::journal::{Journal, make_private_folder};
+use crate::journal::{Journal, ROOT, make_private_folder};
 use crate::tree::Process;
 
 const PROGRAM: &str = "criu";
@@ -72,6 +72,12 @@ impl Criu {
             );
         }
         Ok(Self(folder))
+    }
+
+    /// Fails unless CRIU can work on this machine.
+    pub(crate) fn probe() -> Result<()> {
+        make_private_folder(ROOT.as_ref())?;
+        Self::processor("dump", ROOT.as_ref())
     }
 
     /// `dump` describes this processor in `folder`, and `check` compares it with that description.

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use crate::driver::Session;
 use crate::holder::Holder;
 
-const ROOT: &str = "/run/nestedsgx/migrations";
+pub(crate) const ROOT: &str = "/run/nestedsgx/migrations";
 const VERSION: u32 = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]

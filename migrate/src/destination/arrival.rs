@@ -166,6 +166,9 @@ impl<'a> Arrival<'a> {
         let _lock = self.journal.lock(true)?;
         let run = Run(&self.journal);
         self.journal.session()?.step(Step::Start, token)?;
+        // Before the enclaves can seal anything new. A failure must not keep them stopped, and
+        // `finish` tries again.
+        let _ = self.agent.keyring.save();
         run.release(true);
         let times = run.time_of("criu.lock").zip(run.time_of("held"));
         let took = times.and_then(|(began, held)| held.duration_since(began).ok());
@@ -196,6 +199,7 @@ impl<'a> Arrival<'a> {
         let _lock = self.journal.lock(true)?;
         let arrived = self.demands(true)?.iter().all(|enclave| enclave.arrived);
         ensure!(arrived, "pages are still missing");
+        self.agent.keyring.save()?;
         self.enclaves.clear();
         self.log(&format!(
             "arrived as process {}",

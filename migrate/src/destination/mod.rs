@@ -1,10 +1,11 @@
 //! The agent, which takes in migrations. It keeps nothing that it could not find again.
 
 mod arrival;
+mod keyring;
 mod readiness;
 
 use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::path::PathBuf;
+use std::path::Path;
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
@@ -13,11 +14,12 @@ use anyhow::{Context, Result, anyhow, ensure};
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
 
 use crate::driver::Device;
-use crate::journal::{Id, Journal, make_private_folder};
+use crate::journal::{Id, Journal};
 use crate::link::{self, Broken, PATIENCE};
 use crate::message::{Greeting, VERSION};
 use crate::{Credentials, Criu};
 use arrival::Arrival;
+use keyring::Keyring;
 
 const MAX_CONNECTIONS: usize = 256;
 /// How long an authenticated connection may be unused. The source makes a new one if it needs to.
@@ -26,26 +28,20 @@ const IDLE: Duration = Duration::from_secs(3600);
 pub struct Agent {
     config: Arc<ServerConfig>,
     criu: Criu,
-    /// Where the sealing keys that enclaves brought along are kept.
-    state: PathBuf,
+    keyring: Keyring,
     log: fn(&str),
 }
 
 impl Agent {
-    pub fn new(
-        credentials: &Credentials,
-        criu: Criu,
-        state: PathBuf,
-        log: fn(&str),
-    ) -> Result<Self> {
+    pub fn new(credentials: &Credentials, criu: Criu, state: &Path, log: fn(&str)) -> Result<Self> {
         let config = credentials.server()?;
         Device::open()?;
-        make_private_folder(&state)?;
-        Criu::processor("dump", &state)?;
+        let keyring = Keyring::load(state)?;
+        Criu::probe()?;
         Ok(Self {
             config,
             criu,
-            state,
+            keyring,
             log,
         })
     }

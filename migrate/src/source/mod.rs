@@ -40,6 +40,8 @@ pub struct Plan {
     pub pause_target: Duration,
     pub max_rounds: u32,
     pub close_tcp: bool,
+    /// Their sealing keys move too, beside those of the CPUSVN in force.
+    pub earlier_cpusvns: Vec<[u8; 16]>,
     /// Stop short of sending pages.
     pub only_check: bool,
 }
@@ -93,6 +95,11 @@ pub struct Migration<'a> {
 
 impl<'a> Migration<'a> {
     pub fn begin(here: &'a Surroundings<'a>, pid: i32, plan: Plan) -> Result<Self> {
+        ensure!(
+            plan.earlier_cpusvns.len() <= steps::MAX_EARLIER,
+            "at most {} earlier CPUSVNs can move",
+            steps::MAX_EARLIER
+        );
         let task = Task {
             root: Process::find(pid)?,
             began: SystemTime::now(),

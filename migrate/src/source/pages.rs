@@ -70,9 +70,10 @@ impl<'a> Sender<'a> {
     ) -> Result<()> {
         let stream = |link: &mut Link| {
             let mut batch = Batch::default();
-            while !self.failed.load(Relaxed)
-                && work(link, &mut batch).inspect_err(|_| self.failed.store(true, Relaxed))?
-            {
+            let mut has_more = true;
+            while has_more && !self.failed.load(Relaxed) {
+                has_more =
+                    work(link, &mut batch).inspect_err(|_| self.failed.store(true, Relaxed))?;
             }
             Ok(())
         };

@@ -16,8 +16,7 @@ use crate::message::{Request, Started};
 use crate::tree::Survey;
 use crate::{Criu, certificates};
 
-/// Asks for the sealing keys of the CPUSVN in force, and of no earlier one.
-const NO_EARLIER_CPUSVN: [u8; 128] = [0; 128];
+pub const MAX_EARLIER: usize = 7;
 
 /// What one command has counted, over all its attempts.
 #[derive(Default)]
@@ -26,6 +25,17 @@ pub struct Counts {
     demands: u64,
     bytes_before_pause: u64,
     pause_bytes: u64,
+}
+
+/// What `BEQUEATH` reads.
+fn bequest(earlier: &[[u8; 16]]) -> Vec<u8> {
+    let mut bytes = [
+        &(earlier.len() as u128).to_le_bytes(),
+        earlier.as_flattened(),
+    ]
+    .concat();
+    bytes.resize(16 * (1 + MAX_EARLIER), 0);
+    bytes
 }
 
 fn milliseconds(from: Option<SystemTime>, to: Option<SystemTime>) -> u64 {
@@ -80,6 +90,9 @@ impl Migration<'_> {
     }
 
     fn count(&self, pages: u64) {
+        if pages == 0 {
+            return;
+        }
         (self.here.show)(Event::Sent(
             self.pages_sent.fetch_add(pages, Relaxed) + pages,
         ));
@@ -112,7 +125,7 @@ impl Migration<'_> {
         }
         link.tell(
             &Request::Inherit,
-            &session.step(Step::Bequeath, &NO_EARLIER_CPUSVN)?,
+            &session.step(Step::Bequeath, &bequest(&self.task.plan.earlier_cpusvns))?,
         )?;
         Criu::processor("dump", &self.journal.folder)?;
         let processor = fs::read(self.journal.folder.join(PROCESSOR))?;
