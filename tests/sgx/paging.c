@@ -31,12 +31,17 @@ SLOW_CASE(four_times_the_epc_gives_the_native_checksum, 600)
 /* Fills the EPC with other pages until none of the enclave's is left there. */
 static void evict(struct enclave *e)
 {
-	int fd = create_empty(1ul << 30);
+	int fillers[64];
+	size_t used = 0;
 	uint64_t count;
 
-	for (uint64_t offset = 0; enclave_info(e).resident; offset += MIB)
-		CHECK(!add_zeros(fd, offset, MIB, &count));
-	close(fd);
+	while (enclave_info(e).resident) {
+		COMPARE(used, <, LENGTH(fillers));
+		fillers[used] = create_empty(MIB);
+		CHECK(!add_zeros(fillers[used++], 0, MIB, &count));
+	}
+	while (used)
+		close(fillers[--used]);
 }
 
 static long evict_during_ocall(unsigned long enclave, void *data, size_t size)

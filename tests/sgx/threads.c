@@ -94,6 +94,32 @@ CASE(emodpr_reaches_a_thread_on_another_vcpu)
 	}
 }
 
+static void *restore_x87_state(void *stop)
+{
+	_Alignas(16) uint8_t state[512];
+
+	move_to(1);
+	__builtin_ia32_fxsave(state);
+	while (!*(volatile bool *)stop)
+		__builtin_ia32_fxrstor(state);
+	return NULL;
+}
+
+/* On any processor, QEMU's FXRSTOR rewrites the word that holds the first one's SVM state. */
+CASE(restoring_x87_state_leaves_the_first_vcpu_alone)
+{
+	struct enclave *e = load("bare");
+	volatile bool stop = false;
+	pthread_t other;
+
+	CHECK_EQ(pthread_create(&other, NULL, restore_x87_state, (void *)&stop), 0);
+	move_to(0);
+	for (int i = 0; i < 2000; i++)
+		CHECK_EQ(bare(e, BARE_ECHO, i).rsi, i + 1);
+	stop = true;
+	CHECK_EQ(pthread_join(other, NULL), 0);
+}
+
 static _Atomic unsigned long signals, finished;
 
 static void spoil_vectors(int signal, siginfo_t *info, void *context)
