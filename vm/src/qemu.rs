@@ -299,7 +299,8 @@ pub fn start(
     qemu.command
         .args(["-nodefaults", "-no-user-config", "-no-reboot"]);
     qemu.option("-display", "none");
-    qemu.option("-accel", "tcg,thread=multi");
+    // With a thread for each vCPU, QEMU corrupts the first one's SVM state: see docs/simulator.md.
+    qemu.option("-accel", "tcg,thread=single");
     qemu.option("-machine", "q35");
     qemu.option("-cpu", "max,phys-bits=48,la57=off");
     qemu.option("-smp", machine.cpus.to_string());

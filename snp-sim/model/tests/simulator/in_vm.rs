@@ -21,7 +21,7 @@ fn boot(scenario: u32, machine: &[&str], options: &[(&str, &str)]) -> Run {
     fs::write(directory.path().join("guest.igvm"), &firmware.file).unwrap();
     let mut qemu = Command::new("timeout");
     qemu.current_dir(&directory)
-        .args("120 qemu-system-x86_64 -accel tcg,thread=multi -M q35 -nodefaults".split(' '))
+        .args("120 qemu-system-x86_64 -accel tcg,thread=single -M q35 -nodefaults".split(' '))
         .args("-cpu max,phys-bits=48,la57=off -no-reboot -display none".split(' '))
         .args("-serial file:console -debugcon file:events -initrd guest.igvm".split(' '))
         .args(["-device", "isa-debug-exit,iobase=0xf4,iosize=4"])
