@@ -144,7 +144,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
     args.expected.apply(&mut verifier)?;
     let expected = &mut verifier.expectations;
     if expected.names_enclave() && !expected.names_firmware() {
-        expected.measurement.extend(installed_measurement());
+        if let Some(measurement) = installed_measurement() {
+            eprintln!("nestedsgx: expecting the installed firmware; --measurement names another");
+            expected.measurement.push(measurement);
+        }
     }
     if args.fetch {
         let cache = args.cache.clone().or_else(default_cache);
