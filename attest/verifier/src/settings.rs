@@ -12,6 +12,8 @@ pub enum SettingError {
     Unknown(String),
     #[error("{name}: {reason}")]
     Value { name: String, reason: String },
+    #[error("there are no expectations in it")]
+    Empty,
     #[error(transparent)]
     Toml(#[from] toml::de::Error),
 }
@@ -116,7 +118,11 @@ impl Verifier {
 
     /// Sets each expectation in a TOML file.
     pub fn expect_toml(&mut self, file: &[u8]) -> Result<(), SettingError> {
-        for (name, value) in &input::text(file).parse::<toml::Table>()? {
+        let table: toml::Table = input::text(file).parse()?;
+        if table.is_empty() {
+            return Err(SettingError::Empty);
+        }
+        for (name, value) in &table {
             let items = value
                 .as_array()
                 .map_or(std::slice::from_ref(value), Vec::as_slice);

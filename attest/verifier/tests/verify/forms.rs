@@ -209,6 +209,7 @@ fn a_toml_file_sets_what_flags_set() {
 fn an_expectation_that_would_check_nothing_is_an_error() {
     for (text, reason) in [
         ("mrenclav = 'ab'", "\"mrenclav\" is not an expectation"),
+        ("# nothing", "no expectations"),
         ("mrenclave = []", "the list is empty"),
         ("mrenclave = ''", "64 hex digits are needed, not 0"),
         ("report-data = ''", "2 to 128 hex digits"),

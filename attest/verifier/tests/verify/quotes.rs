@@ -88,7 +88,9 @@ impl Machine {
 
     fn judge(&self, quote: &[u8], expectations: &str) -> Verdict {
         let mut verifier = self.chip.verifier(&[]);
-        verifier.expect_toml(expectations.as_bytes()).unwrap();
+        if !expectations.is_empty() {
+            verifier.expect_toml(expectations.as_bytes()).unwrap();
+        }
         verifier.verify(quote)
     }
 
