@@ -5,10 +5,16 @@ use std::io::{self, Write};
 use serde_json::Value;
 
 pub fn print(fields: &Value, as_json: bool) -> io::Result<()> {
-    let mut out = io::stdout().lock();
-    if as_json {
-        return writeln!(out, "{fields:#}");
-    }
+    let text = if as_json {
+        format!("{fields:#}\n")
+    } else {
+        lines(fields)
+    };
+    io::stdout().write_all(text.as_bytes())
+}
+
+fn lines(fields: &Value) -> String {
+    let mut text = String::new();
     for (name, value) in fields.as_object().into_iter().flatten() {
         let items = match value {
             Value::Array(items) if items.is_empty() => &[Value::Null],
@@ -16,10 +22,10 @@ pub fn print(fields: &Value, as_json: bool) -> io::Result<()> {
             value => std::slice::from_ref(value),
         };
         for item in items {
-            writeln!(out, "{:<16} {}", name.replace('_', "-"), inline(item))?;
+            text += &format!("{:<16} {}\n", name.replace('_', "-"), inline(item));
         }
     }
-    Ok(())
+    text
 }
 
 fn inline(value: &Value) -> String {

@@ -159,11 +159,12 @@ pub fn run(args: Args) -> Result<ExitCode> {
 
     let verdict =
         judge(verifier, &args).unwrap_or_else(|error| Verdict::unreadable(format!("{error:#}")));
-    if args.json {
-        writeln!(stdout(), "{:#}", verdict.to_json())?;
+    let text = if args.json {
+        format!("{:#}\n", verdict.to_json())
     } else {
-        writeln!(stdout(), "{verdict}")?;
-    }
+        format!("{verdict}\n")
+    };
+    stdout().write_all(text.as_bytes())?;
     Ok(ExitCode::from(u8::from(!verdict.verified())))
 }
 

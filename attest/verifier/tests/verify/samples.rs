@@ -24,11 +24,9 @@ impl Samples {
     pub fn find() -> Option<Self> {
         let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/snp-reports");
         if !folder.is_dir() {
-            writeln!(
-                std::io::stderr(),
-                "SKIP: there are no real reports in ../shared/snp-reports"
-            )
-            .unwrap();
+            // The test harness would hide `eprintln!`.
+            let notice = b"SKIP: there are no real reports in ../shared/snp-reports\n";
+            std::io::stderr().write_all(notice).unwrap();
             return None;
         }
         Some(Self(folder))
