@@ -144,7 +144,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
     args.expected.apply(&mut verifier)?;
     let expected = &mut verifier.expectations;
     if expected.names_enclave() && !expected.names_firmware() {
-        expected.measurement.extend(installed_measurement());
+        if let Some(measurement) = installed_measurement() {
+            eprintln!("nestedsgx: expecting the installed firmware; --measurement names another");
+            expected.measurement.push(measurement);
+        }
     }
     if args.fetch {
         let cache = args.cache.clone().or_else(default_cache);
@@ -156,11 +159,12 @@ pub fn run(args: Args) -> Result<ExitCode> {
 
     let verdict =
         judge(verifier, &args).unwrap_or_else(|error| Verdict::unreadable(format!("{error:#}")));
-    if args.json {
-        writeln!(stdout(), "{:#}", verdict.to_json())?;
+    let text = if args.json {
+        format!("{:#}\n", verdict.to_json())
     } else {
-        writeln!(stdout(), "{verdict}")?;
-    }
+        format!("{verdict}\n")
+    };
+    stdout().write_all(text.as_bytes())?;
     Ok(ExitCode::from(u8::from(!verdict.verified())))
 }
 
