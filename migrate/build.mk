@@ -27,3 +27,19 @@ $(MIGRATE)/client: migrate/demo/client.c
 
 demo-migrate: all $(MIGRATE_DEMO)
 	@migrate/demo/demo.sh $(MIGRATE)
+
+MIGRATE_TESTS := $(MIGRATE_DEMO) $(MIGRATE)/family.app $(MIGRATE)/small.enclave
+VM_TARGETS += migrate-moving
+.PHONY: migrate-moving migrate-faults
+
+$(MIGRATE)/family.app: $(BUILD)/migrate/tests/family.app
+	cp $< $@
+
+$(BUILD)/migrate/tests/family.app: migrate/demo/store.h
+$(MIGRATE)/small.enclave: SIGN_FLAGS := --threads 4 --heap 64K
+$(MIGRATE)/small.enclave: $(MIGRATE)/store.elf $(KIT_SIGNER) $(KIT_KEY)
+	$(SIGN_ENCLAVE)
+
+# migrate-faults boots five times, and is too slow for `make test`.
+migrate-moving migrate-faults: migrate-%: $(MIGRATE_TESTS)
+	migrate/tests/$*.sh $(MIGRATE)

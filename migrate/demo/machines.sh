@@ -29,13 +29,13 @@ certify_machine() {
         -addext basicConstraints=CA:false -addext "subjectAltName=IP:10.0.3.$3"
 }
 
-# sign_policy NAME OWNER [LINE...]: each line is added to the policy's platform.
+# sign_policy NAME OWNER
 sign_policy() {
     local measurement
     measurement=$("$NESTEDSGX" measure | awk '$1 == "measurement" { print $2 }')
     [[ -e $folder/$2.pem ]] || "$NESTEDSGX" policy keygen "$folder/$2.pem" >/dev/null
     printf '%s\n' 'number = 1' 'allow = ["export", "import", "skip-zero-pages"]' \
-        "measurements = [\"$measurement\"]" '[[platform]]' 'product = "Simulated"' "${@:3}" \
+        "measurements = [\"$measurement\"]" '[[platform]]' 'product = "Simulated"' 'min-tcb = "snp=24"' \
         >"$folder/$1.toml"
     "$NESTEDSGX" policy sign "$folder/$1.toml" --key "$folder/$2.pem" --output "$folder/$1.policy"
 }

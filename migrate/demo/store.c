@@ -62,8 +62,13 @@ static long watch(void)
 static long key_hash(void)
 {
 	_Alignas(512) struct sgx_key_request request = { .keyname = 4, .keypolicy = 2 };
+	_Alignas(512) struct sgx_target_info nobody = { 0 };
+	_Alignas(512) struct sgx_report report = { 0 };
+	_Alignas(128) uint8_t data[64] = { 0 };
 	_Alignas(16) uint64_t key[2];
 
+	enclu(EREPORT, &nobody, data, &report);
+	memcpy(request.cpusvn, report.cpusvn, sizeof(request.cpusvn));
 	/* Only for comparing two machines in a test: a real enclave would tell nothing of its key. */
 	return enclu(EGETKEY, &request, key, NULL) ? -1 : (long)(mix(mix(key[0]) + key[1]) >> 32);
 }

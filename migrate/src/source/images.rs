@@ -33,6 +33,12 @@ pub fn write_layout(folder: &Path, survey: &Survey, members: &[Enclave]) -> Resu
     Ok(fs::write(folder.join("nestedsgx-layout"), text)?)
 }
 
+pub fn size(folder: &Path) -> Result<u64> {
+    fs::read_dir(folder)?
+        .map(|entry| Ok(entry?.metadata()?.len()))
+        .sum()
+}
+
 /// Small files share a request, because each round trip adds to the pause.
 pub fn send(folder: &Path, link: &mut Link, go_on: impl Fn() -> Result<()>) -> Result<()> {
     let (mut pieces, mut body) = (Vec::new(), Vec::new());

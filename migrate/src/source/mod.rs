@@ -65,6 +65,7 @@ pub struct Report {
     pub total_ms: u64,
     pub bytes_sent: u64,
     pub pause_bytes: u64,
+    pub criu_bytes: u64,
     pub pages_sent: u64,
     pub rounds: u32,
     pub demands: u64,

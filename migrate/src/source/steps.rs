@@ -227,6 +227,7 @@ impl Migration<'_> {
             total_ms: milliseconds(Some(self.task.began), Some(SystemTime::now())),
             bytes_sent: self.route.bytes_sent.load(Relaxed),
             pause_bytes: counts.pause_bytes,
+            criu_bytes: images::size(&run.images()?)?,
             pages_sent: self.pages_sent.load(Relaxed),
             rounds: counts.rounds,
             demands: counts.demands,
