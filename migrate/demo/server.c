@@ -1,8 +1,10 @@
 /*
  * server ENCLAVE PORT [--watch]: a key-value server that knows nothing of migration.
  *
- * It answers the lines "SET KEY VALUE" and "GET KEY" with the key's old value, and "KEY" with a
- * hash of the sealing key. With --watch, one more thread never leaves the enclave.
+ * It answers the lines "SET KEY VALUE" and "GET KEY" with the key's old value, and "KEY" and
+ * "OLD KEY" with a hash of a sealing key.
+ *
+ * With --watch, one more thread never leaves the enclave.
  */
 #include <err.h>
 #include <inttypes.h>
@@ -30,6 +32,8 @@ static long answer(unsigned int thread, const char *line)
 		return enclave_call(&store, thread, STORE_SET, &pair);
 	if (sscanf(line, "GET %" SCNu64, &pair.key) == 1)
 		return enclave_call(&store, thread, STORE_GET, &pair);
+	if (!strcmp(line, "OLD KEY\n"))
+		return enclave_call(&store, thread, STORE_OLD_KEY_HASH, NULL);
 	return strcmp(line, "KEY\n") ? -1 : enclave_call(&store, thread, STORE_KEY_HASH, NULL);
 }
 

@@ -59,7 +59,7 @@ static long watch(void)
 	return -1;
 }
 
-static long key_hash(void)
+static long key_hash(bool current)
 {
 	_Alignas(512) struct sgx_key_request request = { .keyname = 4, .keypolicy = 2 };
 	_Alignas(512) struct sgx_target_info nobody = { 0 };
@@ -68,7 +68,8 @@ static long key_hash(void)
 	_Alignas(16) uint64_t key[2];
 
 	enclu(EREPORT, &nobody, data, &report);
-	memcpy(request.cpusvn, report.cpusvn, sizeof(request.cpusvn));
+	if (current)
+		memcpy(request.cpusvn, report.cpusvn, sizeof(request.cpusvn));
 	/* Only for comparing two machines in a test: a real enclave would tell nothing of its key. */
 	return enclu(EGETKEY, &request, key, NULL) ? -1 : (long)(mix(mix(key[0]) + key[1]) >> 32);
 }
@@ -87,7 +88,8 @@ long enclave_main(unsigned long function, void *argument)
 	case STORE_WATCH:
 		return watch();
 	case STORE_KEY_HASH:
-		return key_hash();
+	case STORE_OLD_KEY_HASH:
+		return key_hash(function == STORE_KEY_HASH);
 	default:
 		return -1;
 	}

@@ -14,6 +14,8 @@ enum {
 	STORE_WATCH,
 	/* Gives a hash of the enclave's sealing key. */
 	STORE_KEY_HASH,
+	/* The same, for a CPUSVN of zeros. */
+	STORE_OLD_KEY_HASH,
 };
 
 /* Neither is 0. */

@@ -84,3 +84,53 @@ impl Credentials {
         Ok(config.context("--cert and --key are not a pair")?.into())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::{fs, process::Command};
+
+    #[test]
+    fn files_open_however_they_were_saved_and_a_wrong_one_is_named() {
+        let folder = tempfile::tempdir().unwrap();
+        let script = "for n in a b; do openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 \
+                -noenc -subj /CN=$n -keyout $n.key -out $n.crt || exit; done
+            openssl x509 -in a.crt -outform DER -out der.crt && openssl pkey -in a.key -outform DER -out der.key";
+        let made = Command::new("sh")
+            .args(["-c", script])
+            .current_dir(&folder)
+            .output();
+        assert!(made.unwrap().status.success());
+        let path = |name: &str| folder.path().join(name);
+        for kind in ["crt", "key"] {
+            let text = fs::read_to_string(path(&format!("a.{kind}"))).unwrap();
+            let edited = format!("\u{feff}{}\r\n", text.replace('\n', "\r\n"));
+            fs::write(path(&format!("edited.{kind}")), edited).unwrap();
+        }
+        let open = |certificate, key| {
+            let files = Credentials {
+                certificate: path(certificate),
+                key: path(key),
+                authority: path(certificate),
+            };
+            files
+                .server()
+                .and(files.client())
+                .map(drop)
+                .map_err(|error| error.to_string())
+        };
+        assert_eq!(open("der.crt", "der.key"), Ok(()));
+        assert_eq!(open("edited.crt", "edited.key"), Ok(()));
+        assert!(open("a.crt", "b.key").unwrap_err().contains("not a pair"));
+        assert!(
+            open("a.crt", "a.crt")
+                .unwrap_err()
+                .contains("no private key")
+        );
+        assert!(
+            open("a.key", "a.key")
+                .unwrap_err()
+                .contains("no certificate")
+        );
+    }
+}

@@ -47,6 +47,15 @@ a_killed_command_is_called_off_in_the_pause() {
         on "$here" "nestedsgx migrate --cancel \$(unfinished)" && is_settled
 }
 
+only_force_drops_a_committed_migration() {
+    local cancel="nestedsgx migrate --cancel \$(unfinished)"
+    local is_gone="while kill -0 $pid; do sleep 1; done; ! unfinished | grep ."
+    on "$here" "begin $(to_there) --close-tcp --mode post-copy; stop_at committed && kill_command" &&
+        ! on "$(there)" "$cancel" && grep -e --force "$folder/$(there).err" &&
+        on "$(there)" "$cancel --force && { $is_gone; }" && on "$here" "$cancel --force && { $is_gone; }" &&
+        pid=$((pid + 1000)) && prepare store.enclave
+}
+
 a_port_that_is_taken_is_refused() {
     on "$(there)" "start_program 25000 $programs/server.app $programs/small.enclave 7000" || return
     until ask "$(there)" 'GET 1'; do on "$(there)" 'sleep 1; kill -0 25000' || return; done
@@ -79,5 +88,6 @@ start_machines --epc 32M
 prepare store.enclave || exit
 run_cases a_cut_link_only_delays a_killed_agent_only_delays a_killed_command_only_delays \
     a_killed_command_is_called_off_in_the_pause a_port_that_is_taken_is_refused \
+    only_force_drops_a_committed_migration \
     a_destination_without_a_policy_is_refused another_owner_is_refused a_lower_tcb_is_refused
 conclude_cases

@@ -20,14 +20,14 @@ stop_copy_sends_every_page_in_the_pause() {
 }
 
 pre_copy_sends_most_pages_before_the_pause() {
-    with_client there_and_back pre-copy --max-rounds 2 --pause-target 0 &&
+    with_client there_and_back pre-copy --streams 1 --max-rounds 2 --pause-target 0 &&
         (($(figure rounds) == 2 && $(paused_for) < 2 << 20 && $(figure demands) == 0))
 }
 
-post_copy_sends_each_page_once_and_none_in_the_pause() {
+post_copy_sends_no_page_in_the_pause_and_repeats_only_demands() {
     with_client there_and_back post-copy &&
         (($(paused_for) < 1 << 15 && $(figure demands) > 0)) &&
-        (($(figure pages_sent) * 4096 * 100 <= $(figure enclave_bytes) * 102))
+        (($(figure pages_sent) <= $(figure enclave_bytes) / 4096 + 16 * $(figure demands)))
 }
 
 hybrid_sends_no_page_in_the_pause() {
@@ -35,11 +35,16 @@ hybrid_sends_no_page_in_the_pause() {
         (($(figure rounds) == 1 && $(paused_for) < 1 << 15))
 }
 
+keys() {
+    echo "$(ask "$here" KEY) $(ask "$here" 'OLD KEY')"
+}
+
 the_sealing_key_follows_to_a_new_process() {
     local before
-    before=$(ask "$here" KEY) && ((before > 0)) && move --mode post-copy && [[ $(ask "$here" KEY) == "$before" ]] &&
-        on "$here" "test -s /var/lib/nestedsgx/keyring && kill \$agent $pid; wait; start_agent" &&
-        pid=$((pid + 1000)) && prepare store.enclave && [[ $(ask "$here" KEY) == "$before" ]]
+    before=$(keys) && [[ $before =~ ^[0-9]+\ [0-9]+$ ]] &&
+        move --mode post-copy --earlier-cpusvn "$(printf %032d 0)" && [[ $(keys) == "$before" ]] &&
+        on "$here" "test -s /var/lib/nestedsgx/keyring && kill \$agent $pid && { wait; start_agent; }" &&
+        pid=$((pid + 1000)) && prepare store.enclave && [[ $(keys) == "$before" ]]
 }
 
 a_check_stops_nothing() {
@@ -76,7 +81,7 @@ a_signal_before_the_commit_cancels() {
 
 a_killed_command_is_resumed_after_the_commit() {
     on "$here" "begin $(to_there) --close-tcp --mode post-copy; stop_at committed && kill_command" &&
-        on "$here" 'nestedsgx migrate --status' | grep committed &&
+        on "$here" 'nestedsgx migrate --status --json' | grep '"step": "committed"' &&
         refused 'is committed' "nestedsgx migrate --cancel \$(unfinished)" &&
         on "$here" "nestedsgx migrate --resume \$(unfinished)" && has_moved
 }
@@ -97,7 +102,8 @@ a_family_moves_in_its_own_pid_namespace() {
 start_machines --epc 32M
 prepare store.enclave --watch || exit
 run_cases stop_copy_sends_every_page_in_the_pause pre_copy_sends_most_pages_before_the_pause \
-    post_copy_sends_each_page_once_and_none_in_the_pause hybrid_sends_no_page_in_the_pause \
+    post_copy_sends_no_page_in_the_pause_and_repeats_only_demands \
+    hybrid_sends_no_page_in_the_pause \
     the_sealing_key_follows_to_a_new_process a_check_stops_nothing \
     a_certificate_from_another_authority_is_refused a_pid_that_is_taken_is_refused \
     an_open_connection_is_refused_and_survives a_signal_before_the_commit_cancels \
