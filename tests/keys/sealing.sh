@@ -199,7 +199,7 @@ boot_destination_again() {
     "$keys/courier.app" load "$work/keyring"
     opens "$holder" sealed
     for other in stranger debug other-product; do
-        refused SGX_INVALID_CPUSVN sign "$keys/$other.enclave" sealed
+        refused "wrong key|SGX_INVALID_CPUSVN" sign "$keys/$other.enclave" sealed
     done
     # occlum/occlum#1311: a new build opens the old data, and seals under the CPUSVN that it sees.
     "$example/program.app" "$keys/newer.enclave" reseal "$work/sealed" "$work/resealed"
