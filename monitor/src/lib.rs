@@ -30,6 +30,7 @@ use encls::debug::Direction;
 use error::require;
 use memory::pool::Pool;
 use nestedsgx_abi::protocol::call;
+use nestedsgx_abi::protocol::keys::call::LOAD_POLICY;
 use nestedsgx_abi::protocol::migration::call::OPEN;
 use nestedsgx_abi::sgx::PAGE_SIZE;
 use platform::GuestAddress;
@@ -132,6 +133,8 @@ impl<P: Platform> Machine<'_, P> {
     fn call(self, number: u32, arguments: &mut Arguments) -> Result<(), Refusal> {
         let Arguments { rcx, rdx, r8, r9 } = *arguments;
         let batch = |arguments: &mut Arguments| Batch::open(self, arguments);
+        let key_call =
+            |arguments: &mut Arguments| self.monitor.keys.call(self.platform, number, arguments);
         match number {
             call::ENTER => self.enter(rcx, GuestAddress(rdx), r8),
             call::MACHINE_INFO => self.machine_info(GuestAddress(rcx)),
@@ -152,7 +155,8 @@ impl<P: Platform> Machine<'_, P> {
             call::EDBGRD => self.edbg(Direction::Read, arguments),
             call::EDBGWR => self.edbg(Direction::Write, arguments),
             OPEN..call::FIRST_KEY_CALL => self.migration_call(number, arguments),
-            call::FIRST_KEY_CALL.. => self.monitor.keys.call(self.platform, number, arguments),
+            LOAD_POLICY => self.monitor.sessions.while_none(|| key_call(arguments)),
+            call::FIRST_KEY_CALL.. => key_call(arguments),
             _ => Err(Refusal::UnsupportedCall),
         }
     }

@@ -139,7 +139,8 @@ pub mod refusal {
     pub const OLDER_POLICY: u32 = 0x8000_3004;
     /// The processor lacks a feature of the enclave's, or lays out its state differently.
     pub const MISSING_FEATURE: u32 = 0x8000_3005;
-    /// The enclave is in another session, or has groups left to learn from its last one.
+    /// The enclave is in another session, or has groups left to learn from its last one. Also
+    /// from `LOAD_POLICY`, while any session is open.
     pub const MIGRATING: u32 = 0x8000_3006;
     /// The enclave cannot be changed now. Try again: the migration may be called off.
     pub const FROZEN: u32 = 0x8000_3007;

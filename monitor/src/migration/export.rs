@@ -16,7 +16,7 @@ use crate::{Machine, Refusal};
 use nestedsgx_abi::protocol::migration::form::{FINAL, SUPPLIED, VERSION_SHIFT, ZERO};
 use nestedsgx_abi::protocol::migration::refusal::{UNCHANGED, WRONG_STATE};
 use nestedsgx_abi::protocol::{PageOp, status};
-use nestedsgx_abi::sgx::ErrorCode;
+use nestedsgx_abi::sgx::{ErrorCode, PAGE_SIZE};
 
 /// One call's work. It seals with no lock held, so that several vCPUs can share an enclave.
 struct Export<'a, P> {
@@ -65,7 +65,11 @@ impl<P: Platform> Machine<'_, P> {
             drop(shootdown);
             drop(enclave);
             for (op, form) in ops.iter_mut().zip(forms) {
-                let sealed = form.and_then(|form| export.seal(op, form, scratch.bytes()));
+                let sealed = form.and_then(|form| {
+                    export
+                        .seal(op, form, scratch.bytes())
+                        .inspect_err(|_| export.unclaim(op))
+                });
                 op.result = Refusal::status_of(sealed);
                 *done += u64::from(op.result == status::SUCCESS);
             }
@@ -113,6 +117,14 @@ impl<P: Platform> Export<'_, P> {
         let version = next_version(&mut outbound.last_version)?;
         platform.store(at, version);
         Ok(version << VERSION_SHIFT)
+    }
+
+    /// Nobody has the copy that was claimed. Forgetting a good one instead only costs a copy more.
+    fn unclaim(&self, op: &PageOp) {
+        let Machine { platform, monitor } = self.machine;
+        if let Ok(enclave) = monitor.enclaves.slot(self.id).read(self.id) {
+            enclave.note_write(platform, op.offset / PAGE_SIZE);
+        }
     }
 
     /// If the page was written since its claim, no description will name this copy.

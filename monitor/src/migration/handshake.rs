@@ -68,6 +68,7 @@ impl<P: Platform> Machine<'_, P> {
             .into_iter()
             .find(|&known| role == code(known).into())
             .ok_or(Refusal::InvalidParameter)?;
+        let _admission = self.monitor.sessions.admission.lock();
         let policy_number = self.permitted(role, |policy| Ok(policy.number()))?;
         let mut scalar = Zeroizing::new([0; 48]);
         self.platform.random(&mut *scalar)?;

@@ -14,7 +14,7 @@ use crate::platform::{Arguments, GuestAddress, Platform};
 use crate::{Machine, Refusal};
 use commit::Commit;
 use core::sync::atomic::{AtomicU64, Ordering};
-use nestedsgx_abi::protocol::migration::refusal::WRONG_STATE;
+use nestedsgx_abi::protocol::migration::refusal::{MIGRATING, WRONG_STATE};
 use nestedsgx_abi::protocol::migration::{Hello, MAX_ENCLAVES, MAX_SESSIONS, call};
 use p384::SecretKey;
 use secret::Secret;
@@ -64,9 +64,20 @@ impl Session {
 pub(crate) struct Sessions {
     slots: [Mutex<Option<Session>>; MAX_SESSIONS],
     opened: AtomicU64,
+    /// Held while a session is opened or the policy replaced, and taken before any other lock.
+    admission: Mutex<()>,
 }
 
 impl Sessions {
+    /// Runs `action` while there is no session. A peer that one policy admitted must not be served
+    /// under the next, which quotes would then name.
+    pub fn while_none<T>(&self, action: impl FnOnce() -> Result<T, Refusal>) -> Result<T, Refusal> {
+        let _admission = self.admission.lock();
+        let none = self.slots.iter().all(|slot| slot.lock().is_none());
+        require(none, Refusal::Migration(MIGRATING))?;
+        action()
+    }
+
     fn insert(&self, session: Session) -> Result<u64, Refusal> {
         let (mut slot, index) = (self.slots.iter().map(Mutex::lock).zip(0..))
             .find(|(slot, _)| slot.is_none())

@@ -269,3 +269,15 @@ fn a_policy_can_hide_which_pages_are_zero() {
         assert_eq!(full.op.flags & form::ZERO, 0);
     }
 }
+
+#[test]
+fn a_failed_export_can_be_tried_again() {
+    let moved = Move::of(&Image::new());
+    let op = PageOp {
+        offset: VAULT,
+        address: EPC,
+        ..PageOp::default()
+    };
+    assert_eq!(moved.export_op(op).err(), Some(status::INVALID_ADDRESS));
+    assert!(moved.export(VAULT).is_ok());
+}

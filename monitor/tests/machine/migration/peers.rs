@@ -207,3 +207,15 @@ fn a_destination_without_the_features_or_the_room_refuses_before_anything_stops(
         assert_eq!(source.status(step::CLOSE, &()), OK);
     }
 }
+
+#[test]
+fn a_session_does_not_outlive_the_policy_that_admitted_its_peer() {
+    let rig = Host::new(1).boot();
+    let buffer = rig.page();
+    let (_, size) = rig.call(keys::call::READ_POLICY, [buffer, PAGE_SIZE, 0, 0]);
+    let load = || rig.call(keys::call::LOAD_POLICY, [buffer, size, 0, 0]).0;
+    let side = Side::open(&rig, role::SOURCE).unwrap();
+    assert_eq!(load(), MIGRATING);
+    assert_eq!(side.status(step::CLOSE, &()), OK);
+    assert_eq!(load(), OK);
+}
