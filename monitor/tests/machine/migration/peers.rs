@@ -184,6 +184,7 @@ fn a_destination_without_the_features_or_the_room_refuses_before_anything_stops(
     let from = Host::new(1).boot();
     let sparse = Image::with(|image| {
         image.secs.size = 1 << 30;
+        image.secs.attributes.xfrm = 0x207;
         image
             .pages
             .extend((1..20).map(|group| (group << 21, PT_REG, vec![])));
@@ -195,7 +196,14 @@ fn a_destination_without_the_features_or_the_room_refuses_before_anything_stops(
             MISSING_FEATURE,
         ),
         (
-            |host| host.processor = Processor::new(7, 0xffff, |_| (640, 256)),
+            |host| {
+                host.processor =
+                    Processor::new(
+                        0x207,
+                        0xffff,
+                        |bit| if bit == 2 { (576, 256) } else { (2688, 8) },
+                    )
+            },
             MISSING_FEATURE,
         ),
         (|host| host.table_pages = 32, status::NO_MEMORY),
