@@ -50,6 +50,7 @@ int main(int argc, char **argv)
 	struct nestedsgx_verifier *verifier;
 	struct nestedsgx_verdict *verdict;
 	struct channel channel;
+	char binding[2 * sizeof(channel.binding) + 1];
 	struct offer offer;
 	struct box box;
 	FILE *program;
@@ -66,14 +67,16 @@ int main(int argc, char **argv)
 	give(program, public_key, sizeof(public_key), "our key");
 	take(program, &offer, sizeof(offer), "the quote");
 
+	/* The quote must be for this channel. Our key is new, so that also shows that the quote is. */
+	if (!agree(&channel, SERVER, private_key, public_key, offer.enclave_key))
+		errx(1, "the enclave's key is not valid");
+	for (size_t i = 0; i < sizeof(channel.binding); i++)
+		sprintf(binding + 2 * i, "%02x", channel.binding[i]);
+	nestedsgx_verifier_expect(verifier, "report-data", binding);
 	verdict = nestedsgx_verify(verifier, offer.quote, sizeof(offer.quote));
-	fputs(nestedsgx_verdict_text(verdict), stdout);
+	puts(nestedsgx_verdict_text(verdict));
 	if (!nestedsgx_verdict_enclave(verdict))
 		errx(1, "that is no verified quote, so the secret stays here");
-	/* Our key is new, so this also shows that the quote is. */
-	if (!agree(&channel, SERVER, private_key, public_key, offer.enclave_key) ||
-	    memcmp(nestedsgx_verdict_report_data(verdict), channel.binding, sizeof(channel.binding)))
-		errx(1, "the quote is for another channel, so the secret stays here");
 
 	close_box(&box, channel.key, secret);
 	give(program, &box, sizeof(box), "the secret");
