@@ -35,9 +35,9 @@ fn answer(cpu: &Cpu, firmware: &Firmware, call: &mut Call) -> u32 {
     status
 }
 
-/// Waits for the first call from a VMSA. The guest itself asks the host to start that VMSA.
+/// Waits until there is a guest to go back to. The guest itself asks the host to start a VMSA.
 pub fn await_guest(cpu: &Cpu, firmware: &Firmware) {
-    while !firmware.guest.may_have_call(cpu, cpu.index) {
+    while !firmware.guest.has_run(cpu, cpu.index) {
         cpu.timer.idle();
     }
 }

@@ -12,6 +12,10 @@ use nestedsgx_abi::snp::vmsa::{EFER_SVME, Vmsa};
 use nestedsgx_abi::snp::{PAGE, PageSize};
 use spin::Mutex;
 
+/// The exit code that a new VMSA is given. It stands for a read of CR0, which is not an exit that
+/// an SEV-ES guest makes.
+pub(crate) const NEVER_RAN: u64 = 0;
+
 /// An address is not of private memory that the guest may read and write.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct NotGuestMemory;
@@ -137,9 +141,17 @@ impl<'a> Guest<'a> {
         Ok(machine.compare_exchange(at, old, new)?)
     }
 
-    /// Whether [`serve`](Self::serve) may find a call. It holds nothing and changes nothing, so
-    /// the host may leave VMPL0 in the middle of it and start the guest.
-    pub fn may_have_call(&self, machine: &impl Machine, index: usize) -> bool {
+    /// Whether the host has run this vCPU's VMSA yet. It holds nothing and changes nothing, so the
+    /// host may leave VMPL0 in the middle of it and start the guest.
+    pub fn has_run(&self, machine: &impl Machine, index: usize) -> bool {
+        self.vcpus[index].binding().is_some_and(|(vmsa, _)| {
+            let exit_code = machine.load(vmsa + offset_of!(Vmsa, guest_exit_code) as u64);
+            exit_code.is_ok_and(|code| code != NEVER_RAN)
+        })
+    }
+
+    /// A first look, which spares a guest that has made no call from being stopped.
+    pub(crate) fn may_have_call(&self, machine: &impl Machine, index: usize) -> bool {
         self.vcpus[index]
             .binding()
             .is_some_and(|(_, calling_area)| {

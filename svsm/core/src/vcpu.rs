@@ -1,6 +1,6 @@
 //! The guest's VMSAs and calling areas, and the calls that assign them.
 
-use crate::guest::{Guest, set_runnable};
+use crate::guest::{Guest, NEVER_RAN, set_runnable};
 use crate::launch::GUEST_VMSA;
 use crate::machine::{Access, Failure, Machine};
 use crate::record::Role;
@@ -105,6 +105,10 @@ impl Guest<'_> {
             .or(Err(status::INVALID_ADDRESS))?;
 
         let result = self.seize_and_check(machine, vmsa).and_then(|()| {
+            let exit_code = vmsa + offset_of!(Vmsa, guest_exit_code) as u64;
+            machine
+                .store(exit_code, NEVER_RAN)
+                .or(Err(status::INVALID_ADDRESS))?;
             if known.is_none() {
                 machine
                     .start_vcpu(index, apic_id)

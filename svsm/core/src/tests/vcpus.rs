@@ -192,3 +192,17 @@ fn a_calling_area_can_move_to_a_free_page_of_the_guest() {
     assert_eq!(vm.guest.vcpu(0).binding(), Some((GUEST_VMSA, FREE)));
     assert!(!vm.guest.may_have_call(&vm.model, 0));
 }
+
+/// VMPL0 halts until then. Afterwards it must go back to the guest even if it finds no call.
+#[test]
+fn a_new_vmsa_has_run_only_once_the_processor_has_recorded_an_exit() {
+    const INTERRUPT: u64 = 0x60;
+    let vm = Vm::with_memory();
+    let mut vmsa = guest_vmsa();
+    vmsa.guest_exit_code = INTERRUPT;
+    vm.guest.write(&vm.model, VMSA, vmsa.as_bytes()).unwrap();
+    assert_eq!(vm.create(VMSA, AREA, 4), 0);
+    assert!(!vm.guest.has_run(&vm.model, 1));
+    vm.set_field(VMSA, offset_of!(Vmsa, guest_exit_code), INTERRUPT);
+    assert!(vm.guest.has_run(&vm.model, 1));
+}
