@@ -8,7 +8,7 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 /// The firmware maps, and so supports, RAM below this address.
 pub const ADDRESS_LIMIT: u64 = 4 << 40;
 /// How many ranges the host may list. The map has room for the holes that the firmware makes.
-const HOST_RANGES: usize = 48;
+const HOST_RANGES: usize = 24;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MapError {

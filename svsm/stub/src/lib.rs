@@ -4,4 +4,5 @@
 #![forbid(unsafe_code)]
 
 pub mod acpi;
+pub mod efi;
 pub mod linux;

@@ -11,6 +11,7 @@ pub const ENTRY_OFFSET: u64 = 0x200;
 
 mod at {
     pub const ACPI_RSDP: usize = 0x70;
+    pub const EFI_INFO: usize = 0x1c0;
     pub const E820_ENTRIES: usize = 0x1e8;
     pub const SETUP_SECTS: usize = 0x1f1;
     pub const JUMP_DISTANCE: usize = 0x201;
@@ -129,6 +130,10 @@ impl BootParams {
         self.set(at::RAMDISK_SIZE, (initrd.end - initrd.start) as u32);
         self.set(at::ACPI_RSDP, rsdp);
         self.set(at::SETUP_DATA, setup_data);
+    }
+
+    pub fn set_efi_info(&mut self, info: [u32; 8]) {
+        self.set(at::EFI_INFO, info);
     }
 
     /// There is room for 128 ranges.

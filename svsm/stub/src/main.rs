@@ -22,10 +22,11 @@ use memory::{Allocator, GHCB};
 use nestedsgx_abi::snp::PAGE;
 use nestedsgx_abi::snp::cpuid::CpuidPage;
 use nestedsgx_ghcb::fw_cfg::{DeviceError, File, FwCfg};
-use nestedsgx_stub::acpi;
 use nestedsgx_stub::linux::{self, BootParams, ConfidentialComputingBlob, E820};
+use nestedsgx_stub::{acpi, efi};
 use nestedsgx_svsm_core::cpuid;
 use nestedsgx_svsm_core::launch::{self, Handover};
+use nestedsgx_svsm_core::memory_map::MemoryMap;
 use zerocopy::IntoBytes;
 
 const KERNEL: &str = "opt/org.nestedsgx/kernel";
@@ -45,14 +46,15 @@ extern "C" fn main() -> ! {
     };
     memory::share();
     chipset::set_up();
-    memory::validate_all(&handover.ram);
+    let lazy = efi::lazy_part(&handover.ram);
+    memory::validate_all(&handover.ram, &lazy);
 
     // Runtimes such as Gramine read the time inside an enclave only if this leaf tells them how.
     if let Some(kilohertz) = chipset::tsc_kilohertz() {
         let _ = cpuid::add(cpuid_page, cpuid::TSC_FREQUENCY, 0, [1, 1000, kilohertz, 0]);
     }
 
-    let (entry, params) = load(handover).unwrap_or_else(|error| fatal!("{error}"));
+    let (entry, params) = load(handover, &lazy).unwrap_or_else(|error| fatal!("{error}"));
     memory::stop_sharing();
     // SAFETY: the machine is as Linux's boot protocol asks, and the stub has finished.
     unsafe { asm!("jmp {}", in(reg) entry, in("rsi") params, options(noreturn)) }
@@ -63,16 +65,20 @@ fn range_of(bytes: &[u8]) -> Range<u64> {
 }
 
 /// Gives the kernel's entry point and the address of its parameters.
-fn load(handover: &Handover) -> Result<(u64, u64), DeviceError> {
+fn load(handover: &Handover, lazy: &MemoryMap) -> Result<(u64, u64), DeviceError> {
     let device = FwCfg::new(GHCB, memory::BUFFER)?;
     let mut allocator = Allocator::new(&handover.ram);
     let (mut params, kernel) = load_kernel(&device, &mut allocator)?;
 
-    let tables = allocator.highest("the ACPI tables", ACPI_BYTES);
-    let rsdp = load_acpi(&device, &mut allocator, tables)?;
-    let initrd = read_file(&device, &mut allocator, INITRD)?;
+    let tables = allocator.highest("the ACPI tables", ACPI_BYTES + efi::bytes_needed(lazy));
+    let tables_range = range_of(tables);
+    let (acpi_tables, efi_tables) = tables.split_at_mut(ACPI_BYTES);
+    let rsdp = load_acpi(&device, &mut allocator, acpi_tables)?;
+    let initrd = read_file(&device, &mut allocator, INITRD, &[])?;
+    let has_lazy = lazy.bytes() > 0;
+    let prefix = if has_lazy { efi::COMMAND_LINE } else { &[] };
     // The page's zeros end the string.
-    let command_line = read_file(&device, &mut allocator, COMMAND_LINE)?;
+    let command_line = read_file(&device, &mut allocator, COMMAND_LINE, prefix)?;
     if command_line.len() > params.longest_command_line() {
         fatal!(
             "{COMMAND_LINE} has {} bytes, and the kernel takes {}",
@@ -100,10 +106,14 @@ fn load(handover: &Handover) -> Result<(u64, u64), DeviceError> {
         .ram
         .without(&memory::LEGACY)
         .without(&launch::GUEST_BOOT)
-        .without(&range_of(tables));
+        .without(&tables_range);
+    if has_lazy {
+        let base = range_of(efi_tables).start;
+        params.set_efi_info(efi::write(efi_tables, base, &ram, lazy));
+    }
     ram.ranges()
         .for_each(|range| params.add_memory(range, E820::Ram));
-    params.add_memory(range_of(tables), E820::Acpi);
+    params.add_memory(tables_range, E820::Acpi);
     let reserved = handover
         .reserved
         .ranges()
@@ -139,17 +149,20 @@ fn load_kernel(
     Ok((params, place.start))
 }
 
-/// A file that is absent is empty. At least one zero follows the contents.
+/// A file that is absent is empty. `prefix` comes before its contents, and at least one zero after.
 fn read_file(
     device: &FwCfg,
     allocator: &mut Allocator,
     name: &str,
+    prefix: &[u8],
 ) -> Result<&'static [u8], DeviceError> {
     let file = device.find(name.as_bytes())?;
-    let size = file.map_or(0, |file| file.size);
-    let contents = &mut allocator.highest(name, size + 1)[..size];
+    let size = prefix.len() + file.map_or(0, |file| file.size);
+    let all = &mut allocator.highest(name, size + 1)[..size];
+    let (start, contents) = all.split_at_mut(prefix.len());
+    start.copy_from_slice(prefix);
     file.map_or(Ok(()), |file| device.read(file.selector, contents))?;
-    Ok(contents)
+    Ok(all)
 }
 
 fn load_acpi(
@@ -157,7 +170,7 @@ fn load_acpi(
     allocator: &mut Allocator,
     memory: &mut [u8],
 ) -> Result<u64, DeviceError> {
-    let script = read_file(device, allocator, acpi::SCRIPT)?;
+    let script = read_file(device, allocator, acpi::SCRIPT, &[])?;
     let read = |name: &[u8], to: &mut [u8]| {
         let file = device.find(name).ok()??;
         device

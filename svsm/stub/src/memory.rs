@@ -57,8 +57,11 @@ pub fn stop_sharing() {
     }
 }
 
-/// Linux, started without EFI, expects all its RAM to be validated.
-pub fn validate_all(ram: &MemoryMap) {
+/// Validates all of `ram` but what is `lazy`.
+pub fn validate_all(ram: &MemoryMap, lazy: &MemoryMap) {
+    let ram = lazy
+        .ranges()
+        .fold(ram.clone(), |ram, range| ram.without(&range));
     for range in ram
         .without(&VIDEO)
         .without(&GUEST_BOOT)
