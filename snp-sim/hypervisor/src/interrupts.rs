@@ -76,6 +76,12 @@ impl Vcpu {
         self.vmcb.inject(Exception::Hv);
     }
 
+    /// Whether the doorbell holds a signal that the firmware has not taken.
+    pub fn doorbell_is_rung(&mut self) -> bool {
+        self.pending_events()
+            .is_some_and(|events| events.load(SeqCst) & NO_FURTHER_SIGNAL != 0)
+    }
+
     /// Moves an interrupt to the doorbell page. Returns whether that calls for a #HV.
     fn ring_doorbell(&mut self) -> bool {
         let restricted = self.levels[0].features & vmsa::RESTRICTED_INJECTION != 0;

@@ -18,6 +18,9 @@ pub struct Storm {
     stepping: bool,
     /// The trap flag is in the frame of a #HV, and comes back when its handler returns.
     in_handler: bool,
+    /// A #HV has interrupted ring 3. Its handler need not return, so it counts as running until
+    /// the doorbell has been read.
+    preempting: bool,
 }
 
 impl Storm {
@@ -46,6 +49,9 @@ impl Vcpu {
         }
         if self.vmcb.cpl() != 0 {
             self.storm.begin_visit(steps);
+            self.storm.preempting = self.vmcb.is_injecting_hv();
+        } else if self.storm.preempting {
+            self.storm.preempting = self.doorbell_is_rung();
         }
         if self.storm.steps_left == 0 || self.storm.in_handler {
             return;
@@ -60,7 +66,7 @@ impl Vcpu {
             self.storm.steps_left -= 1;
             self.storm.stepping = true;
             self.set_trap_flag(true);
-            if self.storm.visited.insert(self.vmcb.get(vmsa::RIP)) {
+            if !self.storm.preempting && self.storm.visited.insert(self.vmcb.get(vmsa::RIP)) {
                 self.storm.in_handler = true;
                 self.signal_without_cause();
             }
