@@ -11,9 +11,9 @@ SVSM_IMAGE = RUSTC_WRAPPER='$(CURDIR)/svsm/rustc.sh' CARGO_ENCODED_RUSTFLAGS= \
 APT_PACKAGES += binutils
 BUILD_TARGETS += $(LIB)/svsm.igvm
 LINT_TARGETS += lint-svsm
-UNIT_TARGETS += unit-svsm
+UNIT_TARGETS += unit-svsm reproducible-svsm
 
-.PHONY: lint-svsm unit-svsm
+.PHONY: lint-svsm unit-svsm reproducible-svsm
 
 $(SVSM_TARGET)/firmware/svsm $(SVSM_TARGET)/firmware/stub: FORCE
 	$(SVSM_IMAGE) nestedsgx-$(@F)
@@ -37,3 +37,6 @@ lint-svsm:
 
 unit-svsm:
 	$(call SVSM_CARGO,test) --no-fail-fast -p nestedsgx-svsm-core -p nestedsgx-stub --lib
+
+reproducible-svsm: $(LIB)/svsm.bin $(LIB)/stub.bin
+	svsm/reproduce.sh $(LIB)

@@ -100,3 +100,4 @@ sgx-programs: $(RUN_CASES) $(CASE_APPS) $(call apps,kernel_access) $(PROBE_IMAGE
 	$(IMAGES)/low.enclave $(PKEY_EXAMPLE) $(SECRET)/vault.enclave $(SECRET)/demo.app $(PEEK)
 
 include tests/keys/keys.mk
+include tests/firmware/firmware.mk

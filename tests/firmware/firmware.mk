@@ -1,0 +1,44 @@
+# The firmware on hosts that differ from the simulator's default one.
+
+FIRMWARE_APP := $(TESTS)/sgx/firmware.app
+CORE_CALLS := $(TESTS)/sgx/core_calls/core_calls.ko
+
+# It is built beside the other programs, where the test enclaves are found.
+$(FIRMWARE_APP): tests/firmware/guest.c $(KIT_HOST) examples/secret/kernel.h tests/cases/case.c \
+	tests/sgx/subject.c tests/sgx/accounts.c $(wildcard tests/cases/*.h tests/sgx/*.h tests/enclaves/*.h)
+	@mkdir -p $(@D)
+	$(CC) $(KIT_CFLAGS) -Iguest-driver/include -pthread -o $@ $(filter %.c,$^) $(LDLIBS)
+
+$(CORE_CALLS): tests/firmware/core_calls.c $(KERNEL_DIR)/release
+	@mkdir -p $(@D)
+	cp $< $(@D)
+	printf 'obj-m := core_calls.o\nccflags-y := -Werror\n' >$(@D)/Kbuild
+	$(MAKE) -s -C '$(KERNEL_HEADERS)' M='$(abspath $(@D))' CONFIG_DEBUG_INFO_BTF_MODULES= modules
+	@touch $@
+
+FIRMWARE_GUESTS := firmware-vcpus firmware-memory firmware-hv-storm
+VM_TARGETS += $(FIRMWARE_GUESTS) firmware-launch
+.PHONY: $(FIRMWARE_GUESTS) firmware-launch
+
+$(FIRMWARE_GUESTS): $(RUN_CASES) $(FIRMWARE_APP) $(CORE_CALLS) $(IMAGES)/probe.enclave
+
+# APIC IDs 0, 1, 2 and 4, a timer that resumes VMPL0 without a call, and COCONUT's level.
+firmware-vcpus:
+	GUEST_VMPL=2 CASES=the_level,every_vcpu,apic_ids,hot_plug,no_call,core_calls \
+	$(RUN_CASES) $(FIRMWARE_APP) -- --cpus 4 --memory 512M --sim wake-vmpl0=on \
+		--qemu-arg=-smp --qemu-arg=sockets=2,cores=3,maxcpus=6 \
+		--qemu-arg=-fw_cfg --qemu-arg=opt/org.nestedsgx/guest-vmpl,string=2 $(RUN_FLAGS)
+
+# Both sizes of host page, and most RAM above 4 GiB.
+firmware-memory:
+	CASES=high_memory,core_calls,tsc_frequency \
+	$(RUN_CASES) $(FIRMWARE_APP) -- --memory 1G --epc 8M --sim host-pages=mixed \
+		--qemu-arg=-machine --qemu-arg=max-ram-below-4g=192M --kernel-arg swiotlb=8192 \
+		--watchdog 300 $(RUN_FLAGS)
+
+firmware-hv-storm:
+	CASES=no_call,every_vcpu \
+	$(RUN_CASES) $(FIRMWARE_APP) -- --memory 512M --sim hv-storm=1000 --watchdog 300 $(RUN_FLAGS)
+
+firmware-launch: $(RUN_CASES)
+	IGVM=$(LIB)/svsm.igvm $(RUN_CASES) --on-host tests/firmware/launch.sh

@@ -1,0 +1,166 @@
+/* What the firmware owes a guest, whatever the host's habits. */
+#include <sched.h>
+#include <sys/klog.h>
+
+#include "../../examples/secret/kernel.h"
+#include "../sgx/accounts.h"
+
+static int vcpus(void)
+{
+	return sysconf(_SC_NPROCESSORS_ONLN);
+}
+
+static void move_to(int cpu)
+{
+	cpu_set_t set;
+
+	CPU_ZERO(&set);
+	CPU_SET(cpu, &set);
+	CHECK(!sched_setaffinity(0, sizeof(set), &set));
+}
+
+static int guest_vmpl(void)
+{
+	return atoi(getenv("GUEST_VMPL") ?: "1");
+}
+
+static const char *kernel_log(void)
+{
+	enum { READ_ALL = 3 };
+	static char text[1 << 18];
+
+	CHECK(klogctl(READ_ALL, text, sizeof(text) - 1) > 0);
+	return text;
+}
+
+/* This thread wakes only if both timers work: VMPL0's to stop the enclave, and then the guest's. */
+static void share_a_vcpu_with_a_looping_enclave(struct enclave *e, int cpu)
+{
+	struct visitor visitor;
+
+	move_to(cpu);
+	start_counting(&visitor, e, 0, HOLD_STATE);
+	for (int turn = 0; turn < 10; turn++) {
+		uint64_t seen = visitor.count;
+
+		AWAIT(visitor.count != seen);
+	}
+	struct request answer = end_visit(&visitor);
+
+	CHECK(answer.value && !answer.faults);
+}
+
+CASE(linux_runs_at_the_level_that_the_launch_chose)
+{
+	char line[32];
+
+	snprintf(line, sizeof(line), "SNP running at VMPL%d", guest_vmpl());
+	CHECK(strstr(kernel_log(), line));
+}
+
+CASE(every_vcpu_preempts_an_enclave)
+{
+	struct enclave *e = load("probe");
+
+	for (int cpu = 0; cpu < vcpus(); cpu++)
+		share_a_vcpu_with_a_looping_enclave(e, cpu);
+}
+
+CASE(apic_ids_have_a_gap)
+{
+	unsigned int eax, ebx, ecx, edx;
+
+	CHECK_EQ(vcpus(), 4);
+	move_to(3);
+	__cpuid(1, eax, ebx, ecx, edx);
+	CHECK_EQ(ebx >> 24, 4);
+}
+
+/* Once each: Linux 6.12 leaks a GHCB each time, and panics if a vCPU comes back a second time. */
+CASE(timers_go_on_after_hot_plug)
+{
+	struct enclave *e = load("probe");
+
+	for (int cpu = 1; cpu < vcpus(); cpu++) {
+		char path[64];
+
+		/* It leaves VMPL0's timer running. */
+		move_to(cpu);
+		run(e, READ, heap_of(e));
+		move_to(0);
+		snprintf(path, sizeof(path), "/sys/devices/system/cpu/cpu%d/online", cpu);
+		write_file(path, "0");
+		write_file(path, "1");
+		share_a_vcpu_with_a_looping_enclave(e, cpu);
+	}
+}
+
+static long unaccepted_kib(void)
+{
+	FILE *file = fopen("/proc/meminfo", "r");
+	long kib = -1;
+	char line[80];
+
+	CHECK(file);
+	while (fgets(line, sizeof(line), file))
+		sscanf(line, "Unaccepted: %ld", &kib);
+	fclose(file);
+	return kib;
+}
+
+CASE(high_memory_is_validated_on_first_use)
+{
+	struct enclave *e = load("probe");
+	long before = unaccepted_kib();
+	uint64_t *page;
+
+	COMPARE(before, >, 100 << 10);
+	do {
+		page = new_memory(MIB, MAP_PRIVATE);
+		memset(page, 1, MIB);
+	} while (unaccepted_kib() > before - (16 << 10));
+	CHECK_EQ(run(e, READ, page), *page);
+}
+
+CASE(no_call_is_lost_or_run_twice)
+{
+	struct enclave *e = load("probe");
+	uint32_t sum = 0;
+
+	for (uint32_t call = 1; call <= 50; call++) {
+		run(e, ADD, &sum, 1);
+		CHECK_EQ(sum, call);
+		/* Lets the timer run out while the guest runs. */
+		if (call % 10 == 0)
+			usleep(5000);
+	}
+}
+
+CASE(core_calls_refuse_what_is_not_the_guests)
+{
+	int module = open(beside_program("core_calls/core_calls.ko"), O_RDONLY);
+	struct enclave *e = load("probe");
+	char options[64];
+
+	CHECK(module >= 0);
+	run(e, WRITE, heap_of(e), 42);
+	snprintf(options, sizeof(options), "epc=%#lx vmpl=%d", epc_address(), guest_vmpl());
+	if (syscall(SYS_finit_module, module, options, 0))
+		FAIL("%m\n%s", strstr(kernel_log(), "core_calls") ?: "");
+	CHECK_EQ(run(e, READ, heap_of(e)), 42);
+}
+
+/* Linux's own calibration is the witness. */
+CASE(cpuid_gives_the_tsc_frequency)
+{
+	const char *line = strstr(kernel_log(), "tsc: Detected ");
+	unsigned int denominator, numerator, crystal, edx;
+
+	CHECK(__get_cpuid(0x15, &denominator, &numerator, &crystal, &edx) && denominator);
+	if (!line)
+		skip("Linux could not calibrate the TSC on this busy machine");
+
+	long megahertz = (uint64_t)crystal * numerator / denominator / 1000000;
+
+	COMPARE(labs(megahertz - atol(line + strlen("tsc: Detected "))), <=, megahertz / 20);
+}
