@@ -22,13 +22,13 @@ linux_runs_at_vmpl1() {
         expect "^online: $1\$"
 }
 
-# The same access to the guest's own memory comes first, to show that the module can make it.
 the_rmp_stops_a_kernel() {
-    local status=0 output
+    local status=0 output address
     output=$(guest -- "$TESTS/sgx/kernel_access.app" "$PEEK" "$1" "$2" 2>&1) || status=$?
     echo "$output"
     ((status == 125))
-    expect "^own memory: done" <<<"$output" | expect rmp_violation >/dev/null
+    address=$(sed -n 's/^address: //p' <<<"$output")
+    expect "rmp_violation.*VMPL1 $1 at $address: this VMPL has no such permission" <<<"$output" >/dev/null
 }
 
 case ${1-} in

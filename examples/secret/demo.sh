@@ -7,7 +7,7 @@ status=0
 echo "Booting svsm.bin on the simulator, and Linux above it at VMPL1..."
 echo
 "$1" run --timeout 300 -- "$2/demo.app" "$2/vault.enclave" "$2/peek/peek.ko" 2>"$log" || status=$?
-if ((status != 125)) || ! grep -q rmp_violation "$log"; then
+if ((status != 125)) || ! grep -q "rmp_violation.*no such permission" "$log"; then
     cat "$log" >&2
     echo "the demo failed with status $status" >&2
     exit 1

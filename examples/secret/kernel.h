@@ -32,7 +32,7 @@ static inline void touch_from_kernel(const char *module, uint64_t address, bool 
 	char options[64];
 
 	snprintf(options, sizeof(options), "address=%#lx write=%d", address, write);
-	if (fd < 0 || syscall(SYS_finit_module, fd, options, 0) || syscall(SYS_delete_module, "peek", 0))
+	if (fd < 0 || syscall(SYS_finit_module, fd, options, 0))
 		err(1, "%s", module);
 	close(fd);
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 /*
- * Reads or writes one word of private guest-physical memory as it loads. It
+ * Reads or writes one word of reserved memory, as private, when it loads. It
  * exists to show the RMP at work: where the guest has no right to the page,
  * the simulator ends the VM, and hardware would hang the vCPU.
  */
@@ -14,15 +14,15 @@ module_param(write, bool, 0);
 
 static int __init peek_init(void)
 {
-	u64 *word = memremap(address, sizeof(*word), MEMREMAP_WB | MEMREMAP_ENC);
+	u64 __iomem *word = ioremap_encrypted(address, sizeof(*word));
 
 	if (!word)
 		return -ENOMEM;
 	if (write)
-		WRITE_ONCE(*word, 0);
+		writeq(0, word);
 	else
-		pr_info("peek: %#lx holds %#llx\n", address, READ_ONCE(*word));
-	memunmap(word);
+		pr_info("peek: %#lx holds %#llx\n", address, readq(word));
+	iounmap(word);
 	return 0;
 }
 module_init(peek_init);
