@@ -120,3 +120,4 @@ sgx-moving: $(RUN_CASES) $(MOVING) $(PROBE_IMAGES) $(TESTS)/loopback.policy
 	$(RUN_CASES) $(MOVING) -- --epc 8M --policy $(TESTS)/loopback.policy $(RUN_FLAGS)
 
 include tests/keys/keys.mk
+include tests/firmware/firmware.mk
