@@ -30,7 +30,8 @@ TEST_APT_PACKAGES := bsdutils git perl-base procps shellcheck
 BUILD_TARGETS :=
 LINT_TARGETS := lint-workspace lint-shell
 UNIT_TARGETS := unit-workspace
-VM_TARGETS := vm-workspace
+VM_TARGETS :=
+RELEASE_PACKAGES :=
 DEMO_TARGETS :=
 
 .DEFAULT_GOAL := all
@@ -39,7 +40,10 @@ MAKEFLAGS += --no-print-directory
 
 include $(sort $(wildcard */build.mk))
 
-.PHONY: all setup test-setup kernel-source products demo test lint unit vm-test install uninstall \
+# Last, so that the unit tests have built what it needs by then.
+VM_TARGETS += vm-workspace
+
+.PHONY: all setup test-setup kernel-source products release-packages demo test lint unit vm-test install uninstall \
 	clean lint-workspace lint-shell unit-workspace vm-workspace FORCE
 
 # A second make, because rules may read files that set-up creates.
@@ -47,6 +51,10 @@ all: setup
 	@$(MAKE) products
 
 products: $(BUILD_TARGETS)
+
+# In one call, since cargo builds a dependency again for each new set of features.
+release-packages:
+	$(CARGO) build --locked --release $(addprefix -p ,$(sort $(RELEASE_PACKAGES)))
 
 setup:
 	@vm/setup.sh packages $(sort $(APT_PACKAGES))
@@ -65,7 +73,7 @@ demo: all
 TALLY = MAKE='$(MAKE)' .ci/tally $(BUILD)/test-logs
 
 test: test-setup all
-	@$(TALLY) $(LINT_TARGETS) $(UNIT_TARGETS) $(VM_TARGETS)
+	@$(TALLY) $(VM_TARGETS) --beside $(UNIT_TARGETS) $(LINT_TARGETS)
 
 lint: test-setup
 	@$(TALLY) $(LINT_TARGETS)

@@ -2,8 +2,8 @@ BUILD_TARGETS += $(LIB)/libnestedsgx_verify.so $(LIB)/include/nestedsgx_verify.h
 UNIT_TARGETS += unit-attest-c
 
 # Built together with the command, so that both use one build of their dependencies.
-$(LIB)/libnestedsgx_verify.so: FORCE
-	$(CARGO) build --locked --release -p nestedsgx -p nestedsgx-attest-c
+RELEASE_PACKAGES += nestedsgx-attest-c
+$(LIB)/libnestedsgx_verify.so: release-packages
 	install -C -D $(RELEASE)/libnestedsgx_verify.so $@
 
 $(LIB)/include/nestedsgx_verify.h: attest/c/nestedsgx_verify.h

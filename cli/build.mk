@@ -1,7 +1,7 @@
 BUILD_TARGETS += $(BIN)/nestedsgx
 
-$(BIN)/nestedsgx: FORCE
-	$(CARGO) build --locked --release -p nestedsgx
+RELEASE_PACKAGES += nestedsgx
+$(BIN)/nestedsgx: release-packages
 	install -C -D $(RELEASE)/nestedsgx $@
 
 vm-workspace: $(BUILD)/cli/tests/hold.app $(BUILD)/examples/secret/vault.enclave

@@ -19,8 +19,8 @@ LINK_ENCLAVE = $(CC) $(KIT_CFLAGS) -ffreestanding -fno-stack-protector -fPIE -fv
 	-Wl,--build-id=none,-z,noexecstack,-T,$(KIT)/enclave.lds -o $@ $(filter %.c %.S,$^)
 SIGN_ENCLAVE = $(KIT_SIGNER) --key $(KIT_KEY) $(SIGN_FLAGS) -o $@ $(filter %.elf,$^)
 
-$(KIT_SIGNER): FORCE
-	$(CARGO) build --locked --release -p nestedsgx-example-sign
+RELEASE_PACKAGES += nestedsgx-example-sign
+$(KIT_SIGNER): release-packages
 	install -C -D $(RELEASE)/nestedsgx-example-sign $@
 
 $(KIT_KEY):

@@ -3,8 +3,8 @@ TESTS := $(BUILD)/tests
 # $(RUN_CASES) PROGRAM... [-- options for `nestedsgx run`]: see docs/testing.md.
 RUN_CASES := $(TESTS)/run-cases
 
-$(RUN_CASES): FORCE
-	$(CARGO) build --locked --release -p nestedsgx-test-harness
+RELEASE_PACKAGES += nestedsgx-test-harness
+$(RUN_CASES): release-packages
 	install -C -D $(RELEASE)/run-cases $@
 
 # The kernel's own selftests, unchanged. They look for test_encl.elf in the working directory.
