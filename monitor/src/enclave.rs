@@ -83,8 +83,13 @@ impl Enclave {
         self.base / PAGE_SIZE..(self.base + self.size) / PAGE_SIZE
     }
 
+    /// How many are inside.
+    pub fn threads(&self, platform: &impl Platform) -> u64 {
+        self.views.iter(platform).map(|view| view.threads()).sum()
+    }
+
     pub fn is_running(&self, platform: &impl Platform) -> bool {
-        self.views.iter(platform).any(|view| view.is_running())
+        self.threads(platform) != 0
     }
 
     /// The number of the page that a call names by its offset.

@@ -44,6 +44,8 @@ pub mod pkey {
     pub const EPERM: i64 = 1;
     /// The range has a page that is not an accepted, regular page of the enclave.
     pub const ENOMEM: i64 = 12;
+    /// `ENABLE` found another thread inside the enclave.
+    pub const EBUSY: i64 = 16;
     pub const EINVAL: i64 = 22;
     /// All 15 keys are taken.
     pub const ENOSPC: i64 = 28;

@@ -83,7 +83,7 @@ impl<P: Platform> Machine<'_, P> {
         for slot in self.monitor.enclaves.seen_from(Some(space)) {
             let mut enclave = slot.lock();
             match enclave.views.find(self.platform, space) {
-                Some(view) if view.is_running() => result = Err(ErrorCode::EnclaveAct.into()),
+                Some(view) if view.threads() != 0 => result = Err(ErrorCode::EnclaveAct.into()),
                 Some(view) => enclave.views.remove(self, view),
                 None => {}
             }

@@ -122,8 +122,8 @@ impl<P: Platform> View<'_, P> {
         Tree::new(PrivateAddress(self.get(Field::Root)), USER_END / PAGE_SIZE)
     }
 
-    pub fn is_running(self) -> bool {
-        self.get(Field::Threads) != 0
+    pub fn threads(self) -> u64 {
+        self.get(Field::Threads)
     }
 
     pub fn count_thread(self, change: i64) {

@@ -10,7 +10,7 @@ use crate::memory::epcm::Page;
 use crate::memory::shootdown::Shootdown;
 use crate::platform::Platform;
 use core::ops::Range;
-use nestedsgx_abi::sgx::pkey::{self, EINVAL, ENOMEM, ENOSPC, EPERM};
+use nestedsgx_abi::sgx::pkey::{self, EBUSY, EINVAL, ENOMEM, ENOSPC, EPERM};
 use nestedsgx_abi::sgx::{PAGE_SIZE, PageType, Registers};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -75,6 +75,8 @@ impl<P: Platform> Thread<'_, P> {
     pub(super) fn protection_key(&mut self, enclave: &mut Enclave, leaf: u32) -> Result<u64, i64> {
         let Registers { rbx, rcx, rdx, .. } = self.context.registers;
         if leaf == pkey::ENABLE && !enclave.keys.is_enabled() {
+            // Another thread would go on with the PKRU that the application gave it.
+            require(enclave.threads(self.machine.platform) == 1, EBUSY)?;
             let generation = enclave.keys.generation.checked_add(1).ok_or(ENOSPC)?;
             enclave.keys = ProtectionKeys {
                 allocated: 1,

@@ -1,6 +1,6 @@
 use crate::rig::*;
 use pkey::{ALLOC, DISABLE, DISABLE_ACCESS, DISABLE_WRITE, ENABLE, FREE, MPROTECT, SET};
-use pkey::{EINVAL, ENOMEM, ENOSPC, EPERM};
+use pkey::{EBUSY, EINVAL, ENOMEM, ENOSPC, EPERM};
 
 const PAGE: u64 = BASE + VAULT;
 
@@ -125,4 +125,15 @@ fn bad_requests_get_an_error_number() {
         keys,
         [2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, -ENOSPC]
     );
+}
+
+#[test]
+fn keys_are_not_enabled_under_a_thread_that_has_the_applications_pkru() {
+    let (rig, id, mut cpu) = running();
+    let mut other = rig
+        .enter(id, &thread_at(enclu::EENTER, BASE + SECOND_TCS))
+        .unwrap();
+    assert_eq!(leaf(&mut cpu, ENABLE, [0; 3]), -EBUSY);
+    other.eexit();
+    assert_eq!(leaf(&mut cpu, ENABLE, [0; 3]), 0);
 }
