@@ -12,7 +12,7 @@ use sha2::{Digest, Sha384};
 use x509_cert::crl::CertificateList;
 use x509_cert::der::asn1::{AnyRef, BitString, Ia5StringRef, ObjectIdentifier, OctetStringRef};
 use x509_cert::der::oid::db::{rfc4519, rfc5912};
-use x509_cert::der::{self, Decode, Reader, SliceReader};
+use x509_cert::der::{self, Decode, Reader, SliceReader, Tagged};
 use x509_cert::name::Name;
 use x509_cert::spki::AlgorithmIdentifierOwned;
 
@@ -39,6 +39,23 @@ pub enum Role {
     Signing(SigningKey),
 }
 
+/// Twice as deep as anything in AMD's certificates.
+const MAX_DEPTH: u8 = 16;
+
+/// The `der` crate allocates what a value's header claims before it looks for the bytes, so a short
+/// certificate could take 256 MiB. This reads every value by reference first.
+fn check_lengths(bytes: &[u8], depth: u8) -> der::Result<()> {
+    let below = depth.checked_sub(1).ok_or(der::ErrorKind::Overlength)?;
+    let mut reader = SliceReader::new(bytes)?;
+    while !reader.is_finished() {
+        let value = AnyRef::decode(&mut reader)?;
+        if value.tag().is_constructed() {
+            check_lengths(value.value(), below)?;
+        }
+    }
+    Ok(())
+}
+
 /// A certificate, with the bytes that it came as: AMD's do not survive being encoded again.
 #[derive(Clone)]
 pub struct Certificate {
@@ -48,6 +65,7 @@ pub struct Certificate {
 
 impl Certificate {
     pub fn from_der(der: &[u8]) -> der::Result<Self> {
+        check_lengths(der, MAX_DEPTH)?;
         Ok(Self {
             parsed: x509_cert::Certificate::from_der(der)?,
             der: der.to_vec(),
@@ -206,6 +224,7 @@ pub struct RevocationList {
 
 impl RevocationList {
     pub fn from_der(der: &[u8]) -> der::Result<Self> {
+        check_lengths(der, MAX_DEPTH)?;
         Ok(Self {
             parsed: CertificateList::from_der(der)?,
             der: der.to_vec(),
