@@ -8,6 +8,16 @@ use nestedsgx_abi::sgx::{AttributeFlags, Attributes, GprSgx, MISC_EXINFO, PAGE_S
 /// The legacy region and the header, which every XSAVE area has.
 const XSAVE_MINIMUM: usize = 576;
 const COMPONENTS: usize = 10;
+/// Where each component lies. The host writes the CPUID page, and a size that is too small would
+/// cut an enclave's saved state short. PKRU has two places among the processors that we know.
+const KNOWN: [(usize, Range<usize>); 6] = [
+    (2, 576..832),
+    (5, 832..896),
+    (6, 896..1408),
+    (7, 1408..2432),
+    (9, 2432..2440),
+    (9, 2688..2696),
+];
 const MAX_ENCLAVE_BITS: u32 = 46;
 pub(crate) const MAX_ENCLAVE_SIZE: u64 = 1 << MAX_ENCLAVE_BITS;
 
@@ -23,7 +33,7 @@ pub struct Processor {
 
 impl Processor {
     /// `component` gives a state component's offset and size, from CPUID leaf 0xD. A feature
-    /// whose components are not described, or do not fit, is not offered.
+    /// whose components are not described as we know them is not offered.
     pub fn new(xcr0: u64, mxcsr_mask: u32, component: impl Fn(u32) -> (u32, u32)) -> Self {
         let components: [Range<usize>; COMPONENTS] = core::array::from_fn(|bit| {
             if bit < 2 || xcr0 >> bit & 1 == 0 {
@@ -32,11 +42,8 @@ impl Processor {
             let (offset, size) = component(bit as u32);
             offset as usize..offset as usize + size as usize
         });
-        let usable = |feature: u64| {
-            bits(feature).map(|bit| &components[bit]).all(|bytes| {
-                bytes.start >= XSAVE_MINIMUM && bytes.len() >= 4 && bytes.end <= XSAVE_BYTES
-            })
-        };
+        let usable =
+            |feature: u64| bits(feature).all(|bit| KNOWN.contains(&(bit, components[bit].clone())));
         let features = [xfrm::AVX, xfrm::AVX | xfrm::AVX512, xfrm::PKRU];
         Self {
             xfrm: features

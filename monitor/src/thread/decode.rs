@@ -57,6 +57,8 @@ pub(super) fn at(
             0x00 => extension(next()?) <= 1,
             0x01 => match next()? {
                 0xd7 if !bars_enclu => return Ok(Instruction::Enclu { length }),
+                // VMMCALL, MONITORX, MWAITX and RDPRU, which Intel does not have.
+                0xd9 | 0xfa | 0xfb | 0xfd => true,
                 // SGDT and SIDT.
                 modrm => modrm < 0xc0 && extension(modrm) <= 1,
             },

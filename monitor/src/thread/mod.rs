@@ -162,9 +162,17 @@ impl<P: Platform> Thread<'_, P> {
                 _ => Fault::GP,
             },
             vector::VC => match error_code.checked_sub(INTERCEPTED).map(u8::try_from) {
-                Some(Ok(own @ (vector::DB | vector::AC))) => return self.serve(own, 0, 0),
-                // The instruction needs the host, which must never see the enclave's registers.
-                _ => Fault::UD,
+                Some(Ok(own @ (vector::DB | vector::UD | vector::AC))) => {
+                    return self.serve(own, 0, 0);
+                }
+                // The host can cause a #VC at any access, so only the instruction itself can make
+                // it an exception that the enclave is told of.
+                _ => match self.instruction() {
+                    Ok(Instruction::Int3 | Instruction::Illegal) => {
+                        return self.serve(vector::GP, 0, 0);
+                    }
+                    _ => return Err(Stop::Interrupt),
+                },
             },
             // Without the opt-in, `POPF` cannot set TF. The next run clears it.
             vector::DB if !self.opted_in && self.is_stepping() => return Ok(()),

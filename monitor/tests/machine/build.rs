@@ -65,10 +65,10 @@ fn ecreate_takes_a_configuration_only_with_kss() {
 
 #[test]
 fn a_feature_that_cpuid_does_not_describe_is_not_offered() {
-    let described = |offset| nestedsgx_monitor::Processor::new(0x207, 0, move |_| (offset, 256));
+    let offered = |place| nestedsgx_monitor::Processor::new(7, 0, move |_| place).xfrm();
     assert_eq!(
-        [0, 576, 3400].map(|offset| described(offset).xfrm()),
-        [3, 0x207, 3]
+        [(576, 256), (0, 0), (576, 4), (3400, 256)].map(offered),
+        [7, 3, 3, 3]
     );
 }
 

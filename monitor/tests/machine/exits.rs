@@ -262,3 +262,28 @@ fn exits_are_counted_by_cause() {
     };
     assert_eq!(rig.enclave_info(id).counts, expected);
 }
+
+#[test]
+fn the_host_cannot_forge_an_exception_with_a_vc() {
+    // A page that is not validated, and intercepts of #PF, IRET and RDTSC.
+    for error_code in [0x404, 0x4e, 0x74, 0x6e] {
+        let (rig, id, mut cpu) = running();
+        let exit = cpu.execute(&[0x8b, 0x00], vector::VC, error_code).exit();
+        assert_eq!(exit.cause, cause::INTERRUPT);
+        assert_eq!(
+            rig.eenter(id)
+                .unwrap()
+                .read::<GprSgx>(gpr(0))
+                .unwrap()
+                .exitinfo,
+            0
+        );
+    }
+    // Nor can it have an ENCLU reported by intercepting #UD.
+    let (_, _, mut cpu) = running();
+    cpu.registers().rax = enclu::EEXIT.into();
+    assert_eq!(
+        cpu.execute(&ENCLU, vector::VC, 0x46).exit().cause,
+        cause::EEXIT
+    );
+}
