@@ -64,6 +64,8 @@ impl Processor {
     /// EAX, EBX, ECX and EDX of CPUID leaf 0x12, for sub-leaves 0 to 3.
     pub fn sgx_leaves(&self, epc: Region) -> [[u32; 4]; 4] {
         const SGX1_SGX2_EDECCSSA: u32 = 1 | 1 << 1 | 1 << 11;
+        /// The limit outside 64-bit mode is Intel's. Tools take a smaller one for a broken machine.
+        const SIZE_LIMITS: u32 = MAX_ENCLAVE_BITS << 8 | 31;
         const VALID_SECTION: u32 = 1;
         const CONFIDENTIAL_AND_INTACT: u32 = 1;
         let attributes = self.attributes();
@@ -71,7 +73,7 @@ impl Processor {
         let ((start_low, start_high), (size_low, size_high)) =
             (halves(epc.start), halves(epc.bytes));
         [
-            [SGX1_SGX2_EDECCSSA, MISC_EXINFO, 0, MAX_ENCLAVE_BITS << 8],
+            [SGX1_SGX2_EDECCSSA, MISC_EXINFO, 0, SIZE_LIMITS],
             [attributes.flags as u32, 0, attributes.xfrm as u32, 0],
             [
                 start_low | VALID_SECTION,

@@ -79,7 +79,7 @@ fn cpuid_tells_what_ecreate_takes() {
         bytes: 0x800_0000,
     };
     let leaves = [
-        [0x803, 1, 0, 0x2e00],
+        [0x803, 1, 0, 0x2e1f],
         [0x4b6, 0, 0x2e7, 0],
         [0x2000_0001, 1, 0x800_0001, 0],
         [0; 4],
