@@ -94,6 +94,10 @@ sgx-machine: $(call apps,kernel_access) $(PEEK)
 
 sgx-demo: demo-secret
 
+.PHONY: bench-creation
+bench-creation: all
+	@$(MAKE) sgx-scale CASES=grows_linearly SHOW_OUTPUT=1
+
 # Builds every test program without running one.
 .PHONY: sgx-programs
 sgx-programs: $(RUN_CASES) $(CASE_APPS) $(call apps,kernel_access) $(PROBE_IMAGES) $(BARE_IMAGES) \

@@ -19,7 +19,8 @@ sgx_detect() {
     fi
     log=$("$SGX_DETECT" --plaintext --verbose 2>&1)
     echo "$log"
-    for line in 'yes +CPU support' 'yes +SGX2' 'yes +Debug mode' 'yes +Production mode$'; do
+    # It passes the first only with SGX1.
+    for line in '^yes SGX instruction set' 'yes SGX2' 'yes Debug mode' 'yes Production mode$'; do
         grep -Eq "$line" <<<"$log" || { echo "no line matches: $line" && false; }
     done
 }

@@ -154,20 +154,21 @@ CASE(a_bad_entry_faults_and_harms_nothing)
 	echo_by_vdso(e);
 }
 
-CASE(a_busy_tcs_cannot_be_entered_afresh)
+static long call_again(unsigned long enclave, void *data, size_t size)
 {
-	struct enclave *e = load("probe");
-	struct visitor visitor;
 	long result;
 
-	/* The other thread is inside (#GP), or was interrupted there (the kit refuses). */
-	start_counting(&visitor, e, 0, COUNT);
-	CHECK_EQ(ask(e, 1, WRITE, (struct request){ OPERANDS(heap_of(e), 5) }).value, 5);
-	if (!enclave_try_call(e, 0, READ, NULL, &result))
-		FAIL("two threads ran on one TCS");
-	CHECK(errno == EPROTO || (enclave_fault.leaf == EENTER && enclave_fault.vector == VECTOR_GP));
-	/* Its ERESUME may have met our entry, which is #GP on Intel too. So do not wait for it. */
-	_exit(0);
+	(void)data, (void)size;
+	CHECK_ERRNO(enclave_try_call((struct enclave *)enclave, 0, READ, NULL, &result), EPROTO);
+	return 1;
+}
+
+CASE(the_kit_refuses_a_new_call_during_an_ocall)
+{
+	struct enclave *e = load("probe");
+
+	e->ocall = call_again;
+	CHECK_EQ(run(e, ECHO_OCALL, e, 2), 3);
 }
 
 CASE(a_looping_enclave_shares_its_vcpu)
