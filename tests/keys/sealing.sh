@@ -193,13 +193,12 @@ boot_destination() {
 }
 
 boot_destination_again() {
-    # The source's TCB is later than this one's.
-    refused SGX_INVALID_CPUSVN sign "$holder" sealed
+    refused "wrong key" sign "$holder" sealed
     refused "rejected" "$keys/courier.app" load "$work/sealed"
     "$keys/courier.app" load "$work/keyring"
     opens "$holder" sealed
     for other in stranger debug other-product; do
-        refused "wrong key|SGX_INVALID_CPUSVN" sign "$keys/$other.enclave" sealed
+        refused "wrong key" sign "$keys/$other.enclave" sealed
     done
     # occlum/occlum#1311: a new build opens the old data, and seals under the CPUSVN that it sees.
     "$example/program.app" "$keys/newer.enclave" reseal "$work/sealed" "$work/resealed"
@@ -218,7 +217,8 @@ sealed_data_follows_a_migration_and_a_restart_there() {
     local there=(--policy "$work/policy" --state "$work/there")
     mkfifo "$work/back"
     # shellcheck disable=SC2094 # it is a pipe
-    guest boot_source --policy "$work/policy" --sim tcb=$later_tcb <"$work/back" |
+    guest boot_source --policy "$work/policy" --sim tcb=$later_tcb \
+        --cpusvn 04000000000018db00000000abcdef01 <"$work/back" |
         guest boot_destination "${there[@]}" >"$work/back"
     guest boot_destination_again "${there[@]}"
 }

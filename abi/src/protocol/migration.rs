@@ -159,6 +159,8 @@ pub mod refusal {
     pub const PEER_DEBUG: u32 = 0x8000_3105;
     pub const PEER_FIRMWARE: u32 = 0x8000_3106;
     pub const PEER_OWNER: u32 = 0x8000_3107;
+    /// `VERIFY`: the two machines' CPUSVNs differ in more than their labels.
+    pub const PEER_CPUSVN: u32 = 0x8000_3108;
 }
 
 /// An HMAC-SHA-256 of the bytes before it, under a key of the session's.
@@ -173,7 +175,9 @@ pub struct Hello {
     pub policy_number: u64,
     /// A fresh P-384 key, as an uncompressed SEC1 point.
     pub key: [u8; 97],
-    pub reserved: [u8; 15],
+    /// The machine's CPUSVN, without its label.
+    pub seals_to: [u8; 12],
+    pub reserved: [u8; 3],
 }
 
 /// All that does not change in an enclave's life. The guest's kernel knows it already.

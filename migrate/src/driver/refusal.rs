@@ -23,6 +23,9 @@ pub fn explain(status: u32) -> Error {
         PEER_DEBUG => "the peer was launched with debugging or a migration agent allowed",
         PEER_FIRMWARE => "the policy does not name the peer's firmware",
         PEER_OWNER => "the peer was launched for another owner",
+        PEER_CPUSVN =>
+            "the machines seal to different CPUSVNs: launch the destination with the first 24 \
+             hex digits of the source's",
         NO_EPC | NO_MEMORY => "the monitor has no room for another session or enclave",
         _ => return anyhow!("the monitor refused with status {status:#x}"),
     })

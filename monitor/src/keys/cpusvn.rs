@@ -22,14 +22,9 @@ impl CpuSvn {
         Self(bytes)
     }
 
-    /// The earlier of the two in each version, with our label.
-    pub(super) fn at_most(mut self, other: Self) -> Self {
-        let guest_svn = self.guest_svn().min(other.guest_svn());
-        for (own, other) in core::iter::zip(&mut self.0[..8], other.0) {
-            *own = other.min(*own);
-        }
-        self.0[8..12].copy_from_slice(&guest_svn.to_le_bytes());
-        self
+    /// All but the label.
+    pub(crate) fn versions(self) -> [u8; 12] {
+        core::array::from_fn(|i| self.0[i])
     }
 
     pub(super) fn labelled_as(mut self, other: Self) -> Self {

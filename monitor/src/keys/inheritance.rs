@@ -2,7 +2,7 @@
 
 use alloc::boxed::Box;
 
-use nestedsgx_abi::protocol::migration::refusal::NOT_AUTHENTIC;
+use nestedsgx_abi::protocol::migration::refusal::{NOT_AUTHENTIC, PEER_CPUSVN};
 use nestedsgx_abi::sgx::{KeyPolicy, KeyRequest, ReportBody, key_name};
 use zerocopy::FromZeros;
 use zeroize::Zeroizing;
@@ -126,6 +126,9 @@ impl Keys {
         (from, size): (GuestAddress, u64),
     ) -> Result<(), Refusal> {
         let bequest = Wrapped::read(platform, from, size)?.open(key)?;
+        let in_range = |record: &Record| !CpuSvn(record.cpusvn).is_beyond(platform.cpusvn());
+        let in_range = bequest.records().iter().all(in_range);
+        require(in_range, Refusal::Migration(PEER_CPUSVN))?;
         let mut keyring = self.keyring.write();
         let sheet = match &mut *keyring {
             Some(sheet) => sheet,
@@ -186,7 +189,10 @@ impl Keys {
         let version = CpuSvn(wrapped.cpusvn());
         let mut stored = wrapped.open(&*self.keyring_key(platform, version)?)?;
         // Whoever has broken an old version can write its keyring, but not speak for a later one.
-        let sound = |r: &Record| r.pending == 0 && !CpuSvn(r.arrived_at).is_beyond(version);
+        let sound = |record: &Record| {
+            let (cpusvn, arrived_at) = (CpuSvn(record.cpusvn), CpuSvn(record.arrived_at));
+            record.pending == 0 && !cpusvn.is_beyond(arrived_at) && !arrived_at.is_beyond(version)
+        };
         let sound = stored.records().iter().all(sound);
         require(sound, Refusal::Migration(NOT_AUTHENTIC))?;
         let mut keyring = self.keyring.write();

@@ -1,4 +1,7 @@
 //! The seal keys that enclaves brought here from other machines, and what they mean for a request.
+//!
+//! No record is for a CPUSVN beyond the one that this machine had when it arrived. So an inherited
+//! key is never kept under, or replaced by, the root of an earlier version than its own.
 
 use alloc::boxed::Box;
 
@@ -37,13 +40,10 @@ impl<'a> View<'a> {
         Self { records, current }
     }
 
-    /// The records that count, oldest first. Once the operator has advanced the CPUSVN, nothing
-    /// that came before can supply the new one's keys.
+    /// The records that count, oldest first.
     pub fn about(self, subject: [u8; 32]) -> impl DoubleEndedIterator<Item = &'a Record> {
-        self.records.iter().filter(move |record| {
-            let predates = record.cpusvn == self.current.0 && record.arrived_at != self.current.0;
-            record.subject == subject && record.pending == 0 && !predates
-        })
+        let counts = move |record: &&Record| record.subject == subject && record.pending == 0;
+        self.records.iter().filter(counts)
     }
 
     /// The CPUSVN that `enclave` sees: the one that it brought, until this machine's is advanced.
@@ -60,11 +60,10 @@ impl<'a> View<'a> {
     }
 
     /// The local version that stands for `asked` where no inherited key covers a request. So a
-    /// later ISVSVN can seal under a CPUSVN that this machine never had, and a sibling that has
+    /// later ISVSVN can seal under another machine's label, and a sibling that has
     /// always run here keeps its `MRENCLAVE` key.
     pub fn local_version(self, enclave: &ReportBody, asked: CpuSvn) -> CpuSvn {
-        let is_own = asked.labelled_as(self.current) == asked && !asked.is_beyond(self.current);
-        if is_own {
+        if asked.labelled_as(self.current) == asked {
             return asked;
         }
         let [build, maker] = identities(enclave);

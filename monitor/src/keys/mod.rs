@@ -113,12 +113,7 @@ impl Keys {
         target: &TargetInfo,
         report_data: &[u8; 64],
     ) -> Result<Report, KeyError> {
-        let current = platform.cpusvn();
-        let mut cpusvn = View::new(&self.keyring.read(), current).cpusvn_of(identity);
-        // A quote speaks of this machine, but must not hide that the enclave seals to less.
-        if target.measurement == quote::target().measurement {
-            cpusvn = current.at_most(cpusvn);
-        }
+        let cpusvn = View::new(&self.keyring.read(), platform.cpusvn()).cpusvn_of(identity);
         let body = ReportBody {
             cpusvn: cpusvn.0,
             reportdata: *report_data,

@@ -22,7 +22,7 @@ const NEEDS_KSS: KeyPolicy = KeyPolicy::NOISVPRODID
     .union(KeyPolicy::ISVEXTPRODID);
 const ALWAYS_SEALED: AttributeFlags = AttributeFlags::INIT.union(AttributeFlags::DEBUG);
 
-/// The CPUSVN is left to the caller, because an inherited key may be beyond this machine's.
+/// The CPUSVN is left to the caller, which knows the machine's.
 pub(super) fn check(enclave: &ReportBody, request: &KeyRequest) -> Result<Wanted, KeyError> {
     let policy = KeyPolicy::from_bits(request.keypolicy).ok_or(KeyError::GeneralProtection)?;
     let reserved_clear = request.reserved1 == [0; 2] && request.reserved2 == [0; 434];

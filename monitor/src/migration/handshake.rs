@@ -7,7 +7,7 @@ use crate::error::require;
 use crate::platform::{GuestAddress, Platform};
 use crate::{Machine, Refusal};
 use nestedsgx_abi::protocol::migration::refusal::{
-    NOT_AUTHENTIC, NOT_PERMITTED, OLDER_POLICY, OTHER_VERSION, WRONG_STATE,
+    NOT_AUTHENTIC, NOT_PERMITTED, OLDER_POLICY, OTHER_VERSION, PEER_CPUSVN, WRONG_STATE,
 };
 use nestedsgx_abi::protocol::migration::{Hello, MAX_CERTIFICATES, MAX_ENCLAVES, VERSION, role};
 use nestedsgx_abi::snp_report::AttestationReport;
@@ -79,7 +79,8 @@ impl<P: Platform> Machine<'_, P> {
             role: code(role),
             policy_number,
             key: point.as_bytes().try_into().or(Err(Refusal::Unavailable))?,
-            reserved: [0; 15],
+            seals_to: self.platform.cpusvn().versions(),
+            reserved: [0; 3],
         };
         self.platform.write_guest(output, hello.as_bytes())?;
         self.monitor.sessions.insert(Session {
@@ -148,6 +149,10 @@ impl<P: Platform> Machine<'_, P> {
             admit_peer(policy, &report, &table, &expected).map_err(Refusal::Migration)?;
             Ok(policy.permissions().contains(Permissions::SKIP_ZERO_PAGES))
         })?;
+        // Each host picks its machine's CPUSVN. Were they to differ, keys could come to rest under a
+        // weaker root, or an enclave be made to seal to less than its quote said.
+        let alike = peer.seals_to == session.hello.seals_to;
+        require(alike, Refusal::Migration(PEER_CPUSVN))?;
         session.commit.verified();
         Ok(())
     }

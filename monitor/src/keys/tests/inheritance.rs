@@ -3,14 +3,14 @@
 use alloc::vec::Vec;
 
 use nestedsgx_abi::protocol::keys::call;
-use nestedsgx_abi::protocol::migration::refusal::NOT_AUTHENTIC;
+use nestedsgx_abi::protocol::migration::refusal::{NOT_AUTHENTIC, PEER_CPUSVN};
 use nestedsgx_abi::sgx::{ErrorCode, KeyRequest, ReportBody, TargetInfo, key_name};
 use nestedsgx_amd_sp::{Settings, Tcb};
 use zerocopy::FromZeros;
 
 use super::chip::LAUNCH;
 use super::vm::{LATER_TCB, Vm, at_tcb, cpusvn, enclave, request};
-use crate::keys::{Bequest, SecureProcessor, expand, quote, sheet};
+use crate::keys::{Bequest, SecureProcessor, expand, sheet};
 use crate::platform::GuestAddress;
 use crate::{Platform, Refusal};
 
@@ -66,7 +66,8 @@ fn load(vm: &Vm, bytes: &[u8]) -> Result<(), Refusal> {
     vm.call(call::LOAD_KEYRING, 0, bytes.len() as u64, 0).0
 }
 
-fn seen_cpusvn(vm: &Vm, enclave: &ReportBody, target: &TargetInfo) -> [u8; 16] {
+fn seen_cpusvn(vm: &Vm, enclave: &ReportBody) -> [u8; 16] {
+    let target = &TargetInfo::new_zeroed();
     let report = vm.keys.ereport(vm, enclave, target, &[0; 64]).unwrap();
     report.body.cpusvn
 }
@@ -80,7 +81,7 @@ impl Blob {
             keypolicy,
             isvsvn: enclave.isvsvn,
             configsvn: enclave.configsvn,
-            cpusvn: seen_cpusvn(vm, enclave, &TargetInfo::new_zeroed()),
+            cpusvn: seen_cpusvn(vm, enclave),
             ..request()
         };
         Self(request, vm.key(enclave, &request).unwrap())
@@ -98,11 +99,11 @@ fn todays_key(vm: &Vm, enclave: &ReportBody, keypolicy: u16) -> [u8; 16] {
 
 /// gramineproject/gramine#855 and edgelesssys/ego#166.
 #[test]
-fn keys_follow_over_a_restart_and_further_hops_even_to_an_earlier_tcb() {
+fn keys_follow_over_a_restart_and_further_hops() {
     let (a, b, c) = (
-        boot(1, LATER_TCB),
+        boot(1, Tcb::DEFAULT),
         boot(2, Tcb::DEFAULT),
-        boot(3, LATER_TCB),
+        boot(3, Tcb::DEFAULT),
     );
     let enclave = plain();
     let blobs = [0, 1, 2, 3].map(|policy| Blob::seal(&a, &enclave, policy));
@@ -182,7 +183,7 @@ fn the_destination_gains_what_the_enclave_could_derive_and_nothing_else() {
 #[test]
 fn a_new_build_opens_the_old_data_and_takes_both_with_it() {
     let (a, b, c) = (
-        boot(1, LATER_TCB),
+        boot(1, Tcb::DEFAULT),
         boot(2, Tcb::DEFAULT),
         boot(3, Tcb::DEFAULT),
     );
@@ -233,13 +234,12 @@ fn earlier_cpusvns_go_along_when_named_and_later_ones_cannot_be() {
 }
 
 #[test]
-fn a_quote_has_this_machines_label_and_the_earlier_of_the_two_versions() {
-    for (from, to) in [(LATER_TCB, Tcb::DEFAULT), (Tcb::DEFAULT, LATER_TCB)] {
-        let (a, b) = (boot(1, from), boot(2, to));
-        migrate(&a, &plain(), &b);
-        let quoted = seen_cpusvn(&b, &plain(), &quote::target());
-        assert_eq!(quoted, boot(2, Tcb::DEFAULT).cpusvn().0);
-    }
+fn keys_of_a_later_version_are_not_taken_in() {
+    let (a, b) = (boot(1, LATER_TCB), boot(2, Tcb::DEFAULT));
+    let refused = inherit(&b, &bequest(&a, &plain(), &[]).unwrap());
+    assert_eq!(refused, Err(Refusal::Migration(PEER_CPUSVN)));
+    b.keys.settle(1, true);
+    assert_eq!(seen_cpusvn(&b, &plain()), b.cpusvn().0);
 }
 
 #[test]
@@ -250,32 +250,33 @@ fn advancing_the_cpusvn_returns_to_local_keys_that_no_old_keyring_can_supply() {
     let advanced = boot(2, LATER_TCB);
     let local = todays_key(&advanced, &plain(), SIGNER);
 
-    // A peer that claims the CPUSVN which this machine will have later.
-    migrate(
-        &Vm::launch(at_tcb(LATER_TCB), &LAUNCH, advanced.cpusvn()),
-        &plain(),
-        &b,
-    );
     load(&advanced, &store(&b)).unwrap();
     assert_eq!(todays_key(&advanced, &plain(), SIGNER), local);
     assert!(blob.opens(&advanced, &plain()));
     let too_new = Err(Refusal::Sgx(ErrorCode::InvalidCpuSvn));
     assert_eq!(load(&b, &store(&advanced)), too_new);
 
-    // Someone who has the old root, and writes a keyring that claims to be of the new version.
-    let mut forged = sheet::Sheet::new().unwrap();
-    let arrived_at = advanced.cpusvn().0;
-    let record = sheet::Record::new_zeroed();
-    (forged.push(sheet::Record {
-        arrived_at,
-        ..record
-    }))
-    .unwrap();
+    // Someone who has the old root writes a keyring that speaks for the later version.
     let root = b.keys.root(&b, b.cpusvn()).unwrap();
     let key = expand(&root, &[b"NestedSGX keyring", &b.cpusvn().0]);
-    let size = forged.wrap(&b, &key, b.cpusvn().0, BUFFER).unwrap();
-    let refused = load(&advanced, &written(&b, size));
-    assert_eq!(refused, Err(Refusal::Migration(NOT_AUTHENTIC)));
+    let (old, later) = (b.cpusvn().0, boot(3, LATER_TCB).cpusvn().0);
+    let refused = Err(Refusal::Migration(NOT_AUTHENTIC));
+    for (cpusvn, arrived_at, expected) in [
+        (old, old, Ok(())),
+        (old, later, refused),
+        (later, old, refused),
+        (later, later, refused),
+    ] {
+        let mut forged = sheet::Sheet::new().unwrap();
+        let record = sheet::Record {
+            cpusvn,
+            arrived_at,
+            ..sheet::Record::new_zeroed()
+        };
+        forged.push(record).unwrap();
+        let size = forged.wrap(&b, &key, old, BUFFER).unwrap();
+        assert_eq!(load(&advanced, &written(&b, size)), expected);
+    }
 }
 
 #[test]

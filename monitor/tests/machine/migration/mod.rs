@@ -34,6 +34,7 @@ const LEAST_TCB: Tcb = Tcb {
 pub struct Host {
     pub settings: Settings,
     pub launch: Launch,
+    pub cpusvn: CpuSvn,
     pub processor: Processor,
     pub table_pages: u64,
     pub owner: u8,
@@ -51,6 +52,7 @@ impl Host {
         Self {
             settings: Settings::new([chip; 32]),
             launch: LAUNCH,
+            cpusvn: CpuSvn::default(),
             processor: processor(),
             table_pages: 256,
             owner: 1,
@@ -75,7 +77,7 @@ impl Host {
             .unwrap();
         let public: policy::PublicKey = public.as_bytes().try_into().unwrap();
         self.settings.host_data = policy::key_digest(&public);
-        let chip = Chip::new(self.settings, &self.launch, CpuSvn::default());
+        let chip = Chip::new(self.settings, &self.launch, self.cpusvn);
         let rig = Rig::on(chip, self.processor, 256, self.table_pages);
         let draft = Draft {
             number: self.number,

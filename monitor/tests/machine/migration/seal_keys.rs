@@ -67,3 +67,19 @@ fn seal_keys_go_only_to_the_verified_peer_of_their_session() {
     let (_, other) = connect(moved.from(), moved.to()).unwrap();
     assert_eq!(inherit(&other, &keys), NOT_AUTHENTIC);
 }
+
+#[test]
+fn machines_whose_cpusvns_differ_in_more_than_the_label_both_refuse() {
+    let host = |chip, byte: usize| Host::new(chip).with(|host| host.cpusvn.0[byte] = 1).boot();
+    let (labelled, higher) = (host(1, 12), host(2, 7));
+    assert!(connect(&labelled, &host(3, 15)).is_ok());
+    for (from, to) in [(&labelled, &higher), (&higher, &labelled)] {
+        let source = Side::open(from, role::SOURCE).unwrap();
+        let destination = Side::open(to, role::DESTINATION).unwrap();
+        let ours = source.evidence(&destination.hello).unwrap();
+        let theirs = destination.evidence(&source.hello).unwrap();
+        assert_eq!(source.verify(&theirs), PEER_CPUSVN);
+        assert_eq!(destination.verify(&ours), PEER_CPUSVN);
+        assert_eq!(bequeath(&source, 0), Err(WRONG_STATE));
+    }
+}
