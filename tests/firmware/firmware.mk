@@ -29,12 +29,12 @@ firmware-vcpus:
 		--qemu-arg=-smp --qemu-arg=sockets=2,cores=3,maxcpus=6 \
 		--qemu-arg=-fw_cfg --qemu-arg=opt/org.nestedsgx/guest-vmpl,string=2 $(RUN_FLAGS)
 
-# Both sizes of host page, and most RAM above 4 GiB.
+# Both sizes of host page, most RAM above 4 GiB, and a BIOS that gives PCI devices no addresses.
 firmware-memory:
 	CASES=high_memory,core_calls,tsc_frequency \
 	$(RUN_CASES) $(FIRMWARE_APP) -- --memory 1G --epc 8M --sim host-pages=mixed \
 		--qemu-arg=-machine --qemu-arg=max-ram-below-4g=192M --kernel-arg swiotlb=8192 \
-		--watchdog 300 $(RUN_FLAGS)
+		--qemu-arg=-bios --qemu-arg=qboot.rom --watchdog 300 $(RUN_FLAGS)
 
 firmware-hv-storm:
 	CASES=no_call,every_vcpu \
