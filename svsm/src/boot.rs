@@ -229,6 +229,13 @@ fn reserve(cpu: &Cpu, layout: &Layout, vcpus: usize) -> Record<'static> {
                 fatal!("cannot validate the firmware's memory at {page:#x}: {failure:?}");
             }
         }
+        // Some processors keep cache lines from a page's time as shared memory until its first and
+        // last bytes are read. The guest's pages are zeroed, which touches both.
+        for page in layout.reserved.clone().step_by(PAGE as usize) {
+            for byte in [page, page + PAGE - 1] {
+                (paging::direct(byte) as *const u8).read_volatile();
+            }
+        }
         let (heap, bytes) = span(&layout.heap);
         HEAP.lock().init(heap, bytes);
 

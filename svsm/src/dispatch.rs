@@ -37,8 +37,14 @@ fn answer(cpu: &Cpu, firmware: &Firmware, call: &mut Call) -> u32 {
 
 /// Waits until there is a guest to go back to. The guest itself asks the host to start a VMSA.
 pub fn await_guest(cpu: &Cpu, firmware: &Firmware) {
+    // A `HLT` that comes just after that request ends only at the next tick, and the request may
+    // have reset the APIC. Linux makes it at once, so spinning for about 0.1 s outlasts it.
+    let mut spins = 0..1 << 22;
     while !firmware.guest.has_run(cpu, cpu.index) {
-        cpu.timer.idle();
+        match spins.next() {
+            Some(_) => core::hint::spin_loop(),
+            None => cpu.timer.idle(),
+        }
     }
 }
 

@@ -142,6 +142,7 @@ impl Timer {
     pub fn idle(&self) {
         self.acknowledge();
         self.generation.set(None);
+        self.set_up();
         must(self.ghcb.write_msr(INITIAL_COUNT, IDLE_PERIOD));
         // SAFETY: it reads the doorbell page and changes nothing.
         unsafe { halt_unless_rung(self.doorbell()) };

@@ -79,7 +79,11 @@ pub struct Vmsa {
     pub sev_features: u64,
     at_3b8: u64,
     pub guest_exit_code: u64,
-    at_3c8: [u8; 0x20],
+    at_3c8: u64,
+    /// With `pcpu_id`, how `VMRUN` tells whether the TLB still belongs to this VMSA.
+    pub tlb_id: u64,
+    pub pcpu_id: u64,
+    at_3e0: u64,
     pub xcr0: u64,
     at_3f0: [u8; 0x18],
     pub mxcsr: u32,
@@ -127,5 +131,6 @@ const _: () = {
     assert!(offset_of!(Vmsa, g_pat) == 0x268 && offset_of!(Vmsa, rcx) == 0x308);
     assert!(offset_of!(Vmsa, r8) == 0x340 && offset_of!(Vmsa, sev_features) == 0x3b0);
     assert!(offset_of!(Vmsa, guest_exit_code) == 0x3c0 && offset_of!(Vmsa, xcr0) == 0x3e8);
+    assert!(offset_of!(Vmsa, tlb_id) == 0x3d0 && offset_of!(Vmsa, pcpu_id) == 0x3d8);
     assert!(offset_of!(Vmsa, mxcsr) == 0x408 && size_of::<Vmsa>() == 4096);
 };

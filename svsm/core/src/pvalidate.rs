@@ -28,15 +28,10 @@ impl Guest<'_> {
         self.read(machine, list + 8, words.as_mut_bytes())
             .or(Err(status::INVALID_ADDRESS))?;
 
-        let mut rescinded = false;
         let result = words[next..].iter().try_for_each(|&word| {
             let entry = PvalidateEntry::decode(word).ok_or(status::INVALID_PARAMETER)?;
-            rescinded |= !entry.validate;
             self.change(machine, entry).map(|()| header.next += 1)
         });
-        if rescinded {
-            machine.flush_tlbs();
-        }
         self.write(machine, list, header.as_bytes())
             .or(Err(status::INVALID_ADDRESS))?;
         result
@@ -76,6 +71,9 @@ impl Guest<'_> {
             let revoked = self.revoke(machine, address, size);
             // `Unchanged` is a failure too: the validated page is still in the host's hands.
             let result = revoked.and_then(|()| machine.pvalidate(address, size, false));
+            // Before the address is free. A stale translation of ours would send the next
+            // validation's zeros to the old page, and the guest would get the new one as it is.
+            machine.flush_tlbs();
             hold.role = match result {
                 Ok(()) => Role::Unvalidated,
                 Err(_) => self.grant(machine, address, size),

@@ -2,7 +2,7 @@
 
 use crate::guest::{Guest, NEVER_RAN, set_runnable};
 use crate::launch::GUEST_VMSA;
-use crate::machine::{Access, Failure, Machine};
+use crate::machine::{Access, Failure, Fault, Machine};
 use crate::record::Role;
 use core::mem::offset_of;
 use core::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
@@ -105,10 +105,7 @@ impl Guest<'_> {
             .or(Err(status::INVALID_ADDRESS))?;
 
         let result = self.seize_and_check(machine, vmsa).and_then(|()| {
-            let exit_code = vmsa + offset_of!(Vmsa, guest_exit_code) as u64;
-            machine
-                .store(exit_code, NEVER_RAN)
-                .or(Err(status::INVALID_ADDRESS))?;
+            forget_history(machine, vmsa).or(Err(status::INVALID_ADDRESS))?;
             if known.is_none() {
                 machine
                     .start_vcpu(index, apic_id)
@@ -171,4 +168,12 @@ impl Guest<'_> {
         machine.flush_tlbs();
         Ok(())
     }
+}
+
+/// Resets the fields that only the processor should write. With a chosen TLB tag, a VMSA could be
+/// entered without a flush, and use the translations of VMPL0.
+fn forget_history(machine: &impl Machine, vmsa: u64) -> Result<(), Fault> {
+    machine.store(vmsa + offset_of!(Vmsa, guest_exit_code) as u64, NEVER_RAN)?;
+    machine.store(vmsa + offset_of!(Vmsa, tlb_id) as u64, 0)?;
+    machine.store(vmsa + offset_of!(Vmsa, pcpu_id) as u64, 0)
 }

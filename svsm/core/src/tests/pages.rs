@@ -205,6 +205,21 @@ fn a_rescinded_page_first_leaves_enclaves_and_every_level() {
 }
 
 #[test]
+fn a_rescinded_address_is_flushed_before_it_can_be_validated_again() {
+    let vm = Vm::with_memory();
+    assert_eq!(
+        vm.pvalidate(&[entry(FREE, Small, false), entry(FREE, Small, true)]),
+        0
+    );
+    let expected = [
+        Step::Pvalidate(FREE, false),
+        Step::Flush,
+        Step::Pvalidate(FREE, true),
+    ];
+    assert!(vm.take_steps().windows(3).any(|steps| steps == expected));
+}
+
+#[test]
 fn a_change_of_role_waits_for_an_access_in_progress() {
     let vm = Vm::with_memory();
     let accessing = AtomicBool::new(true);

@@ -206,3 +206,13 @@ fn a_new_vmsa_has_run_only_once_the_processor_has_recorded_an_exit() {
     vm.set_field(VMSA, offset_of!(Vmsa, guest_exit_code), INTERRUPT);
     assert!(vm.guest.has_run(&vm.model, 1));
 }
+
+#[test]
+fn the_guest_cannot_choose_the_tlb_tag_of_a_vmsa() {
+    let vm = Vm::with_memory();
+    let mut vmsa = guest_vmsa();
+    (vmsa.tlb_id, vmsa.pcpu_id) = (7, 8);
+    vm.guest.write(&vm.model, VMSA, vmsa.as_bytes()).unwrap();
+    assert_eq!(vm.create(VMSA, AREA, 4), 0);
+    assert_eq!([0x3d0, 0x3d8].map(|offset| vm.field(VMSA, offset)), [0, 0]);
+}
