@@ -53,7 +53,7 @@ $(SECRET)/demo.app: examples/secret/kernel.h
 $(PEEK): examples/secret/peek/peek.c examples/secret/peek/Kbuild $(KERNEL_DIR)/release
 	@mkdir -p $(@D)
 	cp examples/secret/peek/peek.c examples/secret/peek/Kbuild $(@D)
-	$(MAKE) -s -C '$(KERNEL_HEADERS)' M='$(abspath $(@D))' CONFIG_DEBUG_INFO_BTF_MODULES= modules
+	$(MAKE) -s -C '$(KERNEL_HEADERS)' M='$(abspath $(@D))' CONFIG_DEBUG_INFO_BTF_MODULES= $(SPARSE) modules
 	@touch $@
 
 demo-secret: $(SECRET)/vault.enclave $(SECRET)/demo.app $(PEEK)

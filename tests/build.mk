@@ -125,3 +125,10 @@ sgx-moving: $(RUN_CASES) $(MOVING) $(PROBE_IMAGES) $(TESTS)/loopback.policy
 
 include tests/keys/keys.mk
 include tests/firmware/firmware.mk
+
+# The kernel modules of the demo and the tests, built in a folder apart from the VMs' own.
+LINT_TARGETS += lint-modules
+.PHONY: lint-modules
+lint-modules:
+	$(MAKE) -B -o '$(KERNEL_DIR)/release' BUILD=$(BUILD)/lint SPARSE='C=2 CF=-Wsparse-error' \
+		$(patsubst $(BUILD)/%,$(BUILD)/lint/%,$(PEEK) $(CORE_CALLS))

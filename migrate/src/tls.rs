@@ -5,11 +5,19 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use nestedsgx_attest::input;
-use rustls::crypto::aws_lc_rs::default_provider;
+use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
 use rustls::{ClientConfig, RootCertStore, ServerConfig, version::TLS13};
+
+#[expect(
+    deprecated,
+    reason = "it lacks post-quantum key exchange, as do the monitors; the other provider builds for minutes"
+)]
+fn default_provider() -> CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}
 
 /// Files in PEM or DER.
 #[derive(Clone)]

@@ -13,7 +13,7 @@ $(CORE_CALLS): tests/firmware/core_calls.c $(KERNEL_DIR)/release
 	@mkdir -p $(@D)
 	cp $< $(@D)
 	printf 'obj-m := core_calls.o\nccflags-y := -Werror\n' >$(@D)/Kbuild
-	$(MAKE) -s -C '$(KERNEL_HEADERS)' M='$(abspath $(@D))' CONFIG_DEBUG_INFO_BTF_MODULES= modules
+	$(MAKE) -s -C '$(KERNEL_HEADERS)' M='$(abspath $(@D))' CONFIG_DEBUG_INFO_BTF_MODULES= $(SPARSE) modules
 	@touch $@
 
 FIRMWARE_GUESTS := firmware-vcpus firmware-memory firmware-hv-storm
