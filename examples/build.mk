@@ -19,8 +19,8 @@ LINK_ENCLAVE = $(CC) $(KIT_CFLAGS) -ffreestanding -fno-stack-protector -fPIE -fv
 	-Wl,--build-id=none,-z,noexecstack,-T,$(KIT)/enclave.lds -o $@ $(filter %.c %.S,$^)
 SIGN_ENCLAVE = $(KIT_SIGNER) --key $(KIT_KEY) $(SIGN_FLAGS) -o $@ $(filter %.elf,$^)
 
-$(KIT_SIGNER): FORCE
-	$(CARGO) build --locked --release -p nestedsgx-example-sign
+RELEASE_PACKAGES += nestedsgx-example-sign
+$(KIT_SIGNER): release-packages
 	install -C -D $(RELEASE)/nestedsgx-example-sign $@
 
 $(KIT_KEY):
@@ -53,7 +53,7 @@ $(SECRET)/demo.app: examples/secret/kernel.h
 $(PEEK): examples/secret/peek/peek.c examples/secret/peek/Kbuild $(KERNEL_DIR)/release
 	@mkdir -p $(@D)
 	cp examples/secret/peek/peek.c examples/secret/peek/Kbuild $(@D)
-	$(MAKE) -s -C '$(KERNEL_HEADERS)' M='$(abspath $(@D))' CONFIG_DEBUG_INFO_BTF_MODULES= modules
+	$(MAKE) -s -C '$(KERNEL_HEADERS)' M='$(abspath $(@D))' CONFIG_DEBUG_INFO_BTF_MODULES= $(SPARSE) modules
 	@touch $@
 
 demo-secret: $(SECRET)/vault.enclave $(SECRET)/demo.app $(PEEK)

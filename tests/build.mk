@@ -3,8 +3,8 @@ TESTS := $(BUILD)/tests
 # $(RUN_CASES) PROGRAM... [-- options for `nestedsgx run`]: see docs/testing.md.
 RUN_CASES := $(TESTS)/run-cases
 
-$(RUN_CASES): FORCE
-	$(CARGO) build --locked --release -p nestedsgx-test-harness
+RELEASE_PACKAGES += nestedsgx-test-harness
+$(RUN_CASES): release-packages
 	install -C -D $(RELEASE)/run-cases $@
 
 # The kernel's own selftests, unchanged. They look for test_encl.elf in the working directory.
@@ -94,6 +94,10 @@ sgx-machine: $(call apps,kernel_access) $(PEEK)
 
 sgx-demo: demo-secret
 
+.PHONY: bench-creation
+bench-creation: all
+	@$(MAKE) sgx-scale CASES=grows_linearly SHOW_OUTPUT=1
+
 # Builds every test program without running one.
 .PHONY: sgx-programs
 sgx-programs: $(RUN_CASES) $(CASE_APPS) $(call apps,kernel_access) $(PROBE_IMAGES) $(BARE_IMAGES) \
@@ -120,3 +124,11 @@ sgx-moving: $(RUN_CASES) $(MOVING) $(PROBE_IMAGES) $(TESTS)/loopback.policy
 	$(RUN_CASES) $(MOVING) -- --epc 8M --policy $(TESTS)/loopback.policy $(RUN_FLAGS)
 
 include tests/keys/keys.mk
+include tests/firmware/firmware.mk
+
+# The kernel modules of the demo and the tests, built in a folder apart from the VMs' own.
+LINT_TARGETS += lint-modules
+.PHONY: lint-modules
+lint-modules:
+	$(MAKE) -B -o '$(KERNEL_DIR)/release' BUILD=$(BUILD)/lint SPARSE='C=2 CF=-Wsparse-error' \
+		$(patsubst $(BUILD)/%,$(BUILD)/lint/%,$(PEEK) $(CORE_CALLS))

@@ -139,7 +139,8 @@ pub mod refusal {
     pub const OLDER_POLICY: u32 = 0x8000_3004;
     /// The processor lacks a feature of the enclave's, or lays out its state differently.
     pub const MISSING_FEATURE: u32 = 0x8000_3005;
-    /// The enclave is in another session, or has groups left to learn from its last one.
+    /// The enclave is in another session, or has groups left to learn from its last one. Also
+    /// from `LOAD_POLICY`, while any session is open.
     pub const MIGRATING: u32 = 0x8000_3006;
     /// The enclave cannot be changed now. Try again: the migration may be called off.
     pub const FROZEN: u32 = 0x8000_3007;
@@ -158,6 +159,8 @@ pub mod refusal {
     pub const PEER_DEBUG: u32 = 0x8000_3105;
     pub const PEER_FIRMWARE: u32 = 0x8000_3106;
     pub const PEER_OWNER: u32 = 0x8000_3107;
+    /// `VERIFY`: the two machines' CPUSVNs differ in more than their labels.
+    pub const PEER_CPUSVN: u32 = 0x8000_3108;
 }
 
 /// An HMAC-SHA-256 of the bytes before it, under a key of the session's.
@@ -172,7 +175,9 @@ pub struct Hello {
     pub policy_number: u64,
     /// A fresh P-384 key, as an uncompressed SEC1 point.
     pub key: [u8; 97],
-    pub reserved: [u8; 15],
+    /// The machine's CPUSVN, without its label.
+    pub seals_to: [u8; 12],
+    pub reserved: [u8; 3],
 }
 
 /// All that does not change in an enclave's life. The guest's kernel knows it already.
