@@ -81,7 +81,8 @@ another_owner_is_refused() {
 }
 
 a_lower_tcb_is_refused() {
-    refuses_destination 'TCB is lower' --policy "$folder/both.policy" --sim tcb=4.0.23.219
+    refuses_destination 'TCB is lower' --policy "$folder/both.policy" --sim tcb=4.0.23.219 \
+        --cpusvn 04000000000018db00000000aabbccdd
 }
 
 start_machines --epc 32M
