@@ -43,25 +43,3 @@ $(MIGRATE)/small.enclave: $(MIGRATE)/store.elf $(KIT_SIGNER) $(KIT_KEY)
 # migrate-faults boots five times, and is too slow for `make test`.
 migrate-moving migrate-faults: migrate-%: $(MIGRATE_TESTS)
 	migrate/tests/$*.sh $(MIGRATE)
-
-MIGRATE_MIB ?= 8 64
-.PHONY: migrate-runtimes bench-migrate
-
-$(MIGRATE)/store-%.enclave: SIGN_FLAGS = --threads 4 --heap $*M
-$(MIGRATE)/store-%.enclave: $(MIGRATE)/store.elf $(KIT_SIGNER) $(KIT_KEY)
-	$(SIGN_ENCLAVE)
-
-bench-migrate: all $(MIGRATE_DEMO) $(MIGRATE_MIB:%=$(MIGRATE)/store-%.enclave)
-	migrate/tests/bench.sh $(MIGRATE) $(MIGRATE_MIB)
-
-migrate-runtimes: all
-	@mkdir -p $(MIGRATE)
-	HOTCALLS_ENCLAVE=$(COMPAT)/hotcalls.signed.so migrate/tests/runtimes.sh $(MIGRATE)
-
-ifdef SGX_SDK
-migrate-runtimes: $(MIGRATE)/sdk $(BUILD)/compat/hotcalls.signed.so
-
-$(MIGRATE)/sdk: migrate/tests/sdk.c $(BUILD)/compat/Calls_u_hot.c
-	@mkdir -p $(@D)
-	$(SDK_APP) -I$(HOT_TESTS) -Isdk-patches/hotcalls/runtime -Wl,--wrap=sgx_destroy_enclave
-endif
