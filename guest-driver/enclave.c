@@ -154,9 +154,17 @@ int nsgx_page_insert(struct nsgx_enclave *enclave, pgoff_t index, u8 type, u8 ma
 
 void nsgx_page_erase(struct nsgx_enclave *enclave, pgoff_t index)
 {
+	struct nsgx_page *page;
+
 	if (xa_get_mark(&enclave->pages, index, NSGX_RESIDENT))
 		nsgx_page_set_resident(enclave, index, false);
-	kfree(xa_erase(&enclave->pages, index));
+	page = xa_erase(&enclave->pages, index);
+	/* A migration must not wait for a page that is gone. */
+	if (page && page->state == NSGX_PAGE_MISSING) {
+		enclave->arrival->missing_pages--;
+		nsgx_meet_demands(enclave);
+	}
+	kfree(page);
 }
 
 /* A page that comes in uses up a reservation. One that goes gives it back. */

@@ -256,6 +256,23 @@ SLOW_CASE(a_sparse_enclave_is_learned_in_two_steps_and_can_grow, 300)
 	CHECK_EQ(run(e, READ, far), 0);
 }
 
+SLOW_CASE(a_page_that_is_removed_before_it_arrives_is_not_waited_for, 300)
+{
+	struct enclave *e = load("probe");
+	struct sgx_enclave_modify_types trim = { heap_of(e) - e->base, SGX_PAGE, SGX_TRIM >> 8, 0, 0 };
+	struct sgx_enclave_remove_pages removal = { trim.offset, SGX_PAGE, 0 };
+
+	CHECK(!ioctl(e->fd, SGX_IOC_ENCLAVE_MODIFY_TYPES, &trim));
+	CHECK_EQ(run(e, PAGE_LEAF, EACCEPT, heap_of(e), SGX_TRIM | SGX_MODIFIED), 0);
+	offer(e);
+	freeze();
+	commit(e);
+	learn_the_rest();
+	CHECK(!ioctl(new_fd, SGX_IOC_ENCLAVE_REMOVE_PAGES, &removal));
+	send_pages(0, e->secs.size);
+	CHECK_EQ(demands().missing_pages, 0);
+}
+
 CASE(closing_a_frozen_session_lets_the_source_run_on)
 {
 	struct enclave *e = load("probe");

@@ -12,7 +12,7 @@ pub struct CpuSvn(pub [u8; 16]);
 impl CpuSvn {
     /// The latest that the AMD-SP gives keys for. Some of its releases hold a request against the
     /// committed TCB, and some against the TCB at launch.
-    pub(super) fn latest(report: &AttestationReport) -> Self {
+    pub(crate) fn latest(report: &AttestationReport) -> Self {
         let (committed, launch) = (report.committed_tcb.0, report.launch_tcb.0);
         let mut bytes = [0; 16];
         bytes[..8].copy_from_slice(&core::array::from_fn::<_, 8, _>(|i| {
@@ -42,7 +42,7 @@ impl CpuSvn {
 
     /// Whether any component is later than in `limit`. In every processor's `TCB_VERSION` each
     /// byte is a component of its own.
-    pub(super) fn is_beyond(self, limit: Self) -> bool {
+    pub(crate) fn is_beyond(self, limit: Self) -> bool {
         core::iter::zip(self.tcb().0, limit.tcb().0).any(|(own, limit)| own > limit)
             || self.guest_svn() > limit.guest_svn()
     }

@@ -4,6 +4,7 @@ use super::commit::{Commit, Role};
 use super::secret::Secret;
 use super::{Exchange, Session};
 use crate::error::require;
+use crate::keys::CpuSvn;
 use crate::platform::{GuestAddress, Platform};
 use crate::{Machine, Refusal};
 use nestedsgx_abi::protocol::migration::refusal::{
@@ -152,7 +153,9 @@ impl<P: Platform> Machine<'_, P> {
         // Each host picks its machine's CPUSVN. Were they to differ, keys could come to rest under a
         // weaker root, or an enclave be made to seal to less than its quote said.
         let alike = peer.seals_to == session.hello.seals_to;
-        require(alike, Refusal::Migration(PEER_CPUSVN))?;
+        // That is only the peer's claim. Its report says what its platform reaches.
+        let reached = !self.platform.cpusvn().is_beyond(CpuSvn::latest(&report));
+        require(alike && reached, Refusal::Migration(PEER_CPUSVN))?;
         session.commit.verified();
         Ok(())
     }

@@ -83,3 +83,15 @@ fn machines_whose_cpusvns_differ_in_more_than_the_label_both_refuse() {
         assert_eq!(bequeath(&source, 0), Err(WRONG_STATE));
     }
 }
+
+#[test]
+fn a_peer_whose_platform_is_below_the_cpusvn_that_it_claims_is_refused() {
+    let claiming = |chip| Host::new(chip).with(|host| host.cpusvn.0[6] = 25);
+    let updated = |chip| {
+        claiming(chip)
+            .with(|host| (host.settings.tcb.snp, host.settings.committed_tcb.snp) = (25, 25))
+    };
+    let from = updated(1).boot();
+    assert_eq!(connect(&from, &claiming(2).boot()).err(), Some(PEER_CPUSVN));
+    assert!(connect(&from, &updated(2).boot()).is_ok());
+}
