@@ -1,10 +1,27 @@
 # Add-ons for SGX runtimes. What is built with Intel's SDK is in tests/compat/compat.mk.
 
+DCAP_LIBRARIES := $(LIB)/dcap/libsgx_dcap_ql.so.1 $(LIB)/dcap/libsgx_dcap_quoteverify.so.1
+BUILD_TARGETS += $(LIB)/nestedsgx-aesm $(DCAP_LIBRARIES) $(LIB)/include/enclave_pkey.h \
+	$(LIB)/occlum-hotcalls.list
+
+$(LIB)/nestedsgx-aesm $(DCAP_LIBRARIES) &: FORCE
+	$(CARGO) build --locked --release -p nestedsgx-aesm -p nestedsgx-dcap-ql -p nestedsgx-dcap-quoteverify
+	install -C -D $(RELEASE)/nestedsgx-aesm $(LIB)/nestedsgx-aesm
+	for name in libsgx_dcap_ql.so libsgx_dcap_quoteverify.so; do \
+		install -C -D $(RELEASE)/$$name $(LIB)/dcap/$$name.1 && ln -sf $$name.1 $(LIB)/dcap/$$name || exit; \
+	done
+
+$(LIB)/include/enclave_pkey.h: sdk-patches/pkey/enclave_pkey.h
+	install -D -m 644 $< $@
+
+$(LIB)/occlum-hotcalls.list: occlum-patches/hotcalls.list
+	install -D -m 644 $< $@
+
 ADDONS := $(BUILD)/sdk-patches/tests
 KIT_SDK := sdk-patches/tests/kit-sdk
 HOT_TESTS := sdk-patches/tests/hotcalls
 
-.PHONY: test-hotcalls bench-hotcalls
+.PHONY: test-addons bench-hotcalls
 
 $(ADDONS)/hotcalls/Calls_t_hot.c $(ADDONS)/hotcalls/Calls_u_hot.c &: $(HOT_TESTS)/calls.list \
 		$(wildcard $(KIT_SDK)/*) $(BIN)/nestedsgx
@@ -20,10 +37,20 @@ $(HOT_ENCLAVE:.enclave=.elf): $(ADDONS)/hotcalls/Calls_t_hot.c $(KIT_SDK)/truste
 $(HOT_PROGRAMS): $(ADDONS)/hotcalls/Calls_u_hot.c $(KIT_SDK)/untrusted.c $(wildcard $(HOT_TESTS)/*.h)
 $(HOT_PROGRAMS): LDLIBS := -Wl,--wrap=sgx_destroy_enclave
 
-test-hotcalls bench-hotcalls: export HOTCALLS_ENCLAVE := $(HOT_ENCLAVE)
+$(ADDONS)/quotes/quotes.app: tests/cases/case.c | $(DCAP_LIBRARIES)
+$(ADDONS)/quotes/quotes.app: KIT_CFLAGS += -Itests/cases
+$(ADDONS)/quotes/quotes.app: LDLIBS := -L$(LIB)/dcap -Wl,-rpath,$(abspath $(LIB)/dcap) -lsgx_dcap_ql \
+	-lsgx_dcap_quoteverify
 
-test-hotcalls: $(BUILD)/tests/run-cases $(HOT_ENCLAVE) $(HOT_PROGRAMS)
-	$(RUN_CASES) $(filter-out %/bench.app,$(HOT_PROGRAMS)) -- --cpus 2
+include tests/sqlite/sqlite.mk
+
+test-addons bench-hotcalls: export HOTCALLS_ENCLAVE := $(HOT_ENCLAVE)
+
+ADDON_CASES := $(filter-out %/bench.app,$(HOT_PROGRAMS)) $(ADDONS)/quotes/quotes.app $(SQLITE)/sqlite.app
+
+test-addons: $(BUILD)/tests/run-cases $(ADDON_CASES) $(HOT_ENCLAVE) $(ADDONS)/quotes/enclave.enclave \
+		$(SQLITE)/enclave.enclave
+	FIRMWARE_MEASUREMENT=$$($(NESTEDSGX) measure) $< $(ADDON_CASES) -- --cpus 2
 
 bench-hotcalls: all $(HOT_ENCLAVE) $(HOT_PROGRAMS)
 	$(NESTEDSGX) run --cpus 2 --timeout 300 -- $(ADDONS)/hotcalls/bench.app

@@ -30,13 +30,13 @@ endif
 
 # Our own tests of the add-ons, built with Intel's SDK.
 ifdef SGX_SDK
-SDK_CFLAGS := -O2 -D_GNU_SOURCE -Wall -Wextra -Werror -I$(SGX_SDK)/include -I$(COMPAT)
+SDK_CFLAGS := -O2 -D_GNU_SOURCE -Wall -Wextra -Werror -I$(SGX_SDK)/include -I$(COMPAT) -Isdk-patches/pkey
 SDK_ENCLAVE = $(CC) $(SDK_CFLAGS) -nostdinc -I$(SGX_SDK)/include/tlibc -fpie -fvisibility=hidden \
 	-o $@.unsigned $(filter %.c,$^) -nostdlib -L$(SGX_SDK)/lib64 \
 	-Wl,--whole-archive -lsgx_trts -Wl,--no-whole-archive \
 	-Wl,--start-group -lsgx_tstdc -lsgx_tcxx -lsgx_tcrypto -lsgx_tservice -Wl,--end-group \
 	-Wl,-Bstatic,-Bsymbolic,--no-undefined,-pie,-eenclave_entry,--export-dynamic \
-	-Wl,--defsym,__ImageBase=0,--gc-sections && \
+	-Wl,--defsym,__ImageBase=0,--gc-sections,-z,noexecstack && \
 	$(SGX_SDK)/bin/x64/sgx_sign sign -key $(KIT_KEY) -enclave $@.unsigned -out $@ \
 	-config tests/compat/Enclave.config.xml >/dev/null
 SDK_APP = $(CC) $(SDK_CFLAGS) -pthread -o $@ $(filter %.c,$^) -L$(SGX_SDK)/lib64 -lsgx_urts
@@ -54,11 +54,23 @@ SDK_HOT_PROGRAMS := $(addprefix $(COMPAT)/sdk-,hotcalls hostile bench)
 $(SDK_HOT_PROGRAMS): $(COMPAT)/sdk-%: $(HOT_TESTS)/%.c $(COMPAT)/Calls_u_hot.c $(wildcard $(HOT_TESTS)/*.h)
 	$(SDK_APP) -Isdk-patches/hotcalls/runtime -Wl,--wrap=sgx_destroy_enclave
 
+$(COMPAT)/Keys_t.c $(COMPAT)/Keys_u.c &: sdk-patches/tests/pkey/Keys.edl
+	mkdir -p $(@D)
+	$(SGX_SDK)/bin/x64/sgx_edger8r --search-path $(SGX_SDK)/include --trusted-dir $(@D) \
+		--untrusted-dir $(@D) $<
+
+$(COMPAT)/pkey.signed.so: sdk-patches/tests/pkey/enclave.c $(COMPAT)/Keys_t.c $(KIT_KEY)
+	$(SDK_ENCLAVE)
+
+$(COMPAT)/sdk-pkey: sdk-patches/tests/pkey/pkey.c $(COMPAT)/Keys_u.c tests/cases/case.c
+	$(SDK_APP) -Itests/cases
+
 compat-sdk-addons compat-bench: export HOTCALLS_ENCLAVE := $(COMPAT)/hotcalls.signed.so
 compat-sdk-addons compat-bench: export LD_LIBRARY_PATH := $(SGX_PSW)
 
-compat-sdk-addons: $(BUILD)/tests/run-cases $(COMPAT)/hotcalls.signed.so $(SDK_HOT_PROGRAMS)
-	$< $(COMPAT)/sdk-hotcalls $(COMPAT)/sdk-hostile -- --cpus 2
+compat-sdk-addons: $(BUILD)/tests/run-cases $(COMPAT)/hotcalls.signed.so $(SDK_HOT_PROGRAMS) \
+		$(COMPAT)/pkey.signed.so $(COMPAT)/sdk-pkey
+	$< $(addprefix $(COMPAT)/sdk-,hotcalls hostile pkey) -- --cpus 2
 
 compat-bench: all $(COMPAT)/hotcalls.signed.so $(COMPAT)/sdk-bench
 	$(NESTEDSGX) run --cpus 2 --timeout 300 -- $(COMPAT)/sdk-bench
