@@ -17,6 +17,7 @@ $(LIB)/include/enclave_pkey.h: sdk-patches/pkey/enclave_pkey.h
 $(LIB)/occlum-hotcalls.list: occlum-patches/hotcalls.list
 	install -D -m 644 $< $@
 
+FIRMWARE_MEASUREMENT = $$($(NESTEDSGX) measure | grep -Eom1 '[0-9a-f]{96}')
 ADDONS := $(BUILD)/sdk-patches/tests
 KIT_SDK := sdk-patches/tests/kit-sdk
 HOT_TESTS := sdk-patches/tests/hotcalls
@@ -50,7 +51,7 @@ ADDON_CASES := $(filter-out %/bench.app,$(HOT_PROGRAMS)) $(ADDONS)/quotes/quotes
 
 test-addons: $(BUILD)/tests/run-cases $(ADDON_CASES) $(HOT_ENCLAVE) $(ADDONS)/quotes/enclave.enclave \
 		$(SQLITE)/enclave.enclave
-	FIRMWARE_MEASUREMENT=$$($(NESTEDSGX) measure) $< $(ADDON_CASES) -- --cpus 2
+	FIRMWARE_MEASUREMENT=$(FIRMWARE_MEASUREMENT) $< $(ADDON_CASES) -- --cpus 2
 
 bench-hotcalls: all $(HOT_ENCLAVE) $(HOT_PROGRAMS)
 	$(NESTEDSGX) run --cpus 2 --timeout 300 -- $(ADDONS)/hotcalls/bench.app

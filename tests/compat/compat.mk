@@ -9,7 +9,7 @@ compat: test-setup all
 	@$(TALLY) compat-programs compat-sdk-addons
 
 compat-programs: $(BUILD)/tests/run-cases
-	FIRMWARE_MEASUREMENT=$$($(NESTEDSGX) measure) \
+	FIRMWARE_MEASUREMENT=$(FIRMWARE_MEASUREMENT) \
 		$< $(addprefix tests/compat/,sdk.sh gramine.sh occlum.sh rust.sh) -- \
 		--cpus 2 --memory 3G --epc 768M
 
