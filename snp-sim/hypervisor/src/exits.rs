@@ -30,6 +30,7 @@ impl Vcpu {
                 self.nmi_exit();
             }
             svm::EXIT_INTERRUPT | svm::EXIT_IRET => self.count(Exit::Internal),
+            svm::EXIT_GP => self.protection_exit(info1 as u32),
             svm::EXIT_DB => self.debug_exit(),
             svm::EXIT_CPUID => self.cpuid_exit(),
             svm::EXIT_MSR => self.msr_exit(info1 != 0),

@@ -19,6 +19,7 @@ mod machine;
 mod mailbox;
 mod memory;
 mod nested;
+mod protection;
 mod requests;
 mod storm;
 mod svm;

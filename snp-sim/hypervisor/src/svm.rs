@@ -7,6 +7,7 @@ use nestedsgx_snp_model::{PAGE, Page, vmsa};
 
 pub const EXIT_DB: u32 = 0x41;
 pub const EXIT_UD: u32 = 0x46;
+pub const EXIT_GP: u32 = 0x4d;
 pub const EXIT_INTERRUPT: u32 = 0x60;
 pub const EXIT_NMI: u32 = 0x61;
 pub const EXIT_CPUID: u32 = 0x72;
@@ -105,6 +106,7 @@ pub enum Exception {
     InvalidOpcode,
     DoubleFault,
     GeneralProtection,
+    Protection { code: u32 },
     PageFault { address: u64, code: u32 },
     Hv,
     Nmi,
@@ -170,6 +172,7 @@ impl Vmcb {
         self.0.put_u64(PORT_MAP, ports);
         self.0.put_u64(INTERRUPT_CONTROL, masking);
         self.0.put_u64(NESTED_ROOT, root);
+        self.intercept_exception(EXIT_GP, vmpl == 0);
     }
 
     pub fn intercept(&mut self, exit: u32, on: bool) {
@@ -179,9 +182,15 @@ impl Vmcb {
     }
 
     pub fn intercept_debug(&mut self, on: bool) {
-        let debug = u32::from(on) << (EXIT_DB - 0x40);
-        self.0
-            .put_u32(EXCEPTION_INTERCEPTS, 1 << (EXIT_UD - 0x40) | debug);
+        self.intercept_exception(EXIT_DB, on);
+    }
+
+    fn intercept_exception(&mut self, exit: u32, on: bool) {
+        let others = self.0.u32_at(EXCEPTION_INTERCEPTS) & !(1 << (exit - 0x40));
+        self.0.put_u32(
+            EXCEPTION_INTERCEPTS,
+            others | u32::from(on) << (exit - 0x40),
+        );
     }
 
     pub fn state(&self) -> &[u8] {
@@ -256,6 +265,7 @@ impl Vmcb {
             Exception::InvalidOpcode => PLAIN | 6,
             Exception::DoubleFault => WITH_CODE | 8,
             Exception::GeneralProtection => WITH_CODE | 13,
+            Exception::Protection { code } => u64::from(code) << 32 | WITH_CODE | 13,
             Exception::PageFault { address, code } => {
                 self.set(vmsa::CR2, address);
                 u64::from(code) << 32 | WITH_CODE | 14

@@ -20,6 +20,7 @@ pub mod options;
 pub mod paging;
 pub mod rmp;
 pub mod vmsa;
+pub mod xrstor;
 
 pub const PAGE: u64 = 0x1000;
 pub const LARGE_PAGE: u64 = 0x20_0000;

@@ -10,6 +10,7 @@ pub struct Translation {
     pub gpa: u64,
     pub private: bool,
     pub writable: bool,
+    pub user: bool,
 }
 
 /// Translates `linear` under the save area `state`. `read` gives the table entry at an address.
@@ -25,6 +26,7 @@ pub fn translate(
             gpa: linear & 0xffff_ffff,
             private: true,
             writable: true,
+            user: true,
         });
     }
     let long = state.u64_at(vmsa::EFER) & vmsa::EFER_LMA != 0;
@@ -34,13 +36,14 @@ pub fn translate(
     } else {
         (cr3 & 0xffff_ffe0, 30, linear & 0xffff_ffff)
     };
-    let mut writable = true;
+    let (mut writable, mut user) = (true, true);
     loop {
         let entry = read((table & !C_BIT) + 8 * ((linear >> shift) & 511))?;
         if entry & 1 == 0 {
             return None;
         }
         writable &= entry & 2 != 0 || (!long && shift == 30);
+        user &= entry & 4 != 0 || (!long && shift == 30);
         table = entry & ADDRESS;
         if shift == 12 || (shift < 39 && entry & 0x80 != 0) {
             let offset = (1 << shift) - 1;
@@ -48,6 +51,7 @@ pub fn translate(
                 gpa: table & !C_BIT & !offset | linear & offset,
                 private: table & C_BIT != 0,
                 writable: writable || cr0 & (1 << 16) == 0,
+                user,
             });
         }
         shift -= 9;

@@ -172,6 +172,10 @@ impl<'a> Rmp<'a> {
         };
         match (private, entry.is_private(), entry.is_validated()) {
             (false, false, _) => Verdict::Allowed,
+            // Tools such as lscpu search the BIOS area through /dev/mem, which maps it as shared.
+            (false, true, true) if vmpl != 0 && (0xc_0000..0x10_0000).contains(&gpa) => {
+                Verdict::Convert
+            }
             (false, true, true) => Verdict::Violation("shared access to a private page"),
             (false, true, false) | (true, false, _) => Verdict::Convert,
             (true, true, false) => Verdict::NotValidated,

@@ -6,6 +6,8 @@ use core::ops::Range;
 
 pub const CS: usize = 0x10;
 pub const SS: usize = 0x20;
+pub const FS: usize = 0x40;
+pub const GS: usize = 0x50;
 pub const GDTR: usize = 0x60;
 pub const IDTR: usize = 0x80;
 pub const TR: usize = 0x90;
