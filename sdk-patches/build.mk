@@ -4,8 +4,9 @@ DCAP_LIBRARIES := $(LIB)/dcap/libsgx_dcap_ql.so.1 $(LIB)/dcap/libsgx_dcap_quotev
 BUILD_TARGETS += $(LIB)/nestedsgx-aesm $(DCAP_LIBRARIES) $(LIB)/include/enclave_pkey.h \
 	$(LIB)/occlum-hotcalls.list
 
-$(LIB)/nestedsgx-aesm $(DCAP_LIBRARIES) &: FORCE
-	$(CARGO) build --locked --release -p nestedsgx-aesm -p nestedsgx-dcap-ql -p nestedsgx-dcap-quoteverify
+RELEASE_PACKAGES += nestedsgx-aesm nestedsgx-dcap-ql nestedsgx-dcap-quoteverify
+
+$(LIB)/nestedsgx-aesm $(DCAP_LIBRARIES) &: release-packages
 	install -C -D $(RELEASE)/nestedsgx-aesm $(LIB)/nestedsgx-aesm
 	for name in libsgx_dcap_ql.so libsgx_dcap_quoteverify.so; do \
 		install -C -D $(RELEASE)/$$name $(LIB)/dcap/$$name.1 && ln -sf $$name.1 $(LIB)/dcap/$$name || exit; \
@@ -22,6 +23,7 @@ ADDONS := $(BUILD)/sdk-patches/tests
 KIT_SDK := sdk-patches/tests/kit-sdk
 HOT_TESTS := sdk-patches/tests/hotcalls
 
+VM_TARGETS += test-addons
 .PHONY: test-addons bench-hotcalls
 
 $(ADDONS)/hotcalls/Calls_t_hot.c $(ADDONS)/hotcalls/Calls_u_hot.c &: $(HOT_TESTS)/calls.list \
@@ -38,8 +40,10 @@ $(HOT_ENCLAVE:.enclave=.elf): $(ADDONS)/hotcalls/Calls_t_hot.c $(KIT_SDK)/truste
 $(HOT_PROGRAMS): $(ADDONS)/hotcalls/Calls_u_hot.c $(KIT_SDK)/untrusted.c $(wildcard $(HOT_TESTS)/*.h)
 $(HOT_PROGRAMS): LDLIBS := -Wl,--wrap=sgx_destroy_enclave
 
-$(ADDONS)/quotes/quotes.app: tests/cases/case.c | $(DCAP_LIBRARIES)
-$(ADDONS)/quotes/quotes.app: KIT_CFLAGS += -Itests/cases
+$(ADDONS)/runtimes/enclave.enclave: SIGN_FLAGS := --any-attributes
+$(ADDONS)/quotes/quotes.app $(ADDONS)/runtimes/runtimes.app: tests/cases/case.c
+$(ADDONS)/quotes/quotes.app $(ADDONS)/runtimes/runtimes.app: KIT_CFLAGS += -Itests/cases
+$(ADDONS)/quotes/quotes.app: | $(DCAP_LIBRARIES)
 $(ADDONS)/quotes/quotes.app: LDLIBS := -L$(LIB)/dcap -Wl,-rpath,$(abspath $(LIB)/dcap) -lsgx_dcap_ql \
 	-lsgx_dcap_quoteverify
 
@@ -47,10 +51,11 @@ include tests/sqlite/sqlite.mk
 
 test-addons bench-hotcalls: export HOTCALLS_ENCLAVE := $(HOT_ENCLAVE)
 
-ADDON_CASES := $(filter-out %/bench.app,$(HOT_PROGRAMS)) $(ADDONS)/quotes/quotes.app $(SQLITE)/sqlite.app
+ADDON_CASES := $(filter-out %/bench.app,$(HOT_PROGRAMS)) $(ADDONS)/quotes/quotes.app \
+	$(ADDONS)/runtimes/runtimes.app $(SQLITE)/sqlite.app
 
 test-addons: $(BUILD)/tests/run-cases $(ADDON_CASES) $(HOT_ENCLAVE) $(ADDONS)/quotes/enclave.enclave \
-		$(SQLITE)/enclave.enclave
+		$(ADDONS)/runtimes/enclave.enclave $(SQLITE)/enclave.enclave
 	FIRMWARE_MEASUREMENT=$(FIRMWARE_MEASUREMENT) $< $(ADDON_CASES) -- --cpus 2
 
 bench-hotcalls: all $(HOT_ENCLAVE) $(HOT_PROGRAMS)

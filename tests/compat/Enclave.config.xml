@@ -5,4 +5,5 @@
   <TCSPolicy>1</TCSPolicy>
   <MiscSelect>1</MiscSelect>
   <MiscMask>0xFFFFFFFF</MiscMask>
+  <UserRegionSize>0x10000</UserRegionSize>
 </EnclaveConfiguration>

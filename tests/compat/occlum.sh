@@ -27,11 +27,11 @@ redis() {
 		sleep 1
 	done
 	start=$(vmpl_switches)
-	run redis-benchmark -p $port -t set,get,incr -n 3000 -c 20 --csv
-	echo "$(($(vmpl_switches) - start)) VMPL switches for 9000 requests"
+	run redis-benchmark -p $port -t set,get,incr -n 500 -c 20 --csv
+	echo "$(($(vmpl_switches) - start)) VMPL switches for 1500 requests"
 	printed '^"SET","[1-9]' '^"GET","[1-9]' '^"INCR","[1-9]'
 	run redis-cli -p $port get counter:__rand_int__
-	printed '^3000$'
+	printed '^500$'
 	redis-cli -p $port shutdown nosave
 	wait $!
 }

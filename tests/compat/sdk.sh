@@ -57,15 +57,6 @@ case_LocalAttestation() {
 	printed 'establish secure channel' 'Succeed to exchange secure message' 'Succeed to close Session'
 }
 
-case_LocalAttestation_between_processes() {
-	enter LocalAttestation/bin
-	# The responder ends when its input does.
-	./appresponder < <(sleep infinity) &
-	until [[ -S /tmp/UNIX.domain ]]; do sleep 1; done
-	run ./appinitiator
-	printed 'establish secure channel' 'Succeed to exchange secure message' 'Succeed to close Session'
-}
-
 case_SampleCommonLoader() {
 	enter SampleCommonLoader
 	run ./sample

@@ -69,6 +69,7 @@ struct nsgx_hot_enclave {
 	const struct nsgx_hot_bridge *bridge;
 	int references;
 	uint64_t idle_ns; /* How long an idle responder spins. 0 until the enclave has the queue. */
+	uint64_t served, served_ns; /* All slots' calls so far, and when that was last seen to grow. */
 	uint64_t taken[NSGX_HOT_SLOTS];
 	struct nsgx_hot_pool ecalls, ocalls;
 };
@@ -225,6 +226,35 @@ static int nsgx_hot_wake(struct nsgx_hot_responder *responder)
 	return 1;
 }
 
+/* Sends an idle responder to sleep, or the caller of a call that has not ended. */
+static void nsgx_hot_stop_spinning(struct nsgx_hot_slot *slot)
+{
+	nsgx_hot_change(&slot->state, NSGX_HOT_READY, NSGX_HOT_ASLEEP);
+	nsgx_hot_change(&slot->state, NSGX_HOT_RUNNING, NSGX_HOT_AWAITED);
+}
+
+/*
+ * Those that spin count their turns, since an enclave may have no clock. Turns take far longer
+ * where virtual processors share a real one, so a thread that needs their place goes by the time.
+ */
+static void nsgx_hot_dismiss_idle(struct nsgx_hot_enclave *enclave, uint64_t now)
+{
+	struct nsgx_hot_queue *queue = &enclave->queue;
+	uint64_t served = 0;
+
+	for (size_t i = 0; i < NSGX_HOT_SLOTS; i++)
+		served += nsgx_hot_load(&queue->ecalls[i].served) + nsgx_hot_load(&queue->ocalls[i].served);
+	if (__atomic_exchange_n(&enclave->served, served, __ATOMIC_RELAXED) != served) {
+		nsgx_hot_store(&enclave->served_ns, now);
+	} else if (now > nsgx_hot_load(&enclave->served_ns) + nsgx_hot_load(&enclave->idle_ns)) {
+		nsgx_hot_store(&enclave->served_ns, now);
+		for (size_t i = 0; i < NSGX_HOT_SLOTS; i++) {
+			nsgx_hot_stop_spinning(&queue->ecalls[i]);
+			nsgx_hot_stop_spinning(&queue->ocalls[i]);
+		}
+	}
+}
+
 /* A listed call found no responder. One is woken only if such calls come often enough to keep it. */
 static void nsgx_hot_missed(struct nsgx_hot_pool *pool)
 {
@@ -232,9 +262,15 @@ static void nsgx_hot_missed(struct nsgx_hot_pool *pool)
 	uint64_t last = __atomic_exchange_n(&pool->last_call_ns, now, __ATOMIC_RELAXED);
 
 	if (now - last >= nsgx_hot_load(&pool->enclave->idle_ns) ||
-	    now < nsgx_hot_load(&pool->resting_until_ns) ||
-	    nsgx_hot_count_spinning(0) >= nsgx_hot_budget || pthread_mutex_trylock(&pool->lock))
+	    now < nsgx_hot_load(&pool->resting_until_ns))
 		return;
+	if (nsgx_hot_count_spinning(0) >= nsgx_hot_budget) {
+		nsgx_hot_dismiss_idle(pool->enclave, now);
+		return;
+	}
+	if (pthread_mutex_trylock(&pool->lock))
+		return;
+	nsgx_hot_store(&pool->enclave->served_ns, now);
 	for (size_t i = 0; i < NSGX_HOT_SLOTS && !nsgx_hot_load(&pool->closed); i++)
 		if (nsgx_hot_wake(&pool->responders[i]))
 			break;

@@ -1,7 +1,7 @@
 /* Times listed against unlisted calls that do the same, in turns within one process. */
 #include "app.h"
 
-#define ROUNDS 15
+#define ROUNDS 7
 
 static void hot_ecalls(long count) { while (count--) call(hot_next, count); }
 static void plain_ecalls(long count) { while (count--) call(plain_next, count); }

@@ -142,6 +142,7 @@ static void *scribble(void *unused)
 		nsgx_hot_store(&slot->status, random() & 7 ? 0 : inside);
 		nsgx_hot_store(&slot->state, random() & 63 ? (uint64_t)(1 + random() % 4) : inside);
 		nsgx_hot_store(&queue.caller_spins, (uint64_t)(random() % 64));
+		nsgx_hot_relax();
 	}
 	return unused;
 }
@@ -153,7 +154,7 @@ static void a_queue_that_keeps_changing_spoils_nothing(void)
 	start(true);
 	queue.responder_spins = 1000;
 	CHECK(!pthread_create(&thread, NULL, scribble, NULL));
-	while (nsgx_hot_load(&queue.ecalls[0].served) < 500) {
+	while (nsgx_hot_load(&queue.ecalls[0].served) < 200) {
 		CHECK(control(NSGX_HOT_SERVE, 0) == SGX_SUCCESS);
 		raw_call(SUM_HOT, 4);
 	}

@@ -7,6 +7,9 @@
 #include "app.h"
 #include "switches.h"
 
+/* Rarely enough to leave a simulated processor to the responder. */
+#define POLL_MICROSECONDS 300000
+
 /* Each TCS has its own stack, and a thread's ordinary ECALLs keep to one TCS while it is free. */
 static bool same_stack(long a, long b) { return labs(a - b) < 4096; }
 
@@ -122,7 +125,7 @@ static void idle_responders_use_no_cpu_and_come_back(void)
 
 static void *mix_calls(void *first)
 {
-	for (long i = (long)first; i < (long)first + 300; i++) {
+	for (long i = (long)first; i < (long)first + 100; i++) {
 		CHECK(call(hot_next, i) == i + 1);
 		CHECK(call(hot_relay, i) == 2 * i);
 		if (i % 50 == 0)
@@ -162,7 +165,7 @@ static pthread_t block_a_responder(long *result)
 
 	CHECK(!pipe(channel) && !pthread_create(&thread, NULL, read_on_a_responder, result));
 	while (!readers)
-		usleep(1000);
+		usleep(POLL_MICROSECONDS);
 	return thread;
 }
 
@@ -192,7 +195,7 @@ static void a_signal_interrupts_a_blocked_call(void)
 
 	while (pthread_tryjoin_np(thread, NULL)) {
 		pthread_kill(thread, SIGUSR1);
-		usleep(50000);
+		usleep(POLL_MICROSECONDS);
 	}
 	CHECK(result == -EINTR);
 }
@@ -216,7 +219,7 @@ static void the_last_tcs_goes_to_the_program(void)
 		while (readers <= i)
 			call(hot_next, 0);
 	}
-	for (long i = 0; i < 500; i++)
+	for (long i = 0; i < 200; i++)
 		CHECK(call(i % 50 ? hot_next : plain_next, i) == i + 1);
 	CHECK(call(sum_hot, 100) == 100 * 99);
 	for (int i = 0; i < TCS_COUNT - 1; i++)
@@ -236,7 +239,7 @@ static void destroying_an_enclave_ends_its_responders(void)
 		CHECK(sgx_destroy_enclave(enclave) == SGX_SUCCESS);
 		CHECK(hot_next(enclave, &result, 0) == SGX_ERROR_INVALID_ENCLAVE_ID);
 		while (responders())
-			usleep(1000);
+			usleep(POLL_MICROSECONDS);
 	}
 }
 

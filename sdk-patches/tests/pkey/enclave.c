@@ -1,31 +1,40 @@
-/* Protection keys in an enclave built with Intel's SDK, whose own handlers take the fault. */
-#include <sgx_trts_exception.h>
+/*
+ * Protection keys in an enclave built with Intel's SDK. Its memory manager takes a key's fault for
+ * a spurious one and retries for ever, unless the pages were allocated with a handler of their own.
+ */
+#include <sgx_mm.h>
 
 #include "Keys_t.h"
 #include "enclave_pkey.h"
 
+#define PAGE_BYTES 4096
 #define PAGE_FAULT_KEY 0x20
 
-static volatile long secret[512] __attribute__((aligned(4096))) = { 42 };
+static volatile long *secret;
 static volatile int faulted;
 static long key;
 
-static int note_and_open(sgx_exception_info_t *info)
+static int note_and_open(const sgx_pfinfo *fault, void *unused)
 {
-	if (info->exception_vector != SGX_EXCEPTION_VECTOR_PF ||
-	    !(info->exinfo.error_code & PAGE_FAULT_KEY) || info->exinfo.faulting_address != (uint64_t)secret)
-		return EXCEPTION_CONTINUE_SEARCH;
+	(void)unused;
+	if (!(fault->pfec.errcd & PAGE_FAULT_KEY) || fault->maddr != (uint64_t)secret)
+		return SGX_MM_EXCEPTION_CONTINUE_SEARCH;
 	faulted = 1;
 	enclave_pkey_set(key, 0);
-	return EXCEPTION_CONTINUE_EXECUTION;
+	return SGX_MM_EXCEPTION_CONTINUE_EXECUTION;
 }
 
 long lock(void)
 {
-	if (!sgx_register_exception_handler(1, note_and_open) || enclave_pkey_enable() < 0)
+	void *page;
+
+	if (sgx_mm_alloc(NULL, PAGE_BYTES, SGX_EMA_COMMIT_NOW, note_and_open, NULL, &page) ||
+	    enclave_pkey_enable() < 0)
 		return -1;
+	secret = page;
+	secret[0] = 42;
 	key = enclave_pkey_alloc(ENCLAVE_PKEY_DISABLE_ACCESS);
-	return key < 0 ? key : enclave_pkey_mprotect((void *)secret, sizeof(secret), key);
+	return key < 0 ? key : enclave_pkey_mprotect(page, PAGE_BYTES, key);
 }
 
 /* Returns the secret, negated if reading it faulted. The rights have to last across an OCALL. */
