@@ -3,4 +3,7 @@
   <HeapMaxSize>0x100000</HeapMaxSize>
   <TCSNum>12</TCSNum>
   <TCSPolicy>1</TCSPolicy>
+  <MiscSelect>1</MiscSelect>
+  <MiscMask>0xFFFFFFFF</MiscMask>
+  <UserRegionSize>0x10000</UserRegionSize>
 </EnclaveConfiguration>
