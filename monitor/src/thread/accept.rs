@@ -85,7 +85,8 @@ fn is_fresh_tcs(platform: &impl Platform, frame: PrivateAddress) -> bool {
     let mut reserved = (size_of::<Tcs>() as u64..PAGE_SIZE).step_by(8);
     reserved.all(|offset| platform.load(frame.plus(offset)) == 0)
         && tcs.flags & TcsFlags::DBGOPTIN.bits() == 0
-        && tcs.cssa < tcs.nssa
+        // The SDM wants a free frame, but Intel's own tests accept a TCS that is all zeros.
+        && tcs.cssa < tcs.nssa.max(1)
         && tcs.aep == 0
         && tcs.state == 0
 }

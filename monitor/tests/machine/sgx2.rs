@@ -211,3 +211,17 @@ fn the_enclave_leaves_check_their_operands() {
         assert_eq!(cpu.enclu(EMODPE, [secinfo, source, 0]).exit(), expected);
     }
 }
+
+#[test]
+fn a_tcs_of_zeros_can_be_accepted_and_cannot_be_entered() {
+    let (rig, id, mut cpu) = running();
+    let page = BASE + READ_ONLY;
+    assert_eq!(rig.op(call::EMODT, id, READ_ONLY, PT_TCS), OK);
+    assert_eq!(
+        cpu.with_secinfo(EACCEPT, PT_TCS | MODIFIED, page, 0)
+            .unwrap(),
+        0
+    );
+    let exit = rig.enter(id, &thread_at(enclu::EENTER, page)).exit();
+    assert_eq!(exit, on_entry(exception(vector::GP)));
+}
