@@ -43,3 +43,16 @@ $(MIGRATE)/small.enclave: $(MIGRATE)/store.elf $(KIT_SIGNER) $(KIT_KEY)
 # migrate-faults boots five times, and is too slow for `make test`.
 migrate-moving migrate-faults: migrate-%: $(MIGRATE_TESTS)
 	migrate/tests/$*.sh $(MIGRATE)
+
+.PHONY: migrate-runtimes
+migrate-runtimes: all
+	@mkdir -p $(MIGRATE)
+	HOTCALLS_ENCLAVE=$(COMPAT)/hotcalls.signed.so migrate/tests/runtimes.sh $(MIGRATE)
+
+ifdef SGX_SDK
+migrate-runtimes: $(MIGRATE)/sdk $(BUILD)/compat/hotcalls.signed.so
+
+$(MIGRATE)/sdk: migrate/tests/sdk.c $(BUILD)/compat/Calls_u_hot.c
+	@mkdir -p $(@D)
+	$(SDK_APP) -I$(HOT_TESTS) -Isdk-patches/hotcalls/runtime -Wl,--wrap=sgx_destroy_enclave
+endif
