@@ -60,10 +60,12 @@ impl Vcpu {
         }
         self.count(Exit::Internal);
         let general = &mut self.registers.general;
+        let xsavec =
+            self.machine.options.xsavec && self.vmcb.cpl() == 3 && general[RCX] as u32 == 1;
         let leaf = cpuid::query(cpu::cpuid, 0xd, general[RCX] as u32, self.registers.xcr0);
         let [rax, rbx, rcx, rdx] = leaf.map(u64::from);
         (general[RBX], general[RCX], general[RDX]) = (rbx, rcx, rdx);
-        self.vmcb.set(vmsa::RAX, rax);
+        self.vmcb.set(vmsa::RAX, rax | u64::from(xsavec) << 1);
         self.vmcb.skip(2);
     }
 

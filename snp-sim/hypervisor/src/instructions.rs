@@ -31,7 +31,10 @@ impl Vcpu {
         let decoded = instruction::decode(|at| self.code(at), self.vmcb.is_64_bit());
         let Some((instruction, length)) = decoded else {
             self.count(Exit::Internal);
-            return self.vmcb.inject(Exception::InvalidOpcode);
+            if !(self.machine.options.xsavec && self.xsavec()) {
+                self.vmcb.inject(Exception::InvalidOpcode);
+            }
+            return;
         };
         let outcome = match instruction {
             // Any ring may run these two.

@@ -174,10 +174,15 @@ impl Vcpu {
 
     pub fn read_linear<const N: usize>(&self, linear: u64) -> Option<[u8; N]> {
         let mut bytes = [0; N];
+        self.read_linear_into(linear, &mut bytes)?;
+        Some(bytes)
+    }
+
+    pub fn read_linear_into(&self, linear: u64, bytes: &mut [u8]) -> Option<()> {
+        let size = bytes.len();
         // SAFETY: the RMP allows the access, so it is to the guest's RAM.
         let transfer = |gpa, part| unsafe { read(gpa, &mut bytes[part]) };
-        self.system_access(linear, N, Access::Read, transfer)?;
-        Some(bytes)
+        self.system_access(linear, size, Access::Read, transfer)
     }
 
     pub fn write_linear(&self, linear: u64, bytes: &[u8]) -> Option<()> {

@@ -172,7 +172,6 @@ impl Vmcb {
         self.0.put_u64(PORT_MAP, ports);
         self.0.put_u64(INTERRUPT_CONTROL, masking);
         self.0.put_u64(NESTED_ROOT, root);
-        self.intercept_exception(EXIT_GP, vmpl == 0);
     }
 
     pub fn intercept(&mut self, exit: u32, on: bool) {
@@ -185,7 +184,7 @@ impl Vmcb {
         self.intercept_exception(EXIT_DB, on);
     }
 
-    fn intercept_exception(&mut self, exit: u32, on: bool) {
+    pub fn intercept_exception(&mut self, exit: u32, on: bool) {
         let others = self.0.u32_at(EXCEPTION_INTERCEPTS) & !(1 << (exit - 0x40));
         self.0.put_u32(
             EXCEPTION_INTERCEPTS,

@@ -278,6 +278,9 @@ impl Vcpu {
         let machine = self.machine;
         self.vmcb
             .set_level(vmpl, machine.roots[vmpl], &machine.intercepts);
+        let compacted_xrstor = vmpl == 0 || machine.options.xsavec;
+        self.vmcb
+            .intercept_exception(crate::svm::EXIT_GP, compacted_xrstor);
         self.activity = Activity::Running;
     }
 }

@@ -16,6 +16,8 @@ pub struct Options {
     pub host_pages: HostPages,
     /// Ports and MMIO raise #VC at every VMPL, not only at VMPL0.
     pub trap_devices: bool,
+    /// Show `XSAVEC` to the guest's programs, and run it for them and for enclaves.
+    pub xsavec: bool,
     /// An interrupt for VMPL0 takes the vCPU away from the guest.
     pub wake_vmpl0: bool,
     /// How many instructions of each visit to VMPL0 are stepped, with a #HV at each new one.
@@ -31,6 +33,7 @@ impl Default for Options {
             extra_vmsas: 0,
             host_pages: HostPages::Large,
             trap_devices: false,
+            xsavec: false,
             wake_vmpl0: false,
             hv_storm: 0,
         }
@@ -90,6 +93,7 @@ impl Options {
             extra_vmsas: files.number("extra-vmsas", 255)?.unwrap_or(0),
             host_pages: host_pages.unwrap_or(HostPages::Large),
             trap_devices: files.switch("trap-devices")?.unwrap_or(false),
+            xsavec: files.switch("xsavec")?.unwrap_or(false),
             wake_vmpl0: files.switch("wake-vmpl0")?.unwrap_or(false),
             hv_storm: files.number("hv-storm", 1 << 20)?.unwrap_or(0),
         })

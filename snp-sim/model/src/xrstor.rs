@@ -1,4 +1,4 @@
-//! `XRSTOR` from the compacted format (APM volume 2, 11.5), which TCG answers with #GP.
+//! The compacted format of `XRSTOR` and `XSAVEC` (APM volume 2, 11.5), which TCG lacks.
 //!
 //! Every processor with SGX or SEV-SNP has that format, and Gramine uses it without asking CPUID.
 
@@ -11,9 +11,15 @@ const COMPACTED: u64 = 1 << 63;
 const MXCSR: usize = 24;
 const AVX: usize = 576;
 
-/// Decodes an `XRSTOR` of 64-bit code at `rip`. Returns its operand's address, less the base of
+/// An opcode after 0x0F, and the register field that goes with it.
+pub type Opcode = (u8, u8);
+pub const XRSTOR: Opcode = (0xae, 5);
+pub const XSAVEC: Opcode = (0xc7, 4);
+
+/// Decodes that instruction in 64-bit code at `rip`. Returns its operand's address, less the base of
 /// the segment whose prefix is returned beside it, and its length.
 pub fn decode(
+    wanted: Opcode,
     fetch: impl Fn(u64) -> Option<u8>,
     register: impl Fn(usize) -> u64,
     rip: u64,
@@ -36,7 +42,7 @@ pub fn decode(
     }
     let (opcode, modrm) = (next()?, next()?);
     let mode = modrm >> 6;
-    if opcode != 0xae || (modrm >> 3) & 7 != 5 || mode == 3 {
+    if (opcode, (modrm >> 3) & 7) != wanted || mode == 3 {
         return None;
     }
     let (mut base, mut address) = (modrm & 7, 0);
@@ -75,6 +81,34 @@ pub enum Fault<E> {
     Memory(E),
 }
 
+/// Component, offset in the operand, offset in the standard image, size.
+fn parts(layout: u64) -> [(u32, usize, usize, usize); 6] {
+    let pkru = AVX + if layout & 4 != 0 { 256 } else { 0 };
+    [
+        (0, 0, 0, 24),
+        (0, 32, 32, 128),
+        (1, MXCSR, MXCSR, 4),
+        (1, 160, 160, 256),
+        (2, AVX, AVX, 256),
+        (9, pkru, XSAVE_PKRU, 4),
+    ]
+}
+
+/// `XSAVEC` of these components, all taken to be in use. `write` takes an offset in the operand.
+pub fn save<E>(
+    current: &Page,
+    components: u64,
+    write: impl Fn(u64, &[u8]) -> Result<(), E>,
+) -> Result<(), E> {
+    for (component, to, from, size) in parts(components) {
+        if components & 1 << component != 0 {
+            write(to as u64, &current[from..from + size])?;
+        }
+    }
+    write(HEADER, &components.to_le_bytes())?;
+    write(HEADER + 8, &(components | COMPACTED).to_le_bytes())
+}
+
 /// The standard-format image `current`, with the components in `wanted` restored. `read` fills a
 /// buffer from an offset in the operand.
 pub fn restore<E>(
@@ -89,19 +123,9 @@ pub fn restore<E>(
     if layout & !xcr0 != COMPACTED || saved & !(layout & xcr0) != 0 || header[16..] != [0; 48] {
         return Err(Fault::Invalid);
     }
-    let pkru = AVX + if layout & 4 != 0 { 256 } else { 0 };
-    // Component, offset in the operand, offset in the image, size.
-    let parts = [
-        (0, 0, 0, 24),
-        (0, 32, 32, 128),
-        (1, MXCSR, MXCSR, 4),
-        (1, 160, 160, 256),
-        (2, AVX, AVX, 256),
-        (9, pkru, XSAVE_PKRU, 4),
-    ];
     let wanted = wanted & xcr0;
     let mut image = *current;
-    for (component, from, to, size) in parts {
+    for (component, from, to, size) in parts(layout) {
         let part = &mut image[to..to + size];
         if wanted & saved & 1 << component != 0 {
             read(from as u64, part).map_err(Fault::Memory)?;
@@ -129,6 +153,7 @@ mod tests {
     fn each_form_of_address_is_decoded() {
         let of = |bytes: &[u8]| {
             decode(
+                XRSTOR,
                 |at| bytes.get(at as usize).copied(),
                 |n| 0x1000 * n as u64,
                 0x50_0000,
