@@ -8,10 +8,12 @@ COMPAT := $(BUILD)/compat
 compat: test-setup all
 	@$(TALLY) compat-programs compat-sdk-addons
 
+# SampleAEXNotify needs XSAVEC, which is slow on the simulator, so glibc is kept from using it.
+compat-programs: export GLIBC_TUNABLES := glibc.cpu.hwcaps=-XSAVEC
 compat-programs: $(BUILD)/tests/run-cases
 	FIRMWARE_MEASUREMENT=$(FIRMWARE_MEASUREMENT) \
 		$< $(addprefix tests/compat/,sdk.sh gramine.sh occlum.sh rust.sh) -- \
-		--cpus 2 --memory 3G --epc 768M
+		--cpus 2 --memory 1500M --epc 320M --sim xsavec=on
 
 # Gramine is an installed tool here: it signs a program of ours.
 ifdef GRAMINE
