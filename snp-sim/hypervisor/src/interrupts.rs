@@ -26,7 +26,10 @@ impl Vcpu {
         if self.vmpl != 0 && self.machine.options.wake_vmpl0 && self.ring_doorbell() {
             self.switch_to(0, svm::EXIT_INTERRUPT);
         }
-        if self.vmpl == 0 {
+        if self.vmpl == 0 && self.is_in_storm_handler() {
+            // The doorbell does not show the storm's #HV, so it would not hold back a real one.
+            // The step that follows the handler comes here again.
+        } else if self.vmpl == 0 {
             self.ring_doorbell();
             if self.hv_pending && self.inject_soon(Exception::Hv) {
                 COUNTERS.add(Total::HvInjections);

@@ -39,6 +39,10 @@ impl Vcpu {
         flags & RFLAGS_TF != 0
     }
 
+    pub fn is_in_storm_handler(&self) -> bool {
+        self.storm.in_handler && self.vmcb.cpl() == 0
+    }
+
     pub fn begin_step(&mut self) {
         let steps = self.machine.options.hv_storm;
         let active = steps != 0 && self.vmpl == 0 && self.doorbell.is_some();
