@@ -20,8 +20,9 @@ KERNEL_HEADERS := $(KERNEL_DIR)/headers
 # What the kernel's selftests need of its source, unpacked by the target `kernel-source`.
 KERNEL_SOURCE := $(CACHE)/kernel-source
 
-# Set-up links Debian's Rust here if the one on PATH is missing or too old.
-export PATH := $(CURDIR)/$(BUILD)/toolchain:$(PATH)
+# Set-up links Debian's Rust here if the one on PATH is missing or too old. Tests and demos
+# are root in their guest, where they need the tools that a user's PATH leaves out.
+export PATH := $(CURDIR)/$(BUILD)/toolchain:$(PATH):/usr/sbin:/sbin
 export NESTEDSGX := $(CURDIR)/$(BIN)/nestedsgx
 
 # Each build.mk appends to these.
