@@ -46,6 +46,9 @@ pub(crate) struct Enclave {
     pub resident: u64,
     pub views: ViewList,
     pub sealer: PageSealer,
+    /// For each resident page that `RECALL` loaded and nothing has written since, the EPCM word that it
+    /// had. Such a page is in no shadow table as writable. It has no root before the first `RECALL`.
+    pub homes: Tree,
     pub keys: ProtectionKeys,
     pub outbound: Option<Outbound>,
     pub inbound: Option<Inbound>,
@@ -68,6 +71,7 @@ impl Enclave {
             resident: 0,
             views: ViewList::EMPTY,
             sealer: PageSealer::new(),
+            homes: Tree::EMPTY,
             keys: ProtectionKeys::new(),
             outbound: None,
             inbound: None,

@@ -25,6 +25,8 @@ pub mod call {
     /// RCX: what `STORE_KEYRING` wrote, RDX: its size. Gives migration's `NOT_AUTHENTIC` if it is
     /// altered or another machine's, and `InvalidCpuSvn` if it was stored under a later CPUSVN.
     pub const LOAD_KEYRING: u32 = 0x106;
+    /// RCX: where to write an [`AttestedEnrolment`](crate::protocol::key_service::AttestedEnrolment).
+    pub const ENROLMENT: u32 = 0x107;
 }
 
 /// Why `LOAD_POLICY` left the policy as it was.

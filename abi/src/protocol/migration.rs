@@ -94,16 +94,38 @@ pub mod call {
     /// Destination, before `START`, at which they take effect. Reads those keys, of R8 bytes. Gives
     /// `NO_MEMORY` if the keyring is full.
     pub const INHERIT: u32 = 0x91;
+    /// Writes a [`Petition`](crate::protocol::key_service::Petition) for the key service. Gives
+    /// `NOT_PERMITTED` if the policy names none.
+    pub const PETITION: u32 = 0x92;
+    /// Reads the service's [`Grant`](crate::protocol::key_service::Grant).
+    pub const UNLOCK: u32 = 0x93;
+    /// Not for a migration. Writes an [`ArchiveKey`](crate::protocol::key_service::ArchiveKey), for
+    /// what the guest adds to a backup. A restore gets the same. No other key follows from it.
+    pub const ARCHIVE_KEY: u32 = 0x94;
 }
 
 pub mod role {
     pub const SOURCE: u32 = 1;
     pub const DESTINATION: u32 = 2;
+    // These have [a key service](crate::protocol::key_service) in the peer's place.
+    pub const BACKUP: u32 = 3;
+    pub const RESTORE: u32 = 4;
+    /// A backup of seal keys alone.
+    pub const ESCROW: u32 = 5;
+    pub const RECOVER: u32 = 6;
+}
+
+/// The bits of [`Hello::features`].
+pub mod feature {
+    /// The policy names a key service.
+    pub const NEEDS_SHARE: u8 = 1 << 0;
+    /// The monitor marks the quotes of an enclave that was restored, and takes the form `CLEAR`.
+    pub const RESTORES_AND_CLEAR_PAGES: u8 = 1 << 1;
 }
 
 /// What `STATE` returns.
 pub mod state {
-    /// The peer is not verified yet.
+    /// The peer is not verified yet, or the key service's share has not come.
     pub const OPENED: u64 = 0;
     pub const VERIFIED: u64 = 1;
     /// The source is frozen, or the destination prepared.
@@ -120,6 +142,13 @@ pub mod form {
     pub const ZERO: u64 = 1 << 2;
     /// Into `EXPORT` only: the entry holds the evicted page, in the form that the other bits give.
     pub const SUPPLIED: u64 = 1 << 3;
+    /// The page is authenticated and not encrypted, because
+    /// [the enclave chose so](crate::sgx::protection).
+    pub const CLEAR: u64 = 1 << 4;
+    /// Into `EXPORT` only: the guest can carry `CLEAR`. It is used if the peer can take it.
+    pub const MAY_BE_CLEAR: u64 = 1 << 5;
+    /// From `SPILL` only: nothing was written, and the copy that `RECALL` took is good again.
+    pub const KEPT: u64 = 1 << 6;
     /// From this bit up, the version of a copy that is not `FINAL`. It is good if the description
     /// gives the same.
     pub const VERSION_SHIFT: u32 = 20;
@@ -137,7 +166,8 @@ pub mod refusal {
     pub const NOT_PERMITTED: u32 = 0x8000_3003;
     /// The destination's policy is older than the source's.
     pub const OLDER_POLICY: u32 = 0x8000_3004;
-    /// The processor lacks a feature of the enclave's, or lays out its state differently.
+    /// The processor lacks a feature of the enclave's, or lays out its state differently. From
+    /// `OFFER`: the enclave was restored, and the peer's quotes would not say so.
     pub const MISSING_FEATURE: u32 = 0x8000_3005;
     /// The enclave is in another session, or has groups left to learn from its last one. Also
     /// from `LOAD_POLICY`, while any session is open.
@@ -146,6 +176,8 @@ pub mod refusal {
     pub const FROZEN: u32 = 0x8000_3007;
     pub const UNLEARNED: u32 = 0x8000_3008;
     pub const UNCHANGED: u32 = 0x8000_3009;
+    /// One side's policy names a key service, and the other's does not.
+    pub const SHARE_ON_ONE_SIDE: u32 = 0x8000_300a;
 
     /// `VERIFY`: the report or a certificate is malformed, missing or wrongly signed.
     pub const PEER_EVIDENCE: u32 = 0x8000_3100;
@@ -177,7 +209,14 @@ pub struct Hello {
     pub key: [u8; 97],
     /// The machine's CPUSVN, without its label.
     pub seals_to: [u8; 12],
+    /// The first byte is [`features`](Self::features).
     pub reserved: [u8; 3],
+}
+
+impl Hello {
+    pub const fn features(&self) -> u8 {
+        self.reserved[0]
+    }
 }
 
 /// All that does not change in an enclave's life. The guest's kernel knows it already.
@@ -223,8 +262,9 @@ pub struct Description {
     pub from: u64,
     /// The enclave's last group, if no earlier one from `from` on may have pages.
     pub group: u64,
-    /// Zero for an absent page. Else bits 10:0 are its SECINFO flags, 14:11 its protection key, and
-    /// from [`form::VERSION_SHIFT`] up the version of its good copy, or 0 if it needs a final one.
+    /// Zero for an absent page. Else bits 10:0 are its SECINFO flags, 14:11 its protection key, 19
+    /// says that it needs integrity only, and from [`form::VERSION_SHIFT`] up is the version of its
+    /// good copy, or 0 if it needs a final one.
     pub pages: [u64; GROUP as usize],
     pub mac: Mac,
 }

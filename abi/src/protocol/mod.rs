@@ -11,9 +11,11 @@
 //! runs on), plus [`SPACE_FIVE_LEVEL`] if it has five levels.
 
 mod info;
+pub mod key_service;
 pub mod keys;
 pub mod migration;
 mod page;
+pub mod split;
 mod thread;
 
 pub use info::{EnclaveCounts, EnclaveInfo, MachineInfo};

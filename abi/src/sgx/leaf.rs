@@ -50,3 +50,15 @@ pub mod pkey {
     /// All 15 keys are taken.
     pub const ENOSPC: i64 = 28;
 }
+
+/// Our leaf by which an enclave says what need not be secret. On Intel it raises #GP.
+pub mod protection {
+    /// RBX: a page-aligned address, RCX: a length, RDX: one of the two below. Marks all the pages or
+    /// none, and returns as [`MPROTECT`](super::pkey::MPROTECT) does. Keys need not be enabled.
+    pub const SET: u32 = 0x4e51_0000;
+
+    /// What every page has until then.
+    pub const SECRET: u64 = 0;
+    /// The page may leave the EPC authenticated and not encrypted.
+    pub const INTEGRITY_ONLY: u64 = 1;
+}

@@ -10,7 +10,7 @@ mod sigstruct;
 mod thread;
 
 pub use error::ErrorCode;
-pub use leaf::{ENCLU, enclu, pkey};
+pub use leaf::{ENCLU, enclu, pkey, protection};
 pub use page::{PAGE_SIZE, PageType, SecInfo, SecInfoFlags};
 pub use report::{KeyPolicy, KeyRequest, Report, ReportBody, TargetInfo, key_name};
 pub use secs::{AttributeFlags, Attributes, MISC_EXINFO, Secs, xfrm};

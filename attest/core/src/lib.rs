@@ -10,6 +10,8 @@
 extern crate alloc;
 
 pub mod cert_table;
+#[cfg(feature = "verify")]
+pub mod key_service;
 pub mod policy;
 pub mod product;
 pub mod quote;

@@ -25,6 +25,8 @@ pub const VENDOR_ID: [u8; 16] = *b"NestedSGX quote\0";
 const INTEL_LAYOUT: u16 = 3;
 
 const POLICY: u16 = 1;
+/// Empty. A verifier that does not know it refuses the quote.
+const RESTORED: u16 = 2;
 /// Records from this kind up come last and are not signed, so anyone can add them.
 const FIRST_UNSIGNED: u16 = 0x8000;
 const CERTIFICATES: u16 = FIRST_UNSIGNED;
@@ -54,7 +56,7 @@ const AIK_AT: usize = offset_of!(Head, aik);
 const _: () = {
     assert!(offset_of!(Head, report_body) == 48);
     assert!(LENGTH_AT == 432);
-    assert!(HEAD_SIZE + 2 * records::OVERHEAD + policy::MAX_SIZE < MAX_SIZE);
+    assert!(HEAD_SIZE + 3 * records::OVERHEAD + policy::MAX_SIZE < MAX_SIZE);
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -107,6 +109,16 @@ pub fn encode(
     aik: &SigningKey,
     out: &mut [u8; MAX_SIZE],
 ) -> Result<usize, Error> {
+    encode_marked(contents, false, aik, out)
+}
+
+/// As [`encode`], for an enclave that may have been `restored` from a backup.
+pub fn encode_marked(
+    contents: &Contents<'_>,
+    restored: bool,
+    aik: &SigningKey,
+    out: &mut [u8; MAX_SIZE],
+) -> Result<usize, Error> {
     let (head, rest) = Head::mut_from_prefix(out).map_err(|_| Error::TooLarge)?;
     head.as_mut_bytes().fill(0);
     head.intel_layout.set(INTEL_LAYOUT);
@@ -123,6 +135,10 @@ pub fn encode(
     if let Some(policy) = contents.policy {
         let room = &mut rest[..records::OVERHEAD + policy::MAX_SIZE];
         signed_size += records::put(room, POLICY, policy).ok_or(Error::TooLarge)?;
+    }
+    if restored {
+        signed_size +=
+            records::put(&mut out[signed_size..], RESTORED, &[]).ok_or(Error::TooLarge)?;
     }
     let signature: Signature = aik
         .try_sign_digest(digest(&out[..signed_size]))
@@ -155,6 +171,7 @@ pub struct Quote<'a> {
     head: &'a Head,
     signed: &'a [u8],
     policy: Option<&'a [u8]>,
+    restored: bool,
     certificates: CertTable<'a>,
 }
 
@@ -192,6 +209,7 @@ impl<'a> Quote<'a> {
             head,
             signed: &bytes[..HEAD_SIZE],
             policy: None,
+            restored: false,
             certificates: CertTable::default(),
         };
         let mut previous = 0;
@@ -201,6 +219,7 @@ impl<'a> Quote<'a> {
                 .ok_or(Error::Records)?;
             match kind {
                 POLICY => quote.policy = Some(value),
+                RESTORED if value.is_empty() => quote.restored = true,
                 CERTIFICATES => quote.certificates = CertTable::parse(value)?,
                 ..FIRST_UNSIGNED => return Err(Error::UnknownRecord(kind)),
                 _ => {}
@@ -223,6 +242,12 @@ impl<'a> Quote<'a> {
 
     pub fn policy(&self) -> Option<&'a [u8]> {
         self.policy
+    }
+
+    /// Whether the enclave was restored from a backup, here or before a migration. It may then have
+    /// forgotten what it did after the backup, and another instance may run.
+    pub fn is_restored(&self) -> bool {
+        self.restored
     }
 
     pub fn certificates(&self) -> CertTable<'a> {

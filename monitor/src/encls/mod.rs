@@ -7,6 +7,7 @@ pub(crate) mod paging;
 pub(crate) mod remove;
 pub(crate) mod seal;
 mod sigstruct;
+mod usage;
 
 use crate::enclave::Enclave;
 use crate::error::require;

@@ -68,7 +68,11 @@ impl<P: Platform> Machine<'_, P> {
 
         let copies = enclave.outbound.as_ref().map(|outbound| outbound.copies);
         let known = enclave.inbound.as_ref().map(|inbound| inbound.known);
-        for tree in [Some(enclave.epcm), copies, known].into_iter().flatten() {
+        let homes = Some(enclave.homes).filter(|homes| !homes.is_rootless());
+        for tree in [Some(enclave.epcm), copies, known, homes]
+            .into_iter()
+            .flatten()
+        {
             tree.free(platform, &monitor.metadata, &mut shootdown);
         }
         drop(shootdown);

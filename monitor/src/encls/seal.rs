@@ -5,16 +5,19 @@
 //! format's name and the page's number. The EPCM keeps the version of each page that is out, so
 //! only the latest copy opens, and only at its own address. The type and permissions stay in the
 //! EPCM too, and so can change while the page is out.
+//!
+//! A zero page can be a tag alone, and one that needs integrity only is associated data itself. The
+//! form is part of the nonce, so a tag holds in one form only.
 
 use super::PageBytes;
 use crate::Refusal;
-use crate::error::require;
-use crate::memory::epcm::MAX_VERSION;
+use crate::error::{is_zero, require};
+use crate::memory::epcm::{MAX_VERSION, Page};
 use crate::platform::Platform;
 use aes_gcm::{AeadInPlace, Aes256Gcm, KeyInit};
-use nestedsgx_abi::protocol::migration::form::{FINAL, ZERO};
-use nestedsgx_abi::sgx::ErrorCode;
-use zerocopy::transmute;
+use nestedsgx_abi::protocol::migration::form::{CLEAR, FINAL, ZERO};
+use nestedsgx_abi::sgx::{ErrorCode, PAGE_SIZE};
+use zerocopy::{FromBytes, FromZeros, IntoBytes, transmute};
 use zeroize::Zeroizing;
 
 const FORMAT: u64 = u64::from_le_bytes(*b"NSGXpg01");
@@ -52,6 +55,51 @@ impl PageSealer {
     }
 }
 
+/// The cheaper forms that a copy may take.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Forms {
+    pub zero: bool,
+    pub clear: bool,
+}
+
+impl Forms {
+    /// `page` must have been read in the same hold of the enclave's lock as `content`.
+    pub fn choose(self, page: Page, content: &PageBytes) -> u64 {
+        if self.zero && is_zero(content) {
+            ZERO
+        } else if self.clear && page.is_integrity_only() {
+            CLEAR
+        } else {
+            0
+        }
+    }
+}
+
+/// Room for a page in the clear, after the associated data that every form has. It is wiped a word at a
+/// time when the batch ends.
+pub(crate) struct Scratch(Zeroizing<[u64; 2 + PAGE_SIZE as usize / 8]>);
+
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+struct Labelled {
+    label: [u64; 2],
+    content: PageBytes,
+}
+
+impl Scratch {
+    pub fn new() -> Self {
+        Self(Zeroizing::new(FromZeros::new_zeroed()))
+    }
+
+    fn labelled(&mut self) -> &mut Labelled {
+        zerocopy::transmute_mut!(&mut *self.0)
+    }
+
+    pub fn content(&mut self) -> &mut PageBytes {
+        &mut self.labelled().content
+    }
+}
+
 /// Which content a ciphertext must have.
 #[derive(Clone, Copy)]
 pub(crate) struct Binding {
@@ -62,35 +110,31 @@ pub(crate) struct Binding {
 }
 
 impl Binding {
-    pub const fn of_evicted(number: u64, version: u64) -> Self {
-        Self::of_copy(number, version, 0)
-    }
-
-    pub const fn of_copy(number: u64, version: u64, form: u64) -> Self {
+    pub const fn new(number: u64, version: u64, form: u64) -> Self {
         Self {
             number,
             version: if form & FINAL == 0 { version } else { number },
-            form: form & (FINAL | ZERO),
+            form: form & (FINAL | ZERO | CLEAR),
         }
     }
 
     /// The nonce, the associated data, and the part of the page that is encrypted.
-    fn parts(self, content: &mut PageBytes) -> ([u8; 12], [u8; 16], &mut [u8]) {
+    fn parts(self, page: &mut Scratch) -> ([u8; 12], &[u8], &mut [u8]) {
         let nonce = [
             self.version as u32,
             (self.version >> 32) as u32,
             self.form as u32,
         ];
-        let length = if self.form & ZERO == 0 {
-            content.len()
-        } else {
-            0
+        let Labelled { label, content } = page.labelled();
+        *label = [FORMAT, self.number];
+        let (label, content) = (size_of_val(label), content.len());
+        let (associated, encrypted) = match (self.form & ZERO, self.form & CLEAR) {
+            (0, 0) => (label, content),
+            (0, _) => (label + content, 0),
+            _ => (label, 0),
         };
-        (
-            transmute!(nonce),
-            transmute!([FORMAT, self.number]),
-            &mut content[..length],
-        )
+        let (associated, rest) = page.0.as_mut_bytes().split_at_mut(associated);
+        (transmute!(nonce), associated, &mut rest[..encrypted])
     }
 }
 
@@ -103,24 +147,24 @@ impl Cipher {
     }
 
     /// Encrypts in place, and returns the tag.
-    pub fn seal(&self, binding: Binding, content: &mut PageBytes) -> Result<[u8; 16], Refusal> {
-        let (nonce, associated, bytes) = binding.parts(content);
+    pub fn seal(&self, binding: Binding, page: &mut Scratch) -> Result<[u8; 16], Refusal> {
+        let (nonce, associated, bytes) = binding.parts(page);
         let tag = self
             .0
-            .encrypt_in_place_detached(&nonce.into(), &associated, bytes);
+            .encrypt_in_place_detached(&nonce.into(), associated, bytes);
         tag.map(Into::into).or(Err(Refusal::InvalidRequest))
     }
 
     pub fn open(
         &self,
         binding: Binding,
-        content: &mut PageBytes,
+        page: &mut Scratch,
         tag: [u8; 16],
     ) -> Result<(), ErrorCode> {
-        let (nonce, associated, bytes) = binding.parts(content);
+        let (nonce, associated, bytes) = binding.parts(page);
         (self
             .0
-            .decrypt_in_place_detached(&nonce.into(), &associated, bytes, &tag.into()))
+            .decrypt_in_place_detached(&nonce.into(), associated, bytes, &tag.into()))
         .or(Err(ErrorCode::MacCompareFail))
     }
 }

@@ -41,6 +41,9 @@ impl Keys {
             }
             call::STORE_KEYRING => (self.store_keyring(platform, buffer)).map(|n| args.rcx = n),
             call::LOAD_KEYRING => self.load_keyring(platform, buffer, args.rdx),
+            call::ENROLMENT => {
+                Ok(platform.write_guest(buffer, self.attested_enrolment(platform)?.as_bytes())?)
+            }
             _ => Err(Refusal::UnsupportedCall),
         }
     }

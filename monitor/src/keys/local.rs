@@ -16,6 +16,15 @@ pub(super) struct Secret {
     keyid: [u8; 32],
 }
 
+/// An identity's report data is otherwise unused, and moves with the enclave.
+pub(crate) const fn is_restored(identity: &ReportBody) -> bool {
+    identity.reportdata[0] != 0
+}
+
+pub(crate) const fn mark_restored(identity: &mut ReportBody) {
+    identity.reportdata[0] = 1;
+}
+
 /// The TARGETINFO that names `enclave`.
 pub(super) fn as_target(enclave: &ReportBody) -> TargetInfo {
     TargetInfo {
@@ -51,11 +60,15 @@ impl Secret {
         expand(&self.root, &dependencies)
     }
 
-    pub fn report(&self, body: ReportBody, target: &TargetInfo) -> Report {
-        let mac = self.mac(&body, target, &self.keyid).finalize();
+    /// A restored enclave's reports have a KEYID of their own. That chooses the MAC's key, so it cannot
+    /// be changed, and the body stays as runtimes expect it.
+    pub fn report(&self, body: ReportBody, target: &TargetInfo, restored: bool) -> Report {
+        let mut keyid = self.keyid;
+        keyid[0] ^= u8::from(restored);
+        let mac = self.mac(&body, target, &keyid).finalize();
         Report {
             body,
-            keyid: self.keyid,
+            keyid,
             mac: mac.into_bytes().into(),
         }
     }
@@ -64,6 +77,11 @@ impl Secret {
     pub fn is_authentic(&self, report: &Report, target: &TargetInfo) -> bool {
         let mac = self.mac(&report.body, target, &report.keyid);
         mac.verify(&report.mac.into()).is_ok()
+    }
+
+    /// Of an authentic report.
+    pub fn says_restored(&self, report: &Report) -> bool {
+        report.keyid != self.keyid
     }
 
     fn mac(&self, body: &ReportBody, target: &TargetInfo, keyid: &[u8; 32]) -> Cmac<Aes128> {

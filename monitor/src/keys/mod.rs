@@ -6,6 +6,7 @@
 
 mod calls;
 mod cpusvn;
+mod enrolment;
 mod inheritance;
 mod keyring;
 mod local;
@@ -30,8 +31,10 @@ use crate::error::require;
 use crate::platform::NoEntropy;
 use crate::{Platform, Refusal};
 pub use cpusvn::CpuSvn;
+pub(crate) use enrolment::vouch_for;
 pub(crate) use inheritance::Bequest;
 use keyring::View;
+pub(crate) use local::{is_restored, mark_restored};
 use request::Wanted;
 pub use services::attest;
 
@@ -95,6 +98,7 @@ impl From<KeyError> for Refusal {
 pub struct Keys {
     local: Once<local::Secret>,
     roots: roots::Roots,
+    enrolled: Once<enrolment::Enrolled>,
     keyring: RwLock<keyring::Keyring>,
     quoting: Mutex<quote::Quoting>,
     policy: Mutex<Option<policy::InForce>>,
@@ -105,7 +109,8 @@ impl Keys {
         Self::default()
     }
 
-    /// `identity` describes the calling enclave. Its CPUSVN and report data are not read.
+    /// `identity` describes the calling enclave. Its CPUSVN is not read, and its report data says only
+    /// whether it was restored.
     pub fn ereport<P: Platform>(
         &self,
         platform: &P,
@@ -119,7 +124,9 @@ impl Keys {
             reportdata: *report_data,
             ..*identity
         };
-        Ok(self.local(platform)?.report(body, target))
+        Ok(self
+            .local(platform)?
+            .report(body, target, is_restored(identity)))
     }
 
     pub fn egetkey<P: Platform>(
@@ -161,6 +168,11 @@ impl Keys {
     pub(crate) fn with_policy<T>(&self, action: impl FnOnce(Option<Policy>) -> T) -> T {
         let in_force = self.policy.lock();
         action((in_force.as_ref()).and_then(|policy| Policy::of_any_owner(&policy.bytes).ok()))
+    }
+
+    /// What the policy in force says of this machine, without the cost of reading it again.
+    pub(crate) fn terms(&self) -> policy::Terms {
+        (self.policy.lock().as_ref()).map_or_else(Default::default, |policy| policy.terms)
     }
 
     fn local<P: Platform>(&self, platform: &P) -> Result<&local::Secret, NoEntropy> {

@@ -3,12 +3,21 @@
 use alloc::boxed::Box;
 
 use nestedsgx_abi::protocol::keys::policy_refusal;
-use nestedsgx_attest_core::policy::{Error, Policy};
+use nestedsgx_attest_core::key_service;
+use nestedsgx_attest_core::policy::{Error, Permissions, Policy, PublicKey};
 
 /// A policy that the owner named by `HOST_DATA` signed.
 pub(super) struct InForce {
     pub bytes: Box<[u8]>,
-    number: u64,
+    pub terms: Terms,
+}
+
+/// By default, those of no policy.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Terms {
+    pub number: u64,
+    pub permissions: Permissions,
+    pub key_service: Option<PublicKey>,
 }
 
 /// Puts `bytes` in force, or gives a [`policy_refusal`].
@@ -22,10 +31,15 @@ pub(super) fn replace(
         Error::OtherOwner => policy_refusal::OTHER_OWNER,
         _ => policy_refusal::UNREADABLE,
     })?;
-    let number = policy.number();
-    if (in_force.as_ref()).is_some_and(|old| number <= old.number && bytes != old.bytes) {
+    let terms = Terms {
+        number: policy.number(),
+        permissions: policy.permissions(),
+        key_service: key_service::named_by(&policy),
+    };
+    if (in_force.as_ref()).is_some_and(|old| terms.number <= old.terms.number && bytes != old.bytes)
+    {
         return Err(policy_refusal::SUPERSEDED);
     }
-    *in_force = Some(InForce { bytes, number });
+    *in_force = Some(InForce { bytes, terms });
     Ok(())
 }

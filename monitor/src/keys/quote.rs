@@ -82,7 +82,8 @@ impl Keys {
         report: &Report,
         out: &mut [u8; quote::MAX_SIZE],
     ) -> Result<usize, Refusal> {
-        let authentic = self.local(platform)?.is_authentic(report, &target());
+        let local = self.local(platform)?;
+        let authentic = local.is_authentic(report, &target());
         require(authentic, ErrorCode::MacCompareFail)?;
 
         let launch = self.roots.launch(platform).map_err(KeyError::from)?;
@@ -100,6 +101,7 @@ impl Keys {
             // A verifier can get certificates elsewhere, so a broken table does not stop a quote.
             certificates: CertTable::parse(&*voucher.certificates).unwrap_or_default(),
         };
-        quote::encode(&contents, aik, out).or(Err(Refusal::InvalidRequest))
+        quote::encode_marked(&contents, local.says_restored(report), aik, out)
+            .or(Err(Refusal::InvalidRequest))
     }
 }

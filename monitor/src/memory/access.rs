@@ -177,10 +177,9 @@ impl<P: Platform> Machine<'_, P> {
         let page = address / PAGE_SIZE;
         let entry = if enclave.contains(address) {
             let target = Target::mapped(platform, enclave, Some(view), address, access)?;
-            match enclave.copy_of(platform, target.page.number) {
-                0 => target.shadow_entry()?,
-                // A write must fault, so that the copy stops being good.
-                _ => target.shadow_entry()? & !pte::WRITABLE,
+            match enclave.is_watched(platform, target.page.number) {
+                false => target.shadow_entry()?,
+                true => target.shadow_entry()? & !pte::WRITABLE,
             }
         } else {
             require(access != Access::Fetch, Fault::GP)?;

@@ -17,7 +17,10 @@ const USED: u64 = 1 << 7;
 const KEY_SHIFT: u32 = 11;
 const KEY: u64 = 0xf << KEY_SHIFT;
 const ONE_PIN: u64 = 1 << 15;
-const PINS: u64 = 0x1f * ONE_PIN;
+const PINS: u64 = 0xf * ONE_PIN;
+const INTEGRITY_ONLY: u64 = 1 << 19;
+/// What moves with a page to another machine.
+const LASTING: u64 = FLAGS | KEY | INTEGRITY_ONLY;
 const PLACE_SHIFT: u32 = form::VERSION_SHIFT;
 const INHERITED: u64 = 1 << 63;
 const PLACE: u64 = !0 << PLACE_SHIFT & !INHERITED;
@@ -52,12 +55,12 @@ impl Page {
 
     /// A page from a migration's description. Whatever the peer says, it has no frame and no pin.
     pub const fn described(number: u64, at: PrivateAddress, word: u64) -> Self {
-        Self::from_word(number, at, word & (FLAGS | KEY | PLACE) | INHERITED)
+        Self::from_word(number, at, word & (LASTING | PLACE) | INHERITED)
     }
 
     /// The page's word in a migration's description.
     pub const fn describe(self, copy_version: u64) -> u64 {
-        self.word & (FLAGS | KEY) | copy_version << PLACE_SHIFT
+        self.word & LASTING | copy_version << PLACE_SHIFT
     }
 
     pub fn find(platform: &impl Platform, epcm: Tree, number: u64) -> Option<Self> {
@@ -113,6 +116,24 @@ impl Page {
 
     pub const fn key(self) -> u64 {
         (self.word & KEY) >> KEY_SHIFT
+    }
+
+    /// Whether the enclave has said that the page need not be secret. A change of type ends that.
+    pub fn is_integrity_only(self) -> bool {
+        self.word & INTEGRITY_ONLY != 0 && self.is(PageType::Reg)
+    }
+
+    pub const fn with_integrity_only(self, marked: bool) -> Self {
+        self.with(INTEGRITY_ONLY, if marked { INTEGRITY_ONLY } else { 0 })
+    }
+
+    pub const fn word(self) -> u64 {
+        self.word
+    }
+
+    /// The page, back in the place that an earlier word of its own gave.
+    pub const fn with_place_of(self, word: u64) -> Self {
+        self.with(PLACE | RESIDENT | INHERITED, word)
     }
 
     pub const fn is_used(self) -> bool {

@@ -33,6 +33,11 @@ impl Tree {
         }
     }
 
+    /// Whether it is [`EMPTY`](Self::EMPTY), and so has no table at all.
+    pub const fn is_rootless(self) -> bool {
+        self.end == 0
+    }
+
     pub const fn root(self) -> PrivateAddress {
         self.root
     }
@@ -51,6 +56,12 @@ impl Tree {
     /// The page's word, or 0.
     pub fn get(self, platform: &impl Platform, page: u64) -> u64 {
         self.find(platform, page).map_or(0, |at| platform.load(at))
+    }
+
+    pub fn erase(self, platform: &impl Platform, page: u64) {
+        if let Some(at) = self.find(platform, page) {
+            platform.store(at, 0);
+        }
     }
 
     /// The page's word, after adding the tables that lead to it.

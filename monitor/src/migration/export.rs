@@ -6,14 +6,16 @@
 
 use super::transit::{Motion, Outbound};
 use crate::enclave::Enclave;
-use crate::encls::paging::{Opener, RUN, Scratch};
-use crate::encls::seal::{Binding, Cipher, next_version};
-use crate::encls::{OpList, PageBytes, guest_page};
-use crate::error::{is_zero, require};
+use crate::encls::paging::{Opener, Paging, RUN};
+use crate::encls::seal::{Binding, Cipher, Forms, Scratch, next_version};
+use crate::encls::{OpList, guest_page};
+use crate::error::require;
 use crate::memory::shootdown::Shootdown;
 use crate::platform::{GuestAddress, Platform};
 use crate::{Machine, Refusal};
-use nestedsgx_abi::protocol::migration::form::{FINAL, SUPPLIED, VERSION_SHIFT, ZERO};
+use nestedsgx_abi::protocol::migration::form::{
+    FINAL, MAY_BE_CLEAR, SUPPLIED, VERSION_SHIFT, ZERO,
+};
 use nestedsgx_abi::protocol::migration::refusal::{UNCHANGED, WRONG_STATE};
 use nestedsgx_abi::protocol::{PageOp, status};
 use nestedsgx_abi::sgx::{ErrorCode, PAGE_SIZE};
@@ -23,7 +25,7 @@ struct Export<'a, P> {
     machine: Machine<'a, P>,
     id: u64,
     session: u64,
-    skips_zero_pages: bool,
+    forms: Forms,
     cipher: Cipher,
     opener: Opener,
 }
@@ -39,7 +41,7 @@ impl<P: Platform> Machine<'_, P> {
         let (platform, slot) = (self.platform, self.monitor.enclaves.slot(id));
         let list = OpList::new(list, length)?;
         let mut enclave = slot.write(id)?;
-        let opener = Opener::new(platform, &mut enclave)?;
+        let opener = Opener::new(platform, &mut enclave, Paging::Split)?;
         let outbound = enclave
             .outbound
             .as_ref()
@@ -48,7 +50,7 @@ impl<P: Platform> Machine<'_, P> {
             machine: self,
             id,
             session: outbound.session,
-            skips_zero_pages: outbound.skips_zero_pages,
+            forms: outbound.forms,
             cipher: outbound.secret.page_cipher(),
             opener,
         };
@@ -67,7 +69,7 @@ impl<P: Platform> Machine<'_, P> {
             for (op, form) in ops.iter_mut().zip(forms) {
                 let sealed = form.and_then(|form| {
                     export
-                        .seal(op, form, scratch.bytes())
+                        .seal(op, form, &mut scratch)
                         .inspect_err(|_| export.unclaim(op))
                 });
                 op.result = Refusal::status_of(sealed);
@@ -128,27 +130,29 @@ impl<P: Platform> Export<'_, P> {
     }
 
     /// If the page was written since its claim, no description will name this copy.
-    fn seal(&self, op: &mut PageOp, mut form: u64, content: &mut PageBytes) -> Result<(), Refusal> {
+    fn seal(&self, op: &mut PageOp, mut form: u64, scratch: &mut Scratch) -> Result<(), Refusal> {
         let Machine { platform, monitor } = self.machine;
         let destination = guest_page(op)?;
         let enclave = monitor.enclaves.slot(self.id).read(self.id)?;
         self.check_session(enclave.outbound.as_ref())?;
         let page = enclave.page(platform, op.offset)?;
         match page.frame() {
-            Some(frame) => platform.read(frame, content),
-            None if op.flags & SUPPLIED != 0 => self.opener.open(platform, page, op, content)?,
+            Some(frame) => platform.read(frame, scratch.content()),
+            None if op.flags & SUPPLIED != 0 => self.opener.open(platform, page, op, scratch)?,
             None => return Err(Refusal::NotResident),
         }
         drop(enclave);
 
-        if self.skips_zero_pages && is_zero(content) {
-            form |= ZERO;
-        }
-        let binding = Binding::of_copy(page.number, form >> VERSION_SHIFT, form);
-        op.tag = self.cipher.seal(binding, content)?;
+        let forms = Forms {
+            clear: self.forms.clear && op.flags & MAY_BE_CLEAR != 0,
+            ..self.forms
+        };
+        form |= forms.choose(page, scratch.content());
+        let binding = Binding::new(page.number, form >> VERSION_SHIFT, form);
+        op.tag = self.cipher.seal(binding, scratch)?;
         op.flags = form;
         if form & ZERO == 0 {
-            platform.write_guest(destination, content)?;
+            platform.write_guest(destination, scratch.content())?;
         }
         Ok(())
     }

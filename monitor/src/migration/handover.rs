@@ -1,16 +1,19 @@
 //! The steps by which a session's enclaves pass from the source to the destination. None of them
 //! looks at a page, so the pause does not grow with an enclave.
 
-use super::Session;
 use super::commit::{Role, Stage};
 use super::transit::{Inbound, Motion, Outbound};
+use super::{Session, Transfer};
 use crate::enclave::Enclave;
+use crate::encls::seal::Forms;
 use crate::error::require;
+use crate::keys::{is_restored, mark_restored};
 use crate::memory::shootdown::Shootdown;
 use crate::memory::tree::Tree;
 use crate::platform::{GuestAddress, Platform};
 use crate::thread::pkey::ProtectionKeys;
 use crate::{Machine, Refusal};
+use nestedsgx_abi::protocol::migration::feature::RESTORES_AND_CLEAR_PAGES;
 use nestedsgx_abi::protocol::migration::refusal::{MIGRATING, MISSING_FEATURE, WRONG_STATE};
 use nestedsgx_abi::protocol::migration::{Frozen, FrozenEnclave, Manifest, Token};
 use nestedsgx_abi::sgx::{AttributeFlags, ErrorCode, PAGE_SIZE};
@@ -21,6 +24,8 @@ const MANIFEST: &[u8; 8] = b"manifest";
 const FROZEN: &[u8; 8] = b"frozen  ";
 const READY: &[u8; 8] = b"ready   ";
 const GO: &[u8; 8] = b"go      ";
+
+const OF_MEMORY: &[Transfer] = &[Transfer::Migration, Transfer::Backup];
 
 /// Enclaves join a session only between its verification and its freeze.
 fn check_unfrozen(session: &Session) -> Result<(), Refusal> {
@@ -51,17 +56,9 @@ impl<P: Platform> Machine<'_, P> {
                 let free =
                     enclave.outbound.is_none() && !enclave.is_held() && enclave.is_wholly_known();
                 require(free, Refusal::Migration(MIGRATING))?;
-                enclave.outbound = Some(Outbound {
-                    session: session.id,
-                    secret: session.secret()?.derive(ENCLAVE, index as u64),
-                    motion: Motion::Running,
-                    skips_zero_pages: session.skips_zero_pages,
-                    last_version: 0,
-                    copies: Tree::new(
-                        monitor.metadata.take_zeroed(platform)?,
-                        enclave.size / PAGE_SIZE,
-                    ),
-                });
+                if session.transfer != Transfer::Escrow {
+                    enclave.outbound = Some(self.outbound(session, index, &enclave)?);
+                }
                 session.enclaves[index] = id;
                 index
             }
@@ -81,8 +78,30 @@ impl<P: Platform> Machine<'_, P> {
         Ok(platform.write_guest(output, manifest.as_bytes())?)
     }
 
+    fn outbound(self, session: &Session, index: usize, of: &Enclave) -> Result<Outbound, Refusal> {
+        let is_current = session.peer_has(RESTORES_AND_CLEAR_PAGES);
+        // Else a move to earlier firmware would wash the mark off.
+        let marked = is_current || !is_restored(&of.identity);
+        require(marked, Refusal::Migration(MISSING_FEATURE))?;
+        Ok(Outbound {
+            session: session.id,
+            secret: session.secret()?.derive(ENCLAVE, index as u64),
+            motion: Motion::Running,
+            forms: Forms {
+                zero: session.skips_zero_pages,
+                clear: is_current,
+            },
+            last_version: 0,
+            copies: Tree::new(
+                self.monitor.metadata.take_zeroed(self.platform)?,
+                of.size / PAGE_SIZE,
+            ),
+        })
+    }
+
     pub(super) fn adopt(self, session: &mut Session, input: GuestAddress) -> Result<u64, Refusal> {
         let Machine { platform, monitor } = self;
+        session.check_is(OF_MEMORY)?;
         session.commit.expect(Role::Destination, Stage::Verified)?;
         let manifest: Manifest = platform.guest_value(input)?;
         session.secret()?.check(MANIFEST, &manifest)?;
@@ -115,6 +134,9 @@ impl<P: Platform> Machine<'_, P> {
             .inspect_err(|_| Shootdown::new(platform).retire(&monitor.metadata, known))?;
         enclave.identity = *identity;
         enclave.identity.attributes.flags |= AttributeFlags::INIT.bits();
+        if session.transfer == Transfer::Backup {
+            mark_restored(&mut enclave.identity);
+        }
         enclave.inbound = Some(Inbound {
             secret,
             started: false,
@@ -126,6 +148,7 @@ impl<P: Platform> Machine<'_, P> {
     }
 
     pub(super) fn freeze(self, session: &mut Session, output: GuestAddress) -> Result<(), Refusal> {
+        session.check_is(OF_MEMORY)?;
         session.commit.expect(Role::Source, Stage::Verified)?;
         let mut frozen = Frozen::new_zeroed();
         let mut still = true;
@@ -157,6 +180,7 @@ impl<P: Platform> Machine<'_, P> {
     }
 
     pub(super) fn prepare(self, session: &mut Session, input: GuestAddress) -> Result<(), Refusal> {
+        session.check_is(OF_MEMORY)?;
         session.commit.expect(Role::Destination, Stage::Verified)?;
         let frozen: Frozen = self.platform.guest_value(input)?;
         session.secret()?.check(FROZEN, &frozen)?;
@@ -176,6 +200,7 @@ impl<P: Platform> Machine<'_, P> {
     }
 
     pub(super) fn ready(self, session: &Session, output: GuestAddress) -> Result<(), Refusal> {
+        session.check_is(&[Transfer::Migration])?;
         session.commit.ready()?;
         for (_, id) in session.enclaves() {
             self.monitor.enclaves.slot(id).read(id)?;
@@ -190,6 +215,7 @@ impl<P: Platform> Machine<'_, P> {
         input: GuestAddress,
         output: GuestAddress,
     ) -> Result<(), Refusal> {
+        session.check_is(&[Transfer::Migration])?;
         session
             .secret()?
             .check(READY, &self.platform.guest_value::<Token>(input)?)?;
@@ -199,9 +225,14 @@ impl<P: Platform> Machine<'_, P> {
     }
 
     pub(super) fn start(self, session: &mut Session, input: GuestAddress) -> Result<(), Refusal> {
-        session
-            .secret()?
-            .check(GO, &self.platform.guest_value::<Token>(input)?)?;
+        match session.transfer {
+            Transfer::Migration => {
+                (session.secret()?).check(GO, &self.platform.guest_value::<Token>(input)?)?;
+            }
+            // The service's grant, which serves this session alone, takes the token's place.
+            Transfer::Backup => {}
+            Transfer::Escrow => session.commit.prepare()?,
+        }
         session.commit.start()?;
         self.monitor.keys.settle(session.id, true);
         self.each_that_is_left(session, |enclave| {
@@ -217,7 +248,9 @@ impl<P: Platform> Machine<'_, P> {
         self.monitor.keys.settle(session.id, false);
         if session.commit.role() == Role::Source && session.commit.owns_enclaves() {
             self.each_that_is_left(session, |enclave| {
-                if let Some(Outbound { copies, .. }) = enclave.outbound {
+                // An escrow's enclaves may be in another session.
+                let ours = (enclave.outbound.as_ref()).filter(|out| out.session == session.id);
+                if let Some(&Outbound { copies, .. }) = ours {
                     enclave.outbound = None;
                     let mut shootdown = Shootdown::new(self.platform);
                     copies.free(self.platform, &self.monitor.metadata, &mut shootdown);

@@ -1,38 +1,39 @@
-//! Two monitors attest each other, with fresh SNP reports that bind an exchange of keys.
+//! Two monitors attest each other, with fresh SNP reports that bind an exchange of keys. For a backup
+//! or an escrow there is no exchange, and the key service's share is the whole secret.
 
 use super::commit::{Commit, Role};
 use super::secret::Secret;
-use super::{Exchange, Session};
+use super::share::Service;
+use super::{Exchange, Session, Transfer};
 use crate::error::require;
 use crate::keys::CpuSvn;
 use crate::platform::{GuestAddress, Platform};
 use crate::{Machine, Refusal};
+use nestedsgx_abi::protocol::migration::feature::{NEEDS_SHARE, RESTORES_AND_CLEAR_PAGES};
 use nestedsgx_abi::protocol::migration::refusal::{
-    NOT_AUTHENTIC, NOT_PERMITTED, OLDER_POLICY, OTHER_VERSION, PEER_CPUSVN, WRONG_STATE,
+    NOT_AUTHENTIC, NOT_PERMITTED, OLDER_POLICY, OTHER_VERSION, PEER_CPUSVN, SHARE_ON_ONE_SIDE,
+    WRONG_STATE,
 };
 use nestedsgx_abi::protocol::migration::{Hello, MAX_CERTIFICATES, MAX_ENCLAVES, VERSION, role};
 use nestedsgx_abi::snp_report::AttestationReport;
-use nestedsgx_attest_core::policy::{Permissions, Policy, Rule};
+use nestedsgx_attest_core::key_service::{permission_for, point, sender_for};
+use nestedsgx_attest_core::policy::Permissions;
 use nestedsgx_attest_core::report_data::Purpose;
 use nestedsgx_attest_core::verify::admit_peer;
-use p384::elliptic_curve::sec1::ToEncodedPoint;
 use p384::{PublicKey, SecretKey};
 use zerocopy::{FromZeros, IntoBytes};
 use zeroize::Zeroizing;
 
-const fn code(role: Role) -> u32 {
-    match role {
-        Role::Source => role::SOURCE,
-        Role::Destination => role::DESTINATION,
-    }
-}
-
-/// The source's hello, then the destination's.
-fn transcript(own: &Hello, peer: &Hello) -> [Hello; 2] {
-    match own.role {
-        role::SOURCE => [*own, *peer],
-        _ => [*peer, *own],
-    }
+fn meaning(role: u32) -> Option<(Transfer, Role)> {
+    Some(match role {
+        role::SOURCE => (Transfer::Migration, Role::Source),
+        role::DESTINATION => (Transfer::Migration, Role::Destination),
+        role::BACKUP => (Transfer::Backup, Role::Source),
+        role::RESTORE => (Transfer::Backup, Role::Destination),
+        role::ESCROW => (Transfer::Escrow, Role::Source),
+        role::RECOVER => (Transfer::Escrow, Role::Destination),
+        _ => return None,
+    })
 }
 
 /// The `REPORT_DATA` of the side that sent `speaker`. It has its own hello first, so one side's
@@ -41,55 +42,80 @@ fn binding(speaker: &Hello, other: &Hello) -> [u8; 64] {
     Purpose::Migration.report_data([*speaker, *other].as_bytes())
 }
 
-impl<P: Platform> Machine<'_, P> {
-    /// Runs `action` on the policy in force, if that lets this machine take the role.
-    fn permitted<T>(
-        self,
-        role: Role,
-        action: impl FnOnce(&Policy) -> Result<T, Refusal>,
-    ) -> Result<T, Refusal> {
-        let needed = match role {
-            Role::Source => Permissions::EXPORT,
-            Role::Destination => Permissions::IMPORT,
-        };
-        self.monitor.keys.with_policy(|policy| {
-            let policy = policy.filter(|policy| {
-                // This monitor cannot get a key service's share, and must not go on without it.
-                policy.permissions().contains(needed)
-                    && !policy
-                        .rules()
-                        .any(|rule| matches!(rule, Rule::KeyService(_)))
-            });
-            action(&policy.ok_or(Refusal::Migration(NOT_PERMITTED))?)
-        })
-    }
+/// Holds no secret until the share is in it. A changed hello gives other keys.
+fn stored_under(sender: &Hello) -> Secret {
+    Secret::new(sender.as_bytes(), &[])
+}
 
+fn exchange(session: &Session, key: &SecretKey, peer: &Hello) -> Result<Secret, Refusal> {
+    require(peer.version == VERSION, Refusal::Migration(OTHER_VERSION))?;
+    let hellos @ [source, destination] = match session.commit.role() {
+        Role::Source => [session.hello, *peer],
+        Role::Destination => [*peer, session.hello],
+    };
+    let opposite = sender_for(destination.role) == Some(source.role);
+    require(opposite, Refusal::Migration(WRONG_STATE))?;
+    // Else an enclave could reach, in two hops, where the newer policy forbids.
+    let current = destination.policy_number >= source.policy_number;
+    require(current, Refusal::Migration(OLDER_POLICY))?;
+    let agreed = (source.features() ^ destination.features()) & NEEDS_SHARE == 0;
+    require(agreed, Refusal::Migration(SHARE_ON_ONE_SIDE))?;
+    if session.transfer != Transfer::Migration {
+        // As in `VERIFY`.
+        let alike = source.seals_to == destination.seals_to;
+        return require(alike, Refusal::Migration(PEER_CPUSVN)).map(|()| stored_under(&source));
+    }
+    let public =
+        PublicKey::from_sec1_bytes(&peer.key).or(Err(Refusal::Migration(NOT_AUTHENTIC)))?;
+    let shared = p384::ecdh::diffie_hellman(key.to_nonzero_scalar(), public.as_affine());
+    Ok(Secret::new(hellos.as_bytes(), shared.raw_secret_bytes()))
+}
+
+impl<P: Platform> Machine<'_, P> {
     pub(super) fn open(self, role: u64, output: GuestAddress) -> Result<u64, Refusal> {
-        let role = [Role::Source, Role::Destination]
-            .into_iter()
-            .find(|&known| role == code(known).into())
-            .ok_or(Refusal::InvalidParameter)?;
+        let role = u32::try_from(role).or(Err(Refusal::InvalidParameter))?;
+        let ((transfer, direction), needed) =
+            (meaning(role).zip(permission_for(role))).ok_or(Refusal::InvalidParameter)?;
+        // The policy cannot change from here until the session ends.
         let _admission = self.monitor.sessions.admission.lock();
-        let policy_number = self.permitted(role, |policy| Ok(policy.number()))?;
+        let terms = self.monitor.keys.terms();
+        let has_peer = transfer == Transfer::Migration;
+        let permitted =
+            terms.permissions.contains(needed) && (has_peer || terms.key_service.is_some());
+        require(permitted, Refusal::Migration(NOT_PERMITTED))?;
+
         let mut scalar = Zeroizing::new([0; 48]);
         self.platform.random(&mut *scalar)?;
         let key = SecretKey::from_slice(&*scalar).or(Err(Refusal::Unavailable))?;
-        let point = key.public_key().to_encoded_point(false);
+        let features = RESTORES_AND_CLEAR_PAGES | terms.key_service.map_or(0, |_| NEEDS_SHARE);
         let hello = Hello {
             version: VERSION,
-            role: code(role),
-            policy_number,
-            key: point.as_bytes().try_into().or(Err(Refusal::Unavailable))?,
+            role,
+            policy_number: terms.number,
+            key: point(&key.public_key()),
             seals_to: self.platform.cpusvn().versions(),
-            reserved: [0; 3],
+            reserved: [features, 0, 0],
         };
         self.platform.write_guest(output, hello.as_bytes())?;
+        let exchange = match (has_peer, direction) {
+            (false, Role::Source) => Exchange::Done {
+                peer: Hello::new_zeroed(),
+                secret: stored_under(&hello),
+            },
+            _ => Exchange::Begun(key),
+        };
         self.monitor.sessions.insert(Session {
             id: 0,
-            commit: Commit::new(role),
+            transfer,
+            commit: Commit::new(direction),
             hello,
-            exchange: Exchange::Begun(key),
-            skips_zero_pages: false,
+            exchange,
+            admitted: !has_peer,
+            service: terms.key_service.map(|key| Service {
+                key,
+                has_granted: false,
+            }),
+            skips_zero_pages: terms.permissions.contains(Permissions::SKIP_ZERO_PAGES),
             enclaves: [0; MAX_ENCLAVES],
         })
     }
@@ -100,30 +126,22 @@ impl<P: Platform> Machine<'_, P> {
         input: GuestAddress,
         output: GuestAddress,
     ) -> Result<(), Refusal> {
-        let (own, peer): (Hello, Hello) = (session.hello, self.platform.guest_value(input)?);
+        let peer: Hello = self.platform.guest_value(input)?;
         match &session.exchange {
             // One key serves one peer, so a stream cannot go to two destinations.
             Exchange::Done { peer: first, .. } => {
                 require(*first == peer, Refusal::Migration(WRONG_STATE))?;
             }
             Exchange::Begun(key) => {
-                require(peer.version == VERSION, Refusal::Migration(OTHER_VERSION))?;
-                let hellos @ [source, destination] = transcript(&own, &peer);
-                let opposite = (source.role, destination.role) == (role::SOURCE, role::DESTINATION);
-                require(opposite, Refusal::Migration(WRONG_STATE))?;
-                // Else an enclave could reach, in two hops, where the newer policy forbids.
-                let current = destination.policy_number >= source.policy_number;
-                require(current, Refusal::Migration(OLDER_POLICY))?;
-                let public = PublicKey::from_sec1_bytes(&peer.key)
-                    .or(Err(Refusal::Migration(NOT_AUTHENTIC)))?;
-                let shared =
-                    p384::ecdh::diffie_hellman(key.to_nonzero_scalar(), public.as_affine());
-                let secret = Secret::new(hellos.as_bytes(), shared.raw_secret_bytes());
+                let secret = exchange(session, key, &peer)?;
                 session.exchange = Exchange::Done { peer, secret };
             }
         }
-        let report = self.platform.report(&binding(&own, &peer), None);
-        let report = report.or(Err(Refusal::Unavailable))?;
+        let report = match session.transfer {
+            Transfer::Migration => (self.platform.report(&binding(&session.hello, &peer), None))
+                .or(Err(Refusal::Unavailable))?,
+            _ => AttestationReport::new_zeroed(),
+        };
         Ok(self.platform.write_guest(output, report.as_bytes())?)
     }
 
@@ -133,6 +151,7 @@ impl<P: Platform> Machine<'_, P> {
         input: GuestAddress,
         bytes: u64,
     ) -> Result<(), Refusal> {
+        session.check_is(&[Transfer::Migration])?;
         let Exchange::Done { peer, .. } = &session.exchange else {
             return Err(Refusal::Migration(WRONG_STATE));
         };
@@ -146,17 +165,18 @@ impl<P: Platform> Machine<'_, P> {
         // The policy's lock also means that only one vCPU at a time parses certificates, which
         // bounds what that takes of the heap.
         let expected = binding(peer, &session.hello);
-        session.skips_zero_pages = self.permitted(session.commit.role(), |policy| {
-            admit_peer(policy, &report, &table, &expected).map_err(Refusal::Migration)?;
-            Ok(policy.permissions().contains(Permissions::SKIP_ZERO_PAGES))
-        })?;
+        let admitted = (self.monitor.keys).with_policy(|policy| {
+            admit_peer(&policy.ok_or(NOT_PERMITTED)?, &report, &table, &expected)
+        });
+        admitted.map_err(Refusal::Migration)?;
         // Each host picks its machine's CPUSVN. Were they to differ, keys could come to rest under a
         // weaker root, or an enclave be made to seal to less than its quote said.
         let alike = peer.seals_to == session.hello.seals_to;
         // That is only the peer's claim. Its report says what its platform reaches.
         let reached = !self.platform.cpusvn().is_beyond(CpuSvn::latest(&report));
         require(alike && reached, Refusal::Migration(PEER_CPUSVN))?;
-        session.commit.verified();
+        session.admitted = true;
+        session.open_if_cleared();
         Ok(())
     }
 }

@@ -7,6 +7,7 @@ mod handover;
 mod handshake;
 mod seal_keys;
 pub(crate) mod secret;
+mod share;
 pub(crate) mod transit;
 
 use crate::error::require;
@@ -23,18 +24,32 @@ use spin::Mutex;
 /// Its lock is taken before any enclave's.
 pub(crate) struct Session {
     id: u64,
+    transfer: Transfer,
     commit: Commit,
     hello: Hello,
     exchange: Exchange,
+    /// Whether the peer has passed `VERIFY`, or the service stands in for it.
+    admitted: bool,
+    service: Option<share::Service>,
     /// Whether the source's policy lets zero pages be left out.
     skips_zero_pages: bool,
     /// By index, and 0 where there is none.
     enclaves: [u64; MAX_ENCLAVES],
 }
 
+/// What a session sends or takes in. [`Commit`] has the direction.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Transfer {
+    Migration,
+    Backup,
+    /// Seal keys alone.
+    Escrow,
+}
+
 enum Exchange {
     Begun(SecretKey),
-    /// Nothing is made or believed with the secret until the peer is verified.
+    /// Nothing is made or believed with the secret until the peer is verified, and the service's
+    /// share is in it.
     Done {
         peer: Hello,
         secret: Secret,
@@ -49,6 +64,27 @@ impl Session {
             }
             _ => Err(Refusal::Migration(WRONG_STATE)),
         }
+    }
+
+    /// The only way past `Stage::Opened`.
+    fn open_if_cleared(&mut self) {
+        if self.admitted && self.service.is_none_or(|service| service.has_granted) {
+            self.commit.verified();
+        }
+    }
+
+    /// Refuses a step that the kind of transfer does not have.
+    fn check_is(&self, transfers: &[Transfer]) -> Result<(), Refusal> {
+        require(
+            transfers.contains(&self.transfer),
+            Refusal::Migration(WRONG_STATE),
+        )
+    }
+
+    /// Whether the other monitor is known to have a feature. A backup is for a later one.
+    fn peer_has(&self, feature: u8) -> bool {
+        self.transfer != Transfer::Migration
+            || matches!(&self.exchange, Exchange::Done { peer, .. } if peer.features() & feature != 0)
     }
 
     /// Each one's index and number.
@@ -110,7 +146,7 @@ impl<P: Platform> Machine<'_, P> {
     fn session_call(self, number: u32, id: u64, rdx: u64, r8: u64) -> Result<u64, Refusal> {
         let known = matches!(
             number,
-            call::OPEN..=call::STATE | call::BEQUEATH | call::INHERIT
+            call::OPEN..=call::STATE | call::BEQUEATH..=call::ARCHIVE_KEY
         );
         require(known, Refusal::UnsupportedCall)?;
         let mut slot = self.monitor.sessions.slots[id as usize % MAX_SESSIONS].lock();
@@ -120,6 +156,9 @@ impl<P: Platform> Machine<'_, P> {
         match number {
             call::ATTEST => self.attest(session, input, output)?,
             call::VERIFY => self.verify(session, input, r8)?,
+            call::PETITION => self.petition(session, output)?,
+            call::UNLOCK => self.unlock(session, input)?,
+            call::ARCHIVE_KEY => self.archive_key(session, output)?,
             call::OFFER => self.offer(session, rdx, output)?,
             call::ADOPT => return self.adopt(session, input),
             call::BEQUEATH => return self.bequeath(session, input, output),

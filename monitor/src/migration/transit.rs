@@ -4,6 +4,7 @@
 use super::secret::Secret;
 use crate::Refusal;
 use crate::enclave::Enclave;
+use crate::encls::seal::Forms;
 use crate::error::require;
 use crate::memory::tree::Tree;
 use crate::platform::Platform;
@@ -25,7 +26,7 @@ pub(crate) struct Outbound {
     /// Belongs to this enclave and this session, so each migration is a new epoch of page keys.
     pub secret: Secret,
     pub motion: Motion,
-    pub skips_zero_pages: bool,
+    pub forms: Forms,
     pub last_version: u64,
     /// For each page, the version of a copy that it still equals. A page that has one is in no
     /// shadow table as writable.
@@ -82,11 +83,16 @@ impl Enclave {
         (self.outbound.as_ref()).map_or(0, |outbound| outbound.copies.get(platform, number))
     }
 
+    /// Whether a write to the page must fault, so that a copy of it stops being good.
+    pub fn is_watched(&self, platform: &impl Platform, number: u64) -> bool {
+        self.copy_of(platform, number) != 0 || self.homes.get(platform, number) != 0
+    }
+
     /// Call it before a page is written or removed, in the same hold of the enclave's lock.
     pub fn note_write(&self, platform: &impl Platform, number: u64) {
-        let outbound = self.outbound.as_ref();
-        if let Some(at) = outbound.and_then(|outbound| outbound.copies.find(platform, number)) {
-            platform.store(at, 0);
+        self.homes.erase(platform, number);
+        if let Some(outbound) = &self.outbound {
+            outbound.copies.erase(platform, number);
         }
     }
 }

@@ -9,7 +9,7 @@ use crate::memory::access::{Access, Target};
 use crate::memory::is_canonical;
 use crate::platform::{Platform, PrivateAddress};
 use nestedsgx_abi::protocol::vector;
-use nestedsgx_abi::sgx::{ErrorCode, KeyRequest, Registers, TargetInfo, enclu, pkey};
+use nestedsgx_abi::sgx::{ErrorCode, KeyRequest, Registers, TargetInfo, enclu, pkey, protection};
 use zerocopy::IntoBytes;
 
 /// What a leaf that did not fault reports in RAX and ZF.
@@ -37,11 +37,14 @@ impl<P: Platform> Thread<'_, P> {
             enclu::EACCEPTCOPY => Some(self.eacceptcopy(&mut slot.lock())?),
             enclu::EMODPE => self.emodpe(&mut slot.lock()).map(|()| None)?,
             enclu::EDECCSSA => self.edeccssa(&slot.share()).map(|()| None)?,
-            leaf @ pkey::ENABLE..=pkey::MPROTECT => {
+            leaf @ (pkey::ENABLE..=pkey::MPROTECT | protection::SET) => {
                 let mut enclave = slot.lock();
                 // These leaves may look at any page. After a migration they wait for the EPCM.
                 require(enclave.is_wholly_known(), Stop::Interrupt)?;
-                let result = self.protection_key(&mut enclave, leaf);
+                let result = match leaf {
+                    protection::SET => self.set_protection(&mut enclave),
+                    _ => self.protection_key(&mut enclave, leaf),
+                };
                 self.context.registers.rax = result.unwrap_or_else(|error| -error as u64);
                 None
             }

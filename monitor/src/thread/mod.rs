@@ -6,6 +6,7 @@ mod entry;
 mod exit;
 mod leaves;
 pub(crate) mod pkey;
+mod protection;
 mod ssa;
 mod xstate;
 

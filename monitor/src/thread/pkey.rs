@@ -139,7 +139,12 @@ impl<P: Platform> Thread<'_, P> {
         Ok(())
     }
 
-    fn regular_pages(&self, enclave: &Enclave, start: u64, bytes: u64) -> Result<Range<u64>, i64> {
+    pub(super) fn regular_pages(
+        &self,
+        enclave: &Enclave,
+        start: u64,
+        bytes: u64,
+    ) -> Result<Range<u64>, i64> {
         require(start % PAGE_SIZE == 0, EINVAL)?;
         require(enclave.contains(start), ENOMEM)?;
         let first = (start - enclave.base) / PAGE_SIZE;

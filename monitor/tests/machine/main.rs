@@ -17,3 +17,4 @@ mod paging;
 mod protection_keys;
 mod resources;
 mod sgx2;
+mod split;

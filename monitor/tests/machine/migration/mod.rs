@@ -1,6 +1,7 @@
 //! Migration between two machines, with the test as both guests and the network.
 
 mod handover;
+mod key_service;
 mod model;
 mod pages;
 mod peers;

@@ -61,7 +61,7 @@ fn the_policy_in_force_decides() {
         ),
         (
             host().with(|host| host.rules.push(Rule::KeyService([0; 120]))),
-            NOT_PERMITTED,
+            SHARE_ON_ONE_SIDE,
         ),
         (
             host().with(|host| host.permissions = Permissions::IMPORT),

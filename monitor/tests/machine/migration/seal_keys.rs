@@ -3,7 +3,7 @@
 use super::*;
 use nestedsgx_abi::protocol::keys::{EarlierVersions, KEYRING_BYTES};
 
-fn seal_key(rig: &Rig, id: u64) -> u128 {
+pub fn seal_key(rig: &Rig, id: u64) -> u128 {
     let request = KeyRequest {
         keyname: key_name::SEAL,
         keypolicy: KeyPolicy::MRSIGNER.bits(),
@@ -18,7 +18,7 @@ fn seal_key(rig: &Rig, id: u64) -> u128 {
     key
 }
 
-fn bequeath(side: &Side, count: u64) -> Result<Vec<u8>, u32> {
+pub fn bequeath(side: &Side, count: u64) -> Result<Vec<u8>, u32> {
     let earlier = EarlierVersions {
         count,
         ..EarlierVersions::default()
@@ -31,13 +31,13 @@ fn bequeath(side: &Side, count: u64) -> Result<Vec<u8>, u32> {
     }
 }
 
-fn inherit(side: &Side, keys: &[u8]) -> u32 {
+pub fn inherit(side: &Side, keys: &[u8]) -> u32 {
     let arguments = [side.session, side.rig.argument(keys), keys.len() as u64, 0];
     side.rig.call(step::INHERIT, arguments).0
 }
 
 #[test]
-fn seal_keys_take_effect_at_the_start_and_serve_a_new_instance_too() {
+pub fn seal_keys_take_effect_at_the_start_and_serve_a_new_instance_too() {
     let image = Image::new();
     let moved = Move::of(&image);
     let (key, resident) = (seal_key(moved.from(), moved.old), moved.to().load(&image));
@@ -55,7 +55,7 @@ fn seal_keys_take_effect_at_the_start_and_serve_a_new_instance_too() {
 }
 
 #[test]
-fn seal_keys_go_only_to_the_verified_peer_of_their_session() {
+pub fn seal_keys_go_only_to_the_verified_peer_of_their_session() {
     let moved = Move::of(&Image::new());
     let unverified = Side::open(moved.from(), role::SOURCE).unwrap();
     assert_eq!(bequeath(&unverified, 0), Err(WRONG_STATE));

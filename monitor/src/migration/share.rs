@@ -1,0 +1,77 @@
+//! The key service's share of a session's secret.
+
+use super::secret::Secret;
+use super::{Exchange, Session, Transfer};
+use crate::keys::vouch_for;
+use crate::platform::{GuestAddress, Platform};
+use crate::{Machine, Refusal};
+use nestedsgx_abi::protocol::key_service::{Grant, Petition, REQUEST_MAGIC, Request};
+use nestedsgx_abi::protocol::migration::refusal::{NOT_PERMITTED, WRONG_STATE};
+use nestedsgx_attest_core::{key_service, policy};
+use p384::ecdsa::signature::Signer;
+use p384::ecdsa::{Signature, SigningKey};
+use zerocopy::IntoBytes;
+
+const ARCHIVE: &[u8; 8] = b"archive ";
+
+/// The key service that the policy names.
+#[derive(Clone, Copy)]
+pub(super) struct Service {
+    pub key: policy::PublicKey,
+    pub has_granted: bool,
+}
+
+impl<P: Platform> Machine<'_, P> {
+    fn request(self, session: &Session) -> Result<(Service, Request), Refusal> {
+        let service = session.service.ok_or(Refusal::Migration(NOT_PERMITTED))?;
+        let Exchange::Done { peer, .. } = session.exchange else {
+            return Err(Refusal::Migration(WRONG_STATE));
+        };
+        let request = Request {
+            magic: REQUEST_MAGIC,
+            own: session.hello,
+            peer,
+            enrolment: self.monitor.keys.enrolled(self.platform)?.public,
+        };
+        Ok((service, request))
+    }
+
+    pub(super) fn petition(self, session: &Session, output: GuestAddress) -> Result<(), Refusal> {
+        let (_, request) = self.request(session)?;
+        let key = SigningKey::from(&self.monitor.keys.enrolled(self.platform)?.signing);
+        let signature: Signature =
+            (key.try_sign(request.as_bytes())).or(Err(Refusal::InvalidRequest))?;
+        let mut petition = Petition {
+            request,
+            signature: [0; 96],
+            report: vouch_for(self.platform, &request)?,
+        };
+        petition.signature.copy_from_slice(&signature.to_bytes());
+        Ok(self.platform.write_guest(output, petition.as_bytes())?)
+    }
+
+    pub(super) fn unlock(self, session: &mut Session, input: GuestAddress) -> Result<(), Refusal> {
+        let (service, request) = self.request(session)?;
+        let grant: Grant = self.platform.guest_value(input)?;
+        let key = &self.monitor.keys.enrolled(self.platform)?.encryption;
+        let share = key_service::open(&grant, &request, &service.key, key);
+        let share = share.map_err(Refusal::Migration)?;
+        // A repeat must not change a secret that is in use.
+        if let (false, Exchange::Done { secret, .. }) = (service.has_granted, &mut session.exchange)
+        {
+            *secret = Secret::new(secret.bytes(), &*share);
+            session.service = Some(Service {
+                has_granted: true,
+                ..service
+            });
+        }
+        session.open_if_cleared();
+        Ok(())
+    }
+
+    pub(super) fn archive_key(self, session: &Session, to: GuestAddress) -> Result<(), Refusal> {
+        session.check_is(&[Transfer::Backup, Transfer::Escrow])?;
+        let key = session.secret()?.derive(ARCHIVE, 0);
+        Ok(self.platform.write_guest(to, key.bytes())?)
+    }
+}

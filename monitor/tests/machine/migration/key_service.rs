@@ -1,0 +1,332 @@
+//! Sessions under a policy that names a key service, which the test plays.
+
+use super::seal_keys::{bequeath, inherit, seal_key};
+use super::*;
+use nestedsgx_abi::protocol::key_service::{ArchiveKey, AttestedEnrolment, Grant, Petition};
+use nestedsgx_attest_core::key_service::{self as service, Share};
+use nestedsgx_attest_core::policy::Policy;
+use nestedsgx_attest_core::quote::{self, Quote};
+use p384::SecretKey;
+use p384::ecdsa::Signature;
+use p384::ecdsa::signature::Signer;
+
+const SERVICE: u8 = 9;
+const SHARE: u8 = 0x51;
+
+fn key(seed: u8) -> SigningKey {
+    SigningKey::from_slice(&[seed; 48]).unwrap()
+}
+
+fn host(chip: u8) -> Host {
+    let public = p384::PublicKey::from(key(SERVICE).verifying_key()).to_public_key_der();
+    let rule = Rule::KeyService(public.unwrap().as_bytes().try_into().unwrap());
+    Host::new(chip).with(|host| {
+        host.rules.push(rule);
+        host.permissions = Permissions::all();
+    })
+}
+
+fn petition(side: &Side) -> Petition {
+    side.step(step::PETITION, &()).unwrap()
+}
+
+fn grant_by(signer: u8, petition: &Petition, share: u8) -> Grant {
+    let ephemeral = SecretKey::from_slice(&[7; 48]).unwrap();
+    let mut grant = service::seal(&petition.request, &Share::new([share; 32]), &ephemeral).unwrap();
+    let signature: Signature = key(signer).sign(service::signed_part(&grant));
+    grant.signature.copy_from_slice(&signature.to_bytes());
+    grant
+}
+
+fn unlock(side: &Side, share: u8) {
+    let grant = grant_by(SERVICE, &petition(side), share);
+    assert_eq!(side.status(step::UNLOCK, &grant), OK);
+}
+
+/// A session that takes in what `sender` stored.
+fn taking(rig: &Rig, role: u32, sender: &Hello) -> Result<Side, u32> {
+    let side = Side::open(rig, role)?;
+    side.step::<()>(step::ATTEST, sender).map(|()| side)
+}
+
+fn quotes_as_restored(rig: &Rig, id: u64) -> bool {
+    let buffer = rig.pages(2);
+    assert_eq!(
+        rig.call(keys::call::QUOTING_TARGET, [buffer, 0, 0, 0]).0,
+        OK
+    );
+    let operands = [BASE + DATA, BASE + DATA + 0x200, BASE + DATA + 0x400];
+    let mut cpu = rig.eenter(id).unwrap();
+    cpu.write(operands[0], rig.get::<TargetInfo>(buffer))
+        .unwrap();
+    cpu.write(operands[1], [1u8; 64]).unwrap();
+    cpu.enclu(enclu::EREPORT, operands).unwrap();
+    let mut report: nestedsgx_abi::sgx::Report = cpu.read(operands[2]).unwrap();
+    cpu.eexit();
+
+    let quote = |report: &_| {
+        rig.call(keys::call::QUOTE, [buffer, 8192, rig.argument(report), 0])
+            .0
+    };
+    assert_eq!(quote(&report), OK);
+    let bytes: [u8; quote::MAX_SIZE] = rig.get(buffer);
+    report.keyid[0] ^= 1;
+    assert_eq!(quote(&report), sgx(ErrorCode::MacCompareFail));
+    let quote = Quote::parse(&bytes).unwrap();
+    quote.check_signature().unwrap();
+    quote.is_restored()
+}
+
+/// A backup that is still frozen, and a restore of it that has not started.
+fn backup_and_restore() -> Move {
+    let from = host(1).boot();
+    let (old, source) = (
+        from.load(&Image::new()),
+        Side::open(&from, role::BACKUP).unwrap(),
+    );
+    unlock(&source, SHARE);
+    let destination = taking(&host(2).boot(), role::RESTORE, &source.hello).unwrap();
+    unlock(&destination, SHARE);
+    let new = destination.adopt(&source.offer(old).unwrap()).unwrap();
+    assert_eq!(destination.rig.grant(new, 0, 1 << 47, R | W | X), OK);
+    let frozen: Frozen = source.step(step::FREEZE, &()).unwrap();
+    assert_eq!(destination.status(step::PREPARE, &frozen), OK);
+    Move {
+        source,
+        destination,
+        old,
+        new,
+    }
+}
+
+#[test]
+fn a_migration_needs_both_the_peers_evidence_and_the_share() {
+    let (from, to) = (host(1).boot(), host(2).boot());
+    let id = from.load(&Image::new());
+    let (source, destination) = connect(&from, &to).unwrap();
+    assert_eq!(source.offer(id).err(), Some(WRONG_STATE));
+    unlock(&source, SHARE);
+    let manifest = source.offer(id).unwrap();
+    assert_eq!(destination.adopt(&manifest), Err(WRONG_STATE));
+    unlock(&destination, SHARE);
+    // A second share changes nothing.
+    unlock(&destination, SHARE + 1);
+    assert!(destination.adopt(&manifest).is_ok());
+    assert_eq!(source.status(step::ARCHIVE_KEY, &()), WRONG_STATE);
+
+    let unverified = Side::open(&from, role::SOURCE).unwrap();
+    assert_eq!(unverified.status(step::PETITION, &()), WRONG_STATE);
+    unverified.evidence(&destination.hello).unwrap();
+    unlock(&unverified, SHARE);
+    assert_eq!(
+        unverified.offer(from.load(&Image::new())).err(),
+        Some(WRONG_STATE)
+    );
+}
+
+#[test]
+fn the_share_is_part_of_the_secret() {
+    let from = host(1).boot();
+    let (source, destination) = connect(&from, &host(2).boot()).unwrap();
+    unlock(&source, SHARE);
+    unlock(&destination, SHARE + 1);
+    let manifest = source.offer(from.load(&Image::new())).unwrap();
+    assert_eq!(destination.adopt(&manifest), Err(NOT_AUTHENTIC));
+}
+
+#[test]
+fn a_grant_serves_one_session_and_only_under_the_policys_key() {
+    let rig = host(1).boot();
+    let [first, second] = [(); 2].map(|()| Side::open(&rig, role::BACKUP).unwrap());
+    let asked = petition(&first);
+    let grant = grant_by(SERVICE, &asked, SHARE);
+    assert_eq!(second.status(step::UNLOCK, &grant), NOT_AUTHENTIC);
+    let forged = grant_by(SERVICE + 1, &asked, SHARE);
+    assert_eq!(first.status(step::UNLOCK, &forged), NOT_AUTHENTIC);
+    assert_eq!(first.status(step::ARCHIVE_KEY, &()), WRONG_STATE);
+    assert_eq!(first.status(step::UNLOCK, &grant), OK);
+
+    let public = p384::PublicKey::from(key(SERVICE).verifying_key()).to_public_key_der();
+    let public = public.unwrap().as_bytes().try_into().unwrap();
+    let stranger = SecretKey::from_slice(&[3; 48]).unwrap();
+    let opened = service::open(&grant, &asked.request, &public, &stranger);
+    assert_eq!(opened.err(), Some(NOT_AUTHENTIC));
+}
+
+#[test]
+fn a_service_can_check_an_enrolment_and_a_petition() {
+    let enrolment = |rig: &Rig| {
+        let at = rig.page();
+        assert_eq!(rig.call(keys::call::ENROLMENT, [at, 0, 0, 0]).0, OK);
+        rig.get::<AttestedEnrolment>(at)
+    };
+    let rig = host(1).boot();
+    let mut attested = enrolment(&rig);
+    assert_eq!(attested.enrolment, enrolment(&host(1).boot()).enrolment);
+    assert_ne!(attested.enrolment, enrolment(&host(2).boot()).enrolment);
+
+    let at = rig.page();
+    let size = rig.call(keys::call::READ_POLICY, [at, PAGE_SIZE, 0, 0]).1;
+    let signed: [u8; 4096] = rig.get(at);
+    let policy = Policy::of_any_owner(&signed[..size as usize]).unwrap();
+    let mut table = [0; MAX_CERTIFICATES];
+    rig.vcpu().report(&[0; 64], Some(&mut table)).unwrap();
+    let good = petition(&Side::open(&rig, role::ESCROW).unwrap());
+    assert_eq!(good.request.enrolment, attested.enrolment);
+    assert_eq!(service::admit_enrolment(&policy, &attested, &table), Ok(()));
+    assert_eq!(service::admit_petition(&policy, &good, &table), Ok(()));
+
+    attested.enrolment.encryption = attested.enrolment.signing;
+    let admitted = service::admit_enrolment(&policy, &attested, &table);
+    assert_eq!(admitted, Err(PEER_SESSION));
+    let (mut changed, mut unsigned) = (good, good);
+    changed.request.own.role = role::BACKUP;
+    unsigned.signature[95] ^= 1;
+    let admitted = [changed, unsigned].map(|bad| service::admit_petition(&policy, &bad, &table));
+    assert_eq!(admitted, [Err(PEER_SESSION), Err(NOT_AUTHENTIC)]);
+}
+
+#[test]
+fn a_service_on_one_side_only_is_refused() {
+    let (with, without) = (host(1).boot(), Host::new(2).boot());
+    assert_eq!(connect(&with, &without).err(), Some(SHARE_ON_ONE_SIDE));
+    assert_eq!(connect(&without, &with).err(), Some(SHARE_ON_ONE_SIDE));
+    let (source, _) = connect(&without, &Host::new(3).boot()).unwrap();
+    assert_eq!(source.status(step::PETITION, &()), NOT_PERMITTED);
+}
+
+#[test]
+fn backups_and_escrows_need_their_permission_and_a_service() {
+    let no_service = Host::new(1)
+        .with(|host| host.permissions = Permissions::all())
+        .boot();
+    for (permission, roles) in [
+        (Permissions::BACKUP, [role::BACKUP, role::RESTORE]),
+        (Permissions::ESCROW, [role::ESCROW, role::RECOVER]),
+    ] {
+        let forbidden = host(1).with(|host| host.permissions -= permission).boot();
+        for role in roles {
+            assert_eq!(Side::open(&forbidden, role).err(), Some(NOT_PERMITTED));
+            assert_eq!(Side::open(&no_service, role).err(), Some(NOT_PERMITTED));
+        }
+    }
+}
+
+#[test]
+fn a_backup_runs_on_and_its_restore_shows_in_quotes_also_after_a_move() {
+    let stored = backup_and_restore();
+    let (source, destination) = (&stored.source, &stored.destination);
+    let archive_key = |side: &Side| side.step::<ArchiveKey>(step::ARCHIVE_KEY, &()).unwrap();
+    assert_eq!(archive_key(source), archive_key(destination));
+    assert_eq!(destination.status(step::READY, &()), WRONG_STATE);
+    assert_eq!(source.status(step::COMMIT, &Token::default()), WRONG_STATE);
+    assert!(is_held(stored.to(), stored.new));
+    assert_eq!(destination.status(step::START, &()), OK);
+    stored.complete();
+    assert_eq!(source.status(step::CLOSE, &()), OK);
+    assert!(!quotes_as_restored(stored.from(), stored.old));
+    assert!(quotes_as_restored(stored.to(), stored.new));
+    assert!(!quotes_as_restored(
+        stored.to(),
+        stored.to().load(&Image::new())
+    ));
+
+    let (source, destination) = connect(stored.to(), &host(3).boot()).unwrap();
+    unlock(&source, SHARE);
+    unlock(&destination, SHARE);
+    let new = destination
+        .adopt(&source.offer(stored.new).unwrap())
+        .unwrap();
+    assert_eq!(destination.rig.grant(new, 0, 1 << 47, R | W | X), OK);
+    let moved = Move {
+        source,
+        destination,
+        old: stored.new,
+        new,
+    };
+    moved.hand_over();
+    moved.complete();
+    assert!(quotes_as_restored(moved.to(), new));
+    assert_eq!(
+        moved.to().eenter(new).unwrap().word(BASE + VAULT).unwrap(),
+        SECRET
+    );
+}
+
+#[test]
+fn a_restore_needs_a_grant_of_its_own_and_the_backups_true_hello() {
+    let stored = backup_and_restore();
+    let (hello, manifest) = (
+        stored.source.hello,
+        stored.source.offer(stored.old).unwrap(),
+    );
+    let again = taking(stored.to(), role::RESTORE, &hello).unwrap();
+    assert_eq!(again.adopt(&manifest), Err(WRONG_STATE));
+    assert_eq!(again.status(step::START, &()), WRONG_STATE);
+    let used = grant_by(SERVICE, &petition(&stored.destination), SHARE);
+    assert_eq!(again.status(step::UNLOCK, &used), NOT_AUTHENTIC);
+
+    let older = host(3).with(|host| host.number -= 1).boot();
+    assert_eq!(
+        taking(&older, role::RESTORE, &hello).err(),
+        Some(OLDER_POLICY)
+    );
+    let policy_number = hello.policy_number - 1;
+    let lying = taking(
+        &older,
+        role::RESTORE,
+        &Hello {
+            policy_number,
+            ..hello
+        },
+    )
+    .unwrap();
+    unlock(&lying, SHARE);
+    assert_eq!(lying.adopt(&manifest), Err(NOT_AUTHENTIC));
+    let higher = host(3).with(|host| host.cpusvn.0[7] = 1).boot();
+    assert_eq!(
+        taking(&higher, role::RESTORE, &hello).err(),
+        Some(PEER_CPUSVN)
+    );
+    for role in [role::RECOVER, role::DESTINATION] {
+        assert_eq!(taking(stored.to(), role, &hello).err(), Some(WRONG_STATE));
+    }
+}
+
+#[test]
+fn an_escrow_carries_seal_keys_and_no_memory() {
+    let (from, to, image) = (host(1).boot(), host(2).boot(), Image::new());
+    let (id, escrow) = (from.load(&image), Side::open(&from, role::ESCROW).unwrap());
+    unlock(&escrow, SHARE);
+    let manifest = escrow.offer(id).unwrap();
+    assert_eq!(from.op(step::EXPORT, id, VAULT, 0), WRONG_STATE);
+    assert_eq!(escrow.status(step::FREEZE, &()), WRONG_STATE);
+    let keys = bequeath(&escrow, 0).unwrap();
+
+    let recover = taking(&to, role::RECOVER, &escrow.hello).unwrap();
+    assert_eq!(inherit(&recover, &keys), WRONG_STATE);
+    unlock(&recover, SHARE);
+    assert_eq!(recover.adopt(&manifest), Err(WRONG_STATE));
+    assert_eq!(inherit(&recover, &keys), OK);
+    let fresh = to.load(&image);
+    assert_ne!(seal_key(&to, fresh), seal_key(&from, id));
+    assert_eq!(recover.status(step::START, &()), OK);
+    assert_eq!(seal_key(&to, fresh), seal_key(&from, id));
+}
+
+#[test]
+fn closing_an_escrow_does_not_thaw_an_enclave_that_has_left() {
+    let from = host(1).boot();
+    let (id, escrow) = (
+        from.load(&Image::new()),
+        Side::open(&from, role::ESCROW).unwrap(),
+    );
+    unlock(&escrow, SHARE);
+    escrow.offer(id).unwrap();
+    let (source, _) = connect(&from, &host(2).boot()).unwrap();
+    unlock(&source, SHARE);
+    source.offer(id).unwrap();
+    assert_eq!(source.status(step::FREEZE, &()), OK);
+    assert_eq!(escrow.status(step::CLOSE, &()), OK);
+    assert!(is_held(&from, id));
+}
