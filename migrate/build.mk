@@ -56,3 +56,5 @@ $(MIGRATE)/sdk: migrate/tests/sdk.c $(BUILD)/compat/Calls_u_hot.c
 	@mkdir -p $(@D)
 	$(SDK_APP) -I$(HOT_TESTS) -Isdk-patches/hotcalls/runtime -Wl,--wrap=sgx_destroy_enclave
 endif
+
+include migrate/bench/bench.mk
