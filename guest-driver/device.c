@@ -92,6 +92,8 @@ static long enclave_ioctl(struct file *file, unsigned int command, unsigned long
 	case NESTEDSGX_IOC_LEARN:
 	case NESTEDSGX_IOC_DEMANDS:
 	case NESTEDSGX_IOC_PREFETCH:
+	case NESTEDSGX_IOC_OPEN_PAGER:
+	case NESTEDSGX_IOC_SAMPLE_USE:
 		return nsgx_ioctl_migration(file, command, argument);
 	}
 

@@ -6,7 +6,7 @@
 #include <linux/memcontrol.h>
 #include <linux/slab.h>
 
-#include "migration.h"
+#include "pager.h"
 #include "paging.h"
 
 LIST_HEAD(nsgx_enclaves);
@@ -89,6 +89,7 @@ static void destroy(struct nsgx_enclave *enclave)
 	unsigned long index;
 	u32 status;
 
+	nsgx_pager_detach(enclave);
 	do {
 		cond_resched();
 		status = nsgx_call(NSGX_CALL_DESTROY, &(struct nsgx_args){ enclave->id });
@@ -156,6 +157,7 @@ void nsgx_page_erase(struct nsgx_enclave *enclave, pgoff_t index)
 {
 	struct nsgx_page *page;
 
+	nsgx_copy_forget(enclave, index);
 	if (xa_get_mark(&enclave->pages, index, NSGX_RESIDENT))
 		nsgx_page_set_resident(enclave, index, false);
 	page = xa_erase(&enclave->pages, index);
@@ -172,6 +174,8 @@ void nsgx_page_set_resident(struct nsgx_enclave *enclave, pgoff_t index, bool re
 {
 	lockdep_assert_held(&enclave->lock);
 	if (resident) {
+		if (enclave->pager)
+			nsgx_note_load(enclave, index);
 		xa_set_mark(&enclave->pages, index, NSGX_RESIDENT);
 		WRITE_ONCE(enclave->resident, enclave->resident + 1);
 	} else {

@@ -36,7 +36,7 @@ enum nsgx_page_state {
 };
 
 struct nsgx_page {
-	/* Of the copy in the backing file: 0, unless that came from another machine. */
+	/* Of the copy in the backing file: 0, unless another machine or SPILL made it. */
 	u64 form;
 	/* Authenticates the copy in the backing file. */
 	u8 tag[16];
@@ -46,6 +46,12 @@ struct nsgx_page {
 	u8 type;
 	/* An enum nsgx_page_state. */
 	u8 state;
+	/* The rest is for pager.h. Its store has the copy that @tag names. */
+	bool stored;
+	/* So has the backing file, for a moment, and nobody has checked that one. */
+	bool staged;
+	/* An enum nsgx_want. */
+	u8 want;
 };
 
 /* Whom an enclave is listed under, and counted against. */
@@ -69,6 +75,9 @@ struct nsgx_enclave {
 	struct file *backing;
 	/* NULL unless it was adopted. */
 	struct nsgx_arrival *arrival;
+
+	/* NULL unless it was ever split. It is set once, under @lock. */
+	struct nsgx_pager *pager;
 
 	/* It changes at most once, and both are kept to the end, so readers need no lock. */
 	struct nsgx_owner owner;

@@ -11,6 +11,7 @@
 #include <asm/trapnr.h>
 
 #include "entry.h"
+#include "pager.h"
 
 static DEFINE_PER_CPU(struct nsgx_thread *, thread_page);
 static u64 xcr0 __ro_after_init;
@@ -73,6 +74,19 @@ static enum nsgx_outcome general_protection(struct nsgx_exception *exception)
 	return NSGX_EXCEPTION;
 }
 
+/* As after a power event on Intel: the TCS is no longer an enclave's page. */
+static enum nsgx_outcome lost(u64 tcs, struct nsgx_exception *exception)
+{
+	*exception = (struct nsgx_exception){
+		.vector = X86_TRAP_PF,
+		.error_code = X86_PF_PROT | X86_PF_WRITE | X86_PF_USER | X86_PF_SGX,
+		.address = tcs,
+		.signal = SIGBUS,
+		.code = BUS_ADRERR,
+	};
+	return NSGX_EXCEPTION;
+}
+
 static enum nsgx_outcome enter(struct nsgx_enclave *enclave, struct nestedsgx_registers *registers,
 			       bool adopt_state, struct nsgx_exception *exception)
 {
@@ -84,6 +98,8 @@ static enum nsgx_outcome enter(struct nsgx_enclave *enclave, struct nestedsgx_re
 		return nsgx_wait_out_shortage();
 	if (enclave->xfrm & ~xcr0)
 		return general_protection(exception);
+	if (nsgx_is_lost(enclave))
+		return lost(registers->rbx, exception);
 	nsgx_enclave_claim(enclave);
 
 	status = run(enclave, space, registers, adopt_state, &exit);

@@ -1,10 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 /* The source's side of a migration: copies of pages, and descriptions of their groups. */
 
-#include <linux/highmem.h>
 #include <linux/uaccess.h>
 
-#include "migration.h"
+#include "pager.h"
 #include "paging.h"
 
 static void list_from_cursor(struct nsgx_enclave *enclave, struct nsgx_transfer *transfer)
@@ -30,21 +29,12 @@ static int supply(struct nsgx_enclave *enclave, struct nsgx_page_op *op, struct 
 {
 	pgoff_t index = PHYS_PFN(op->offset);
 	struct nsgx_page *page = xa_load(&enclave->pages, index);
-	struct page *backing;
 
-	if (!nsgx_is_evicted(enclave, index))
+	if (!nsgx_is_evicted(enclave, index) && !(page && page->staged))
 		return 0;
-	op->flags = page->form | NSGX_FORM_SUPPLIED;
+	op->flags |= page->form | NSGX_FORM_SUPPLIED;
 	memcpy(op->tag, page->tag, sizeof(op->tag));
-	if (page->form & NSGX_FORM_ZERO)
-		return 0;
-
-	backing = nsgx_backing_get(enclave, index);
-	if (IS_ERR(backing))
-		return PTR_ERR(backing);
-	copy_highpage(to, backing);
-	put_page(backing);
-	return 0;
+	return page->form & NSGX_FORM_ZERO ? 0 : nsgx_backing_read(enclave, index, to);
 }
 
 /*
@@ -80,6 +70,8 @@ static int export_some(struct nsgx_enclave *enclave, struct nsgx_transfer *trans
 			.offset = transfer->entries[i].offset,
 			.address = PFN_PHYS(page_to_pfn(transfer->pages[i])),
 		};
+		if (transfer->request.flags & NESTEDSGX_PAGES_MAY_BE_CLEAR)
+			op->flags = NSGX_FORM_MAY_BE_CLEAR;
 		err = 0;
 		if (attempt == WITH_PAGING_STOPPED) {
 			err = supply(enclave, op, transfer->pages[i]);
@@ -114,6 +106,44 @@ static int export_some(struct nsgx_enclave *enclave, struct nsgx_transfer *trans
 	return 0;
 }
 
+/* True if some of the entries are still far. A bad copy is fetched again as a thread's would be. */
+static bool unstage(struct nsgx_enclave *enclave, struct nestedsgx_sealed_page *entries,
+		    unsigned int count)
+{
+	bool again = false;
+
+	for (unsigned int i = 0; i < count; i++) {
+		pgoff_t index = PHYS_PFN(entries[i].offset);
+
+		nsgx_copy_unstage(enclave, index);
+		if (!nsgx_is_far(enclave, index) || !is_due(&entries[i], WITH_PAGING_STOPPED))
+			continue;
+		if (entries[i].status != NSGX_STATUS_NOT_RESIDENT)
+			nsgx_want(enclave, index, NSGX_WANT_RESIDENT);
+		entries[i].status = NSGX_STATUS_NOT_RESIDENT;
+		again = true;
+	}
+	return again;
+}
+
+/* A split enclave's pager brings its far pages as far as the backing file. */
+static int export_far(struct nsgx_enclave *enclave, struct nsgx_transfer *transfer,
+		      struct nsgx_page_op *ops, unsigned int first, unsigned int end)
+{
+	bool again = true;
+	int err = 0;
+
+	while (!err && again) {
+		err = nsgx_await_staged(enclave, transfer->entries + first, end - first);
+
+		guard(mutex)(&enclave->lock);
+		if (!err)
+			err = export_some(enclave, transfer, ops, first, end, WITH_PAGING_STOPPED);
+		again = unstage(enclave, transfer->entries + first, end - first);
+	}
+	return err;
+}
+
 static int export_all(struct nsgx_enclave *enclave, struct nsgx_transfer *transfer)
 {
 	unsigned int count = transfer->request.count, first, end;
@@ -125,8 +155,12 @@ static int export_all(struct nsgx_enclave *enclave, struct nsgx_transfer *transf
 	err = nsgx_batch_alloc(&batch, count);
 	for (first = 0; !err && first < count; first = end) {
 		end = min(first + batch.capacity, count);
-		err = export_some(enclave, transfer, batch.ops, first, end, AS_THEY_ARE) ?:
-		      export_some(enclave, transfer, batch.ops, first, end, WITH_EVICTED);
+		err = export_some(enclave, transfer, batch.ops, first, end, AS_THEY_ARE);
+		if (!err && READ_ONCE(enclave->pager)) {
+			err = export_far(enclave, transfer, batch.ops, first, end);
+			continue;
+		}
+		err = err ?: export_some(enclave, transfer, batch.ops, first, end, WITH_EVICTED);
 		if (!err) {
 			guard(mutex)(&enclave->lock);
 			err = export_some(enclave, transfer, batch.ops, first, end,
@@ -144,14 +178,18 @@ long nsgx_ioctl_export(struct nsgx_enclave *enclave, void __user *argument)
 	struct nestedsgx_pages *request = &transfer.request;
 	int err = nsgx_transfer_begin(&transfer, argument, true);
 
+	if (!err && nsgx_is_lost(enclave))
+		err = -ENOTRECOVERABLE;
 	if (!err) {
 		if (request->flags & NESTEDSGX_PAGES_FROM_CURSOR)
 			list_from_cursor(enclave, &transfer);
 		request->status = 0;
 		err = export_all(enclave, &transfer);
-		if (copy_to_user(u64_to_user_ptr(request->entries), transfer.entries,
-				 request->count * sizeof(*transfer.entries)) ||
-		    copy_to_user(argument, request, sizeof(*request)))
+		/* A call that is interrupted is made again, from the same cursor. */
+		if (err != -EINTR &&
+		    (copy_to_user(u64_to_user_ptr(request->entries), transfer.entries,
+				  request->count * sizeof(*transfer.entries)) ||
+		     copy_to_user(argument, request, sizeof(*request))))
 			err = -EFAULT;
 	}
 	nsgx_transfer_end(&transfer, true);

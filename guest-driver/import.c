@@ -5,11 +5,10 @@
  * checks all this again when a page is loaded.
  */
 
-#include <linux/highmem.h>
 #include <linux/sched/signal.h>
 #include <linux/uaccess.h>
 
-#include "migration.h"
+#include "pager.h"
 #include "paging.h"
 
 /* Where a description's word has the page's type. */
@@ -54,27 +53,37 @@ static int store(struct nsgx_enclave *enclave, const struct nestedsgx_sealed_pag
 		 struct page *data)
 {
 	pgoff_t index = PHYS_PFN(entry->offset);
+	bool is_stored = entry->form & NESTEDSGX_FORM_STORED;
 	struct nsgx_page *page;
+	int err;
 
 	guard(mutex)(&enclave->lock);
 
-	if (!is_wanted(enclave, index, entry->form))
+	if (is_stored && (!enclave->pager || entry->form & NSGX_FORM_ZERO))
+		return -EINVAL;
+	if (!is_wanted(enclave, index, entry->form)) {
+		page = xa_load(&enclave->pages, index);
+		if (is_stored && (!page || memcmp(page->tag, entry->tag, sizeof(page->tag))))
+			nsgx_copy_is_obsolete(enclave, index, entry->tag);
 		return 0;
+	}
 	page = find_or_add(enclave, index);
 	if (!page)
 		return -ENOMEM;
-	if (!(entry->form & NSGX_FORM_ZERO)) {
-		struct page *backing = nsgx_backing_get(enclave, index);
-
-		if (IS_ERR(backing))
-			return PTR_ERR(backing);
-		copy_highpage(backing, data);
-		set_page_dirty_lock(backing);
-		put_page(backing);
+	if (!is_stored && !(entry->form & NSGX_FORM_ZERO)) {
+		err = nsgx_backing_write(enclave, index, data);
+		if (err)
+			return err;
+	} else if (page->form) {
+		/* An earlier copy may be there. */
+		nsgx_backing_drop(enclave, index, 1);
 	}
 
-	page->form = entry->form;
+	nsgx_copy_forget(enclave, index);
+	page->form = entry->form & ~NESTEDSGX_FORM_STORED;
 	memcpy(page->tag, entry->tag, sizeof(page->tag));
+	if (is_stored)
+		nsgx_copy_is_stored(enclave, index);
 	if (page->state == NSGX_PAGE_MISSING) {
 		page->state = NSGX_PAGE_HERE;
 		enclave->arrival->missing_pages--;
@@ -151,6 +160,10 @@ static void claim_pages(struct nsgx_enclave *enclave, const struct nsgx_descript
 		page->max_access = max_access[i] & VM_ACCESS_FLAGS;
 		page->state = NSGX_PAGE_HERE;
 		if (!is_good(page->form, word)) {
+			if (enclave->pager && page->form) {
+				nsgx_copy_forget(enclave, description->group * NSGX_GROUP + i);
+				nsgx_backing_drop(enclave, description->group * NSGX_GROUP + i, 1);
+			}
 			page->state = NSGX_PAGE_MISSING;
 			page->form = version_of(word) << NSGX_FORM_VERSION_SHIFT;
 			enclave->arrival->missing_pages++;

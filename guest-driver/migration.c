@@ -9,7 +9,7 @@
 #include <linux/uaccess.h>
 
 #include "mapping.h"
-#include "migration.h"
+#include "pager.h"
 
 /* Takes over the caller's reference to @file, or passes its error on. */
 long nsgx_install_file(struct file *file)
@@ -33,10 +33,9 @@ int nsgx_refusal(u32 status, u32 *reported)
 }
 
 /* Whether it succeeds or not, nsgx_transfer_end() must follow. */
-int nsgx_transfer_begin(struct nsgx_transfer *transfer, void __user *argument, bool outgoing)
+int nsgx_transfer_read(struct nsgx_transfer *transfer, void __user *argument, u32 known_flags)
 {
 	struct nestedsgx_pages *request = &transfer->request;
-	u32 known_flags = outgoing ? NESTEDSGX_PAGES_FROM_CURSOR : 0;
 
 	*transfer = (struct nsgx_transfer){};
 	if (copy_from_user(request, argument, sizeof(*request)))
@@ -55,10 +54,27 @@ int nsgx_transfer_begin(struct nsgx_transfer *transfer, void __user *argument, b
 	    copy_from_user(transfer->entries, u64_to_user_ptr(request->entries),
 			   request->count * sizeof(*transfer->entries)))
 		return -EFAULT;
+	return 0;
+}
 
+int nsgx_transfer_pin(struct nsgx_transfer *transfer, bool outgoing)
+{
+	struct nestedsgx_pages *request = &transfer->request;
+
+	if (!request->count)
+		return 0;
 	transfer->pinned = pin_user_pages_fast(request->data, request->count,
 					       outgoing ? FOLL_WRITE : 0, transfer->pages);
 	return transfer->pinned == request->count ? 0 : -EFAULT;
+}
+
+/* Both of the above. */
+int nsgx_transfer_begin(struct nsgx_transfer *transfer, void __user *argument, bool outgoing)
+{
+	u32 known_flags = outgoing ? NESTEDSGX_PAGES_FROM_CURSOR | NESTEDSGX_PAGES_MAY_BE_CLEAR : 0;
+
+	return nsgx_transfer_read(transfer, argument, known_flags) ?:
+	       nsgx_transfer_pin(transfer, outgoing);
 }
 
 void nsgx_transfer_end(struct nsgx_transfer *transfer, bool outgoing)
@@ -130,6 +146,8 @@ long nsgx_ioctl_migration(struct file *file, unsigned int command, void __user *
 		return nsgx_ioctl_open_session(file, NSGX_ROLE_DESTINATION, argument);
 	case NESTEDSGX_IOC_OPEN_MAPPED:
 		return open_mapped(argument);
+	case NESTEDSGX_IOC_OPEN_PAGER:
+		return nsgx_ioctl_open_pager(argument);
 	}
 
 	if (!nsgx_is(enclave, NSGX_INITIALIZED))
@@ -139,6 +157,8 @@ long nsgx_ioctl_migration(struct file *file, unsigned int command, void __user *
 		return nsgx_ioctl_export(enclave, argument);
 	case NESTEDSGX_IOC_DESCRIBE:
 		return on_group(enclave, argument, nsgx_describe);
+	case NESTEDSGX_IOC_SAMPLE_USE:
+		return nsgx_ioctl_sample_use(enclave, argument);
 	}
 
 	if (!enclave->arrival)

@@ -31,6 +31,8 @@ struct nsgx_transfer {
 long nsgx_ioctl_migration(struct file *file, unsigned int command, void __user *argument);
 long nsgx_install_file(struct file *file);
 int nsgx_refusal(u32 status, u32 *reported);
+int nsgx_transfer_read(struct nsgx_transfer *transfer, void __user *argument, u32 known_flags);
+int nsgx_transfer_pin(struct nsgx_transfer *transfer, bool outgoing);
 int nsgx_transfer_begin(struct nsgx_transfer *transfer, void __user *argument, bool outgoing);
 void nsgx_transfer_end(struct nsgx_transfer *transfer, bool outgoing);
 

@@ -1,12 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 /* Moving pages in and out of the EPC. Evicted ones rest, sealed, in a shmem file. */
 
+#include <linux/highmem.h>
 #include <linux/pagemap.h>
 #include <linux/sched/mm.h>
 #include <linux/sched/signal.h>
 #include <linux/shmem_fs.h>
 
-#include "migration.h"
+#include "pager.h"
 #include "paging.h"
 
 #define MAX_READ_AHEAD 128
@@ -33,40 +34,98 @@ void nsgx_backing_drop(struct nsgx_enclave *enclave, pgoff_t first, unsigned lon
 				     PFN_PHYS(first + count) - 1);
 }
 
+/* Adds a page to @run, and drops the run so far if it does not fit. The caller drops the last. */
+void nsgx_backing_drop_later(struct nsgx_enclave *enclave, struct nsgx_run *run, pgoff_t index)
+{
+	if (index != run->first + run->count) {
+		nsgx_backing_drop(enclave, run->first, run->count);
+		*run = (struct nsgx_run){ index };
+	}
+	run->count++;
+}
+
+int nsgx_backing_read(struct nsgx_enclave *enclave, pgoff_t index, struct page *to)
+{
+	struct page *backing = nsgx_backing_get(enclave, index);
+
+	if (IS_ERR(backing))
+		return PTR_ERR(backing);
+	copy_highpage(to, backing);
+	put_page(backing);
+	return 0;
+}
+
+int nsgx_backing_write(struct nsgx_enclave *enclave, pgoff_t index, struct page *from)
+{
+	struct page *backing = nsgx_backing_get(enclave, index);
+
+	if (IS_ERR(backing))
+		return PTR_ERR(backing);
+	copy_highpage(backing, from);
+	set_page_dirty_lock(backing);
+	put_page(backing);
+	return 0;
+}
+
+/* True if the monitor wrote the page into the backing file. */
+static bool record_eviction(struct nsgx_enclave *enclave, const struct nsgx_page_op *op)
+{
+	pgoff_t index = PHYS_PFN(op->offset);
+	struct nsgx_page *page = xa_load(&enclave->pages, index);
+	u64 form = enclave->pager ? op->flags : 0;
+
+	if (!(form & NSGX_FORM_KEPT)) {
+		nsgx_copy_forget(enclave, index);
+		page->form = form;
+		memcpy(page->tag, op->tag, sizeof(page->tag));
+	}
+	nsgx_page_set_resident(enclave, index, false);
+	if (enclave->pager)
+		nsgx_note_eviction(enclave, index, form);
+	return !(form & (NSGX_FORM_KEPT | NSGX_FORM_ZERO));
+}
+
 /* Evicts what it can of @batch, lets go of its backing pages, and returns how many went. */
 unsigned int nsgx_pages_evict(struct nsgx_enclave *enclave, struct nsgx_batch *batch,
 			      unsigned int count)
 {
+	struct nsgx_pager *pager = enclave->pager;
 	unsigned int evicted = 0, i;
+	struct nsgx_run unused = {};
 
 	if (!count)
 		return 0;
-	/* A call that is refused as a whole writes no results. */
-	for (i = 0; i < count; i++)
+	for (i = 0; i < count; i++) {
+		/* A call that is refused as a whole writes no results. */
 		batch->ops[i].result = NSGX_STATUS_INCOMPLETE;
-	nsgx_call(NSGX_CALL_EWB, &(struct nsgx_args){ enclave->id, __pa(batch->ops), count });
+		if (pager && nsgx_has_copy(enclave, PHYS_PFN(batch->ops[i].offset)))
+			batch->ops[i].flags |= NSGX_HAS_COPY;
+	}
+	nsgx_call(pager ? NSGX_CALL_SPILL : NSGX_CALL_EWB,
+		  &(struct nsgx_args){ enclave->id, __pa(batch->ops), count });
 
 	for (i = 0; i < count; i++) {
 		struct nsgx_page_op *op = &batch->ops[i];
-		struct nsgx_page *page = xa_load(&enclave->pages, PHYS_PFN(op->offset));
 
-		if (op->result)
-			continue;
-		page->form = 0;
-		memcpy(page->tag, op->tag, sizeof(page->tag));
-		set_page_dirty_lock(batch->pages[i]);
-		nsgx_page_set_resident(enclave, PHYS_PFN(op->offset), false);
-		evicted++;
+		if (!op->result && record_eviction(enclave, op))
+			set_page_dirty_lock(batch->pages[i]);
+		else if (pager)
+			nsgx_backing_drop_later(enclave, &unused, PHYS_PFN(op->offset));
+		evicted += !op->result;
 	}
 	release_pages(batch->pages, count);
+	nsgx_backing_drop(enclave, unused.first, unused.count);
+	if (pager && pager->info.backlog)
+		nsgx_announce(&pager->backlog, &pager->for_backlog);
 	return evicted;
 }
 
+/* Whether it is out of the EPC, and this machine has its copy. */
 bool nsgx_is_evicted(struct nsgx_enclave *enclave, pgoff_t index)
 {
 	struct nsgx_page *page = xa_load(&enclave->pages, index);
 
-	return page && page->state == NSGX_PAGE_HERE &&
+	return page && page->state == NSGX_PAGE_HERE && !page->stored &&
 	       !xa_get_mark(&enclave->pages, index, NSGX_RESIDENT);
 }
 
@@ -74,20 +133,25 @@ bool nsgx_is_evicted(struct nsgx_enclave *enclave, pgoff_t index)
  * A sequential reader leaves a run of resident pages behind it. Loading as many
  * again doubles its stride at each fault, and needs no state for each thread.
  */
-static unsigned int pages_to_load(struct nsgx_enclave *enclave, pgoff_t index)
+unsigned int nsgx_run_to_load(struct nsgx_enclave *enclave, pgoff_t index,
+			      bool (*fits)(struct nsgx_enclave *, pgoff_t))
 {
 	unsigned int count;
 
-	guard(mutex)(&enclave->lock);
-
-	if (!nsgx_is_evicted(enclave, index))
+	if (!fits(enclave, index))
 		return 0;
 	for (count = 1; count < MAX_READ_AHEAD && count <= index; count++) {
 		if (!xa_get_mark(&enclave->pages, index - count, NSGX_RESIDENT) ||
-		    !nsgx_is_evicted(enclave, index + count))
+		    !fits(enclave, index + count))
 			break;
 	}
 	return count;
+}
+
+static unsigned int pages_to_load(struct nsgx_enclave *enclave, pgoff_t index)
+{
+	guard(mutex)(&enclave->lock);
+	return nsgx_run_to_load(enclave, index, nsgx_is_evicted);
 }
 
 /* Only a failure of the first page is an error: nobody has asked for the others. */
@@ -116,7 +180,8 @@ static int load_run(struct nsgx_enclave *enclave, pgoff_t first, struct nsgx_bat
 		memcpy(op->tag, page->tag, sizeof(op->tag));
 	}
 
-	status = nsgx_call_batch(NSGX_CALL_ELDU, enclave->id, batch->ops, count, done);
+	status = nsgx_call_batch(enclave->pager ? NSGX_CALL_RECALL : NSGX_CALL_ELDU, enclave->id,
+				 batch->ops, count, done);
 	release_pages(batch->pages, held);
 	if (!*done) {
 		if (nsgx_sgx_error(status))
@@ -158,32 +223,45 @@ int nsgx_page_load(struct nsgx_enclave *enclave, pgoff_t index)
 {
 	unsigned int done;
 
-	return nsgx_await_page(enclave, index, true) ?:
+	return nsgx_await_page(enclave, index, true) ?: nsgx_await_far_page(enclave, index) ?:
 	       load(enclave, index, pages_to_load(enclave, index), NSGX_TO_RELOAD, &done);
 }
 
-static bool find_evicted(struct nsgx_enclave *enclave, pgoff_t *index, pgoff_t last)
+/* A split enclave has too little EPC to spend it on zero pages. */
+static bool is_worth_loading(struct nsgx_enclave *enclave, pgoff_t index)
 {
+	struct nsgx_page *page = xa_load(&enclave->pages, index);
+
+	return nsgx_is_evicted(enclave, index) && !(enclave->pager && page->form & NSGX_FORM_ZERO);
+}
+
+/* Moves @index to the next run of such pages, and gives its length. */
+static unsigned int find_run(struct nsgx_enclave *enclave, pgoff_t *index, pgoff_t last)
+{
+	unsigned int count = 0;
+
 	guard(mutex)(&enclave->lock);
 
 	for (; *index <= last && xa_find(&enclave->pages, index, last, XA_PRESENT); ++*index) {
-		if (nsgx_is_evicted(enclave, *index))
-			return true;
+		while (count < NSGX_GROUP && *index + count <= last &&
+		       is_worth_loading(enclave, *index + count))
+			count++;
+		if (count)
+			break;
 	}
-	return false;
+	return count;
 }
 
 /* Loads what is evicted in the range, until the free room is used up. */
 int nsgx_pages_prefetch(struct nsgx_enclave *enclave, pgoff_t first, pgoff_t last)
 {
-	unsigned int done;
+	unsigned int count, done;
 	int err = 0;
 
-	for (; !err && find_evicted(enclave, &first, last); first += done) {
+	for (; !err && (count = find_run(enclave, &first, last)); first += done) {
 		if (fatal_signal_pending(current))
 			return -EINTR;
-		err = load(enclave, first, min(last - first + 1, NSGX_GROUP), NSGX_TO_PREFETCH,
-			   &done);
+		err = load(enclave, first, count, NSGX_TO_PREFETCH, &done);
 		cond_resched();
 	}
 	return err == -ENOMEM ? 0 : err;
@@ -222,7 +300,7 @@ int nsgx_page_augment(struct nsgx_enclave *enclave, pgoff_t index)
 		return err;
 	if (!nsgx_is(enclave, NSGX_INITIALIZED))
 		return -EFAULT;
-	err = nsgx_epc_reserve(enclave, 1, NSGX_TO_GROW);
+	err = nsgx_await_backlog(enclave) ?: nsgx_epc_reserve(enclave, 1, NSGX_TO_GROW);
 	if (err < 0)
 		return err;
 

@@ -21,6 +21,12 @@ enum nsgx_purpose {
 	NSGX_TO_PREFETCH,
 };
 
+/* Consecutive pages. */
+struct nsgx_run {
+	pgoff_t first;
+	unsigned long count;
+};
+
 /* limits.c */
 bool nsgx_scope_covers(const struct nsgx_scope *scope, const struct nsgx_enclave *enclave);
 void nsgx_narrow_scope(struct nsgx_scope *scope, const struct nsgx_enclave *enclave);
@@ -40,6 +46,8 @@ void nsgx_reclaim_exit(void);
 
 /* paging.c */
 bool nsgx_is_evicted(struct nsgx_enclave *enclave, pgoff_t index);
+unsigned int nsgx_run_to_load(struct nsgx_enclave *enclave, pgoff_t index,
+			      bool (*fits)(struct nsgx_enclave *, pgoff_t));
 int nsgx_pages_prefetch(struct nsgx_enclave *enclave, pgoff_t first, pgoff_t last);
 int nsgx_page_augment(struct nsgx_enclave *enclave, pgoff_t index);
 int nsgx_page_load(struct nsgx_enclave *enclave, pgoff_t index);
@@ -47,5 +55,8 @@ unsigned int nsgx_pages_evict(struct nsgx_enclave *enclave, struct nsgx_batch *b
 			      unsigned int count);
 struct page *nsgx_backing_get(struct nsgx_enclave *enclave, pgoff_t index);
 void nsgx_backing_drop(struct nsgx_enclave *enclave, pgoff_t first, unsigned long count);
+void nsgx_backing_drop_later(struct nsgx_enclave *enclave, struct nsgx_run *run, pgoff_t index);
+int nsgx_backing_read(struct nsgx_enclave *enclave, pgoff_t index, struct page *to);
+int nsgx_backing_write(struct nsgx_enclave *enclave, pgoff_t index, struct page *from);
 
 #endif /* NSGX_PAGING_H */

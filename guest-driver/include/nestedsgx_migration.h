@@ -106,11 +106,14 @@ struct nestedsgx_sealed_page {
 
 /* EXPORT: the driver fills in the offsets, with the enclave's pages from @cursor up to @end. */
 #define NESTEDSGX_PAGES_FROM_CURSOR 1
+/* EXPORT: a page that the enclave has marked as needing integrity only is not encrypted. */
+#define NESTEDSGX_PAGES_MAY_BE_CLEAR 2
 
 /*
  * EXPORT seals copies of pages, evicted or not. With FROM_CURSOR it lowers
  * @count to the number of entries filled, which is 0 at the end, and moves
- * @cursor past them.
+ * @cursor past them. It waits for the pages of a split enclave, and fails with
+ * ETIMEDOUT if they do not come, or ENOTRECOVERABLE if the enclave is lost.
  *
  * IMPORT stores copies, in any order, before or after their group is learned.
  * It skips entries with a status, and copies that it has no use for, so it is

@@ -4,6 +4,7 @@ use nestedsgx_abi::protocol::keys::{call as key_call, policy_refusal};
 use nestedsgx_abi::protocol::migration::{
     Description, Frozen, Hello, Manifest, Token, call as migrate, form, refusal, role,
 };
+use nestedsgx_abi::protocol::split::call as split_call;
 use nestedsgx_abi::protocol::{self, *};
 use nestedsgx_abi::sgx::{Attributes, ErrorCode, Registers, enclu};
 use nestedsgx_abi::snp_report::AttestationReport;
@@ -40,7 +41,10 @@ fn facts() -> Vec<Fact> {
         constants!("NSGX_CALL_", key_call: QUOTING_TARGET QUOTE LOAD_POLICY READ_POLICY CPUSVN
             STORE_KEYRING LOAD_KEYRING),
         constants!("NSGX_POLICY_", policy_refusal: BAD_SIGNATURE OTHER_OWNER SUPERSEDED),
-        constants!("NSGX_STATUS_", status: INVALID_REQUEST),
+        constants!("NSGX_CALL_", split_call: SPILL RECALL SAMPLE_USE),
+        constants!("NSGX_", split: HAS_COPY SAMPLE_PAGES),
+        constants!("NESTEDSGX_", split: SAMPLE_PAGES),
+        constants!("NSGX_STATUS_", status: INVALID_REQUEST UNSUPPORTED_CALL),
         [
             ("NSGX_SGX_MAC_COMPARE_FAIL", ErrorCode::MacCompareFail),
             ("NSGX_SGX_INVALID_CPUSVN", ErrorCode::InvalidCpuSvn),
@@ -59,7 +63,7 @@ fn facts() -> Vec<Fact> {
         constants!("NSGX_MIGRATE_", migrate: OPEN ATTEST VERIFY OFFER ADOPT EXPORT FREEZE PREPARE
             READY COMMIT START DESCRIBE LEARN CLOSE STATE BEQUEATH INHERIT),
         constants!("NSGX_ROLE_", role: SOURCE DESTINATION),
-        constants!("NSGX_FORM_", form: FINAL ZERO SUPPLIED VERSION_SHIFT),
+        constants!("NSGX_FORM_", form: FINAL ZERO SUPPLIED MAY_BE_CLEAR KEPT VERSION_SHIFT),
         constants!("NSGX_REFUSAL_", refusal: NOT_AUTHENTIC OTHER_VERSION MIGRATING FROZEN UNLEARNED),
         [
             (
