@@ -24,6 +24,9 @@ pub struct Args {
     /// Virtual CPUs
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=64))]
     cpus: u8,
+    /// Give each vCPU a thread of the host
+    #[arg(long, conflicts_with = "no_firmware")]
+    parallel: bool,
     /// Memory of the machine, the EPC included
     #[arg(long, value_name = "SIZE", default_value = "1G", value_parser = parse_size)]
     memory: u64,
@@ -51,6 +54,9 @@ pub struct Args {
     /// Write the simulator's counts here, as JSON
     #[arg(long, value_name = "FILE")]
     stats: Option<PathBuf>,
+    /// Count the instructions of the firmware, enclaves and the guest, on one vCPU
+    #[arg(long, conflicts_with = "no_firmware")]
+    count_instructions: bool,
     /// Stop after this long, boot included, with status 124 (0: never)
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     timeout: Option<Duration>,
@@ -112,7 +118,13 @@ fn binary_file(path: Option<PathBuf>, maker: &str) -> Result<Option<Vec<u8>>> {
     })
 }
 
-fn request(args: Args) -> Result<Run> {
+fn request(mut args: Args) -> Result<Run> {
+    if args.parallel {
+        args.sim.push("parallel=on".parse()?);
+    }
+    if args.count_instructions {
+        args.sim.push("count-instructions=on".parse()?);
+    }
     let trust = Trust {
         policy: binary_file(args.policy, "policy sign")?,
         id_block: binary_file(args.id_block, "measure --id-block")?,

@@ -344,6 +344,60 @@ static void storm(void)
 	expect("each_instruction_gets_an_hv", hv_count - before >= 20, true);
 }
 
+/* Two instructions a turn, and two more. */
+static void count_down(void)
+{
+	asm volatile("mov %0, %%rcx; 1: dec %%rcx; jnz 1b" : : "m"(target) : "rcx", "cc");
+}
+
+asm("loop_and_fault: mov target, %rcx; 1: dec %rcx; jnz 1b; movabs 0x80001000, %eax");
+action loop_and_fault;
+
+static void interrupt_self(void)
+{
+	for (u64 turn = 0; turn < target; turn++) {
+		AT(u64, SHARED(DOORBELL)) = 0;
+		host_write_msr(0x80b, 0);
+		ghcb_request(0x80000015, 1 << 18 | TIMER_VECTOR, 0);
+	}
+}
+
+static void exit_often(void)
+{
+	asm volatile("mov %0, %%rsi; mov $0xc0010131, %%ecx; 1: rdmsr; dec %%rsi; jnz 1b"
+		     : : "m"(target) : "rax", "rcx", "rdx", "rsi", "cc");
+}
+
+static u64 cost(u8 account, void (*run)(action *), action *what, u64 turns)
+{
+	u64 before = counter(account);
+
+	target = turns;
+	run(what);
+	return counter(account) - before;
+}
+
+static void instruction_counts(void)
+{
+	enum { FIRMWARE = 8, ENCLAVE, GUEST };
+#define EXTRA(account, run, what) (cost(account, run, what, 1001) - cost(account, run, what, 1))
+
+	open_doorbell();
+	start_vmpl1();
+	at_vmpl1(nothing);
+	expect("ring_0_is_counted", EXTRA(FIRMWARE, attempt, count_down), 2000);
+	expect("an_exit_counts_as_its_instruction", EXTRA(FIRMWARE, attempt, exit_often), 3000);
+	attempt(interrupt_self);
+	expect("ring_3_is_counted_to_its_fault",
+	       cost(ENCLAVE, attempt_in_ring_3, loop_and_fault, 1000), 2001);
+	expect_fault("which_is_delivered", PF, 4);
+	expect("and_is_not_the_firmwares", EXTRA(FIRMWARE, attempt_in_ring_3, loop_and_fault), 0);
+	expect("the_guest_is_counted", EXTRA(GUEST, at_vmpl1, count_down), 2000);
+	expect("and_is_not_the_firmware", EXTRA(FIRMWARE, at_vmpl1, count_down), 0);
+	expect("idle_time_is_not_counted",
+	       cost(GUEST, at_vmpl1, sleep_long, 5000000) - cost(GUEST, at_vmpl1, sleep_long, 1), 0);
+}
+
 void main(void)
 {
 	set_up();
@@ -392,6 +446,9 @@ void main(void)
 		break;
 	case 11:
 		storm();
+		break;
+	case 12:
+		instruction_counts();
 		break;
 	}
 	msr_request(0x42 << 16 | 3 << 12 | 0x100);

@@ -38,7 +38,22 @@ const KERNEL_ARGUMENTS: &[&str] = &[
     "mitigations=off",
     "cryptomgr.notests",
     "pci=lastbus=0",
+    "noreplace-smp",
 ];
+
+// The options of the simulator that need QEMU's help.
+const COUNT_INSTRUCTIONS: &str = "count-instructions";
+const PARALLEL: &str = "parallel";
+
+/// Reads a switch as the simulator does.
+fn is_on(machine: &Machine, name: &str) -> bool {
+    let mut options = machine.sim_options.iter();
+    options.rfind(|it| it.name == name).is_some_and(|option| {
+        let text = String::from_utf8_lossy(&option.value);
+        let text = text.trim_start_matches('\u{feff}').trim();
+        text.eq_ignore_ascii_case("on")
+    })
+}
 
 fn not_started(error: io::Error) -> anyhow::Error {
     match error.kind() {
@@ -223,7 +238,9 @@ impl Builder {
         });
         let tsc = format!("tsc_early_khz={}", tsc::kilohertz());
         // With -icount the guest's counter is not the host's.
-        if !machine.qemu_arguments.iter().any(|word| word == "-icount") {
+        if is_on(machine, COUNT_INSTRUCTIONS) {
+            arguments.push("tsc_early_khz=1000000");
+        } else if !machine.qemu_arguments.iter().any(|word| word == "-icount") {
             arguments.push(&tsc);
         }
         arguments.extend(machine.kernel_arguments.iter().map(String::as_str));
@@ -299,11 +316,22 @@ pub fn start(
     qemu.command
         .args(["-nodefaults", "-no-user-config", "-no-reboot"]);
     qemu.option("-display", "none");
-    // With a thread for each vCPU, QEMU corrupts the first one's SVM state: see docs/simulator.md.
-    qemu.option("-accel", "tcg,thread=single");
+    // With a thread for each processor, QEMU corrupts the first one's SVM state. The simulator
+    // then leaves that one out: see docs/simulator.md.
+    let parallel = is_on(machine, PARALLEL);
+    let threads = if parallel { "multi" } else { "single" };
+    qemu.option("-accel", format!("tcg,thread={threads}"));
+    if is_on(machine, COUNT_INSTRUCTIONS) {
+        ensure!(
+            machine.cpus == 1 && !parallel,
+            "instructions can be counted on one vCPU only: leave out --cpus and --parallel"
+        );
+        qemu.option("-icount", "shift=0");
+    }
     qemu.option("-machine", "q35");
     qemu.option("-cpu", "max,phys-bits=48,la57=off");
-    qemu.option("-smp", machine.cpus.to_string());
+    let processors = u16::from(machine.cpus) + u16::from(parallel);
+    qemu.option("-smp", processors.to_string());
     qemu.option("-m", format!("{}B", machine.memory));
     qemu.boot(installation, machine, initramfs, verbose)?;
     qemu.share(ROOT_TAG, "path=/,readonly=on");

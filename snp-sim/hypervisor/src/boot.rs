@@ -26,6 +26,10 @@ const HEAP_SIZE: u64 = 4 << 20;
 const TRAMPOLINE: u64 = 0x8000;
 
 static NEXT_INDEX: AtomicU32 = AtomicU32::new(1);
+/// With `parallel`, the first vCPU's number counts from QEMU's second processor.
+static SPARE_CPUS: AtomicU32 = AtomicU32::new(0);
+/// The APIC ID of the processor that stands in for QEMU's first, and the launch's VMSA.
+static HANDOVER: Mutex<Option<(u32, &'static mut Page)>> = Mutex::new(None);
 static STACKS: AtomicU64 = AtomicU64::new(0);
 
 core::arch::global_asm!(
@@ -107,26 +111,49 @@ extern "C" fn first_cpu(multiboot: u32, image: u64) -> ! {
     let free = memory_map.chunks_exact(24).filter(|e| e.u32_at(20) == 1);
     let layout = Layout::new(free.map(|e| e.u64_at(4)..e.u64_at(4) + e.u64_at(12)));
     match launch(arena, layout, module) {
+        Ok((machine, vmsa)) if machine.options.parallel => stand_aside(machine, vmsa),
         Ok((machine, vmsa)) => Vcpu::new(MACHINE.call_once(|| machine), 0).boot(vmsa),
         Err(cause) => stop!(LaunchFailed, "{cause}"),
     }
 }
 
-extern "C" fn other_cpu(index: u32) -> ! {
+/// In QEMU 7.2, any processor's `XRSTOR` rewrites without a lock the word that holds the first
+/// one's SVM state. So the first runs no guest. Linux then leaves it out, as it does the first
+/// processor when it is booted on another after a crash.
+fn stand_aside(machine: Machine, vmsa: &'static mut Page) -> ! {
+    let next = machine.mailboxes().min_by_key(|other| other.apic_id());
+    let next = next.expect("there is a vCPU");
+    lapic::reset();
+    *HANDOVER.lock() = Some((next.apic_id(), vmsa));
+    MACHINE.call_once(|| machine);
+    next.kick();
+    cpu::stop_for_good()
+}
+
+extern "C" fn other_cpu(arrival: u32) -> ! {
     cpu::set_up();
+    let index = arrival - SPARE_CPUS.load(Ordering::SeqCst);
     let mailbox = Mailbox::of(index as usize);
     mailbox.announce(lapic::id());
     loop {
         if let Some(machine) = MACHINE.get() {
-            Vcpu::new(machine, index as usize).run();
+            let handover = HANDOVER.lock().take_if(|(id, _)| *id == mailbox.apic_id());
+            let vcpu = Vcpu::new(machine, index as usize);
+            match handover {
+                Some((_, vmsa)) => vcpu.boot(vmsa),
+                None => vcpu.run(),
+            }
         }
         mailbox.sleep();
     }
 }
 
-fn start_other_cpus(count: usize) -> Result<(), String> {
-    Mailbox::of(0).announce(lapic::id());
-    if count == 1 {
+fn start_other_cpus(count: usize, spare: usize) -> Result<(), String> {
+    SPARE_CPUS.store(spare as u32, Ordering::SeqCst);
+    if spare == 0 {
+        Mailbox::of(0).announce(lapic::id());
+    }
+    if count + spare == 1 {
         return Ok(());
     }
     // SAFETY: the symbols delimit the trampoline, and the guest has not been given low RAM yet.
@@ -169,9 +196,16 @@ fn launch(
     module: &[u8],
 ) -> Result<(Machine, &'static mut Page), String> {
     let options = Options::parse(setting)?;
-    let cpus = usize::from(fw_cfg::cpu_count());
+    let spare = usize::from(options.parallel);
+    let cpus = usize::from(fw_cfg::cpu_count()) - spare;
+    if cpus == 0 {
+        return Err("parallel needs one processor more than there are vCPUs".into());
+    }
     if cpus > MAX_CPUS {
         return Err(format!("the simulator takes at most {MAX_CPUS} vCPUs"));
+    }
+    if options.count_instructions && (cpus != 1 || !host_timer::counts_instructions()) {
+        return Err("count-instructions needs one vCPU, and QEMU's -icount shift=0".into());
     }
     if layout.high_end > ADDRESS_LIMIT / 4 {
         return Err("the simulator takes at most 126 GiB of memory".into());
@@ -187,7 +221,8 @@ fn launch(
         )
     };
     file.copy_from_slice(module);
-    STACKS.store(arena.take(STACK_SIZE * (cpus as u64 - 1)), Ordering::SeqCst);
+    let stacks = arena.take(STACK_SIZE * (cpus + spare - 1) as u64);
+    STACKS.store(stacks, Ordering::SeqCst);
     let directories = arena.take_zeroed(NestedTables::directory_bytes(&layout));
     let tables = arena.take(NestedTables::table_bytes(&layout));
     layout
@@ -197,7 +232,7 @@ fn launch(
     // SAFETY: both ranges have the sizes asked for, and only the tables use them.
     let nested = unsafe { NestedTables::new(layout, directories, tables, options.trap_devices) };
     host_timer::calibrate();
-    start_other_cpus(cpus)?;
+    start_other_cpus(cpus, spare)?;
 
     let entropy = cpu::random();
     let mut rmp = Rmp::new(layout, entries, options.host_pages);

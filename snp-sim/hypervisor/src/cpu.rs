@@ -86,6 +86,28 @@ pub fn wait_for_nmi() -> bool {
     sleep_until_nmi()
 }
 
+pub fn stop_for_good() -> ! {
+    loop {
+        // SAFETY: it only waits. GIF is clear, so no event is taken.
+        unsafe { asm!("hlt", options(nomem, nostack)) };
+    }
+}
+
+/// Takes on the bits of the guest's CR4 that mean nothing to the simulator's own pages. TCG would
+/// flush its TLB once more at each `VMRUN` and each exit if they differed.
+pub fn follow_cr4(guest: u64) {
+    /// PSE, PGE, SMEP and SMAP.
+    const FOLLOWED: u64 = 1 << 4 | 1 << 7 | 3 << 20;
+    let own: u64;
+    // SAFETY: long mode ignores PSE, and no page of the simulator's is global or for ring 3.
+    unsafe {
+        asm!("mov {}, cr4", out(reg) own, options(nomem, nostack));
+        if (own ^ guest) & FOLLOWED != 0 {
+            asm!("mov cr4, {}", in(reg) own & !FOLLOWED | guest & FOLLOWED, options(nostack));
+        }
+    }
+}
+
 pub fn cpuid(leaf: u32, subleaf: u32) -> Leaf {
     #[allow(unused_unsafe, reason = "it is unsafe in older compilers")]
     // SAFETY: every x86-64 processor has CPUID.

@@ -2,6 +2,7 @@
 
 use crate::events::stop;
 use crate::machine::COUNTERS;
+use crate::storm::RFLAGS_TF;
 use crate::svm::{self, Exception, RBX, RCX, RDX};
 use crate::vcpu::{Activity, Vcpu};
 use crate::{cpu, devices};
@@ -11,6 +12,7 @@ use nestedsgx_snp_model::{cpuid, vmsa};
 
 const MSR_GHCB: u32 = 0xc001_0130;
 const MSR_SEV_STATUS: u32 = 0xc001_0131;
+const VMGEXIT: [u8; 4] = [0xf3, 0x0f, 0x01, 0xd9];
 
 impl Vcpu {
     pub fn count(&self, exit: Exit) {
@@ -88,6 +90,13 @@ impl Vcpu {
             self.registers.general[RDX] = value >> 32;
         }
         self.vmcb.skip(2);
+        // An exit is most of what a request costs here, so a `VMGEXIT` that follows needs none.
+        let stepping = self.vmcb.get(vmsa::RFLAGS) & RFLAGS_TF != 0;
+        let exact = stepping || self.machine.options.needs_every_exit();
+        if write && !exact && self.code_on_this_page() == Some(VMGEXIT) {
+            self.vmcb.skip(VMGEXIT.len() as u64);
+            self.vmgexit();
+        }
     }
 
     fn port_exit(&mut self, info: u64, next_rip: u64) {

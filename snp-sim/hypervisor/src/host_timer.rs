@@ -2,13 +2,18 @@
 //!
 //! Each processor has one APIC timer, and the guest owns it. While VMPL0 runs, the host borrows
 //! it and makes it send an NMI, which gets through while the guest's interrupts stay pending.
+//! That is slow, and most calls are short. So if the guest's own tick is near, the host borrows the
+//! timer only once an interrupt for the guest is pending, and VMPL0's timer may be that much late.
 
 use crate::{cpu, lapic};
+use core::arch::asm;
 use core::arch::x86_64::_rdtsc;
 use core::sync::atomic::{AtomicU64, Ordering};
 use nestedsgx_snp_model::apic::{LVT_MASKED, LVT_PERIODIC, divide_shift};
 
 const DIVIDE_BY_ONE: u32 = 0xb;
+/// In nanoseconds: Linux's tick at 250 Hz, and a little more.
+const NEAR: u64 = 4_200_000;
 
 /// Nanoseconds for 2^32 ticks of the TSC.
 static SCALE: AtomicU64 = AtomicU64::new(0);
@@ -16,6 +21,17 @@ static SCALE: AtomicU64 = AtomicU64::new(0);
 fn tsc() -> u64 {
     // SAFETY: every x86-64 processor has RDTSC.
     unsafe { _rdtsc() }
+}
+
+/// Whether the TSC counts instructions, as it does under `-icount shift=0`.
+pub fn counts_instructions() -> bool {
+    let (before, after): (u32, u32);
+    // SAFETY: it only reads the TSC.
+    unsafe {
+        asm!("rdtsc", "mov {:e}, eax", ".rept 1000", "nop", ".endr", "rdtsc",
+            out(reg) before, out("eax") after, out("edx") _, options(nomem, nostack));
+    }
+    after.wrapping_sub(before) == 1002
 }
 
 /// Nanoseconds.
@@ -71,6 +87,7 @@ struct Loan {
 pub struct Alarm {
     loan: Option<Loan>,
     set_for: Option<u64>,
+    guests_tick_is_near: Option<bool>,
     /// Counts by which a periodic timer is behind, because giving it back restarts its period.
     arrears: u64,
 }
@@ -78,6 +95,20 @@ pub struct Alarm {
 impl Alarm {
     pub fn is_borrowed(&self) -> bool {
         self.loan.is_some()
+    }
+
+    /// Whether the guest's timer will soon raise an interrupt that nothing holds back.
+    pub fn can_wait_for_guest(&mut self) -> bool {
+        !self.is_borrowed()
+            && *self.guests_tick_is_near.get_or_insert_with(|| {
+                let count = u64::from(lapic::read(lapic::CURRENT_COUNT));
+                (1..=NEAR).contains(&(count << divide_shift(lapic::read(lapic::DIVIDE))))
+                    && lapic::is_open_to(lapic::read(lapic::TIMER))
+            })
+    }
+
+    pub fn forget_guests_tick(&mut self) {
+        self.guests_tick_is_near = None;
     }
 
     /// To be called after any NMI: the two clocks differ a little, so it may have come early.

@@ -28,7 +28,12 @@ impl From<Exception> for Fault {
 
 impl Vcpu {
     pub fn unknown_instruction(&mut self) {
-        let decoded = instruction::decode(|at| self.code(at), self.vmcb.is_64_bit());
+        let start = self.code_on_this_page::<4>();
+        let fetch = |at: u64| {
+            let known = start.and_then(|start| start.get(at as usize).copied());
+            known.or_else(|| self.code(at))
+        };
+        let decoded = instruction::decode(fetch, self.vmcb.is_64_bit());
         let Some((instruction, length)) = decoded else {
             self.count(Exit::Internal);
             if !(self.machine.options.xsavec && self.xsavec()) {

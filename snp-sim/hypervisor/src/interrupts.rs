@@ -45,7 +45,14 @@ impl Vcpu {
             return;
         };
         if self.vmpl == 0 {
-            self.alarm.set(deadline);
+            let may_wait = self.activity == Activity::Running
+                && self.vmcb.exit().0 != svm::EXIT_INTERRUPT
+                && !self.machine.options.needs_every_exit();
+            let waits = may_wait && self.alarm.can_wait_for_guest();
+            self.vmcb.intercept(svm::EXIT_INTERRUPT, waits);
+            if !waits {
+                self.alarm.set(deadline);
+            }
         } else if self.machine.options.wake_vmpl0 {
             // The guest has the only timer, so the host looks at the clock on each of its interrupts.
             // It lets one through by waiting for the handler's IRET instead.
@@ -105,6 +112,7 @@ impl Vcpu {
     }
 
     pub fn return_timer(&mut self) {
+        self.alarm.forget_guests_tick();
         if self.alarm.is_borrowed() {
             self.alarm.give_back();
             // The alarm may just have rung. A kick that is consumed with it must be sent again.

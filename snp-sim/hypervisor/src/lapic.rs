@@ -5,6 +5,7 @@ use nestedsgx_snp_model::apic::LVT_MASKED;
 const BASE: usize = 0xfee0_0000;
 const ID: usize = 0x20;
 const TPR: usize = 0x80;
+const PROCESSOR_PRIORITY: usize = 0xa0;
 const EOI: usize = 0xb0;
 const LOGICAL_ID: usize = 0xd0;
 const SPURIOUS: usize = 0xf0;
@@ -33,6 +34,15 @@ pub fn write(register: usize, value: u32) {
 
 pub fn id() -> u32 {
     read(ID) >> 24
+}
+
+/// Whether the processor would be told of the interrupt that this LVT entry raises.
+pub fn is_open_to(lvt: u32) -> bool {
+    const ENABLED: u32 = 1 << 8;
+    // The mask and the delivery mode are clear.
+    lvt & (LVT_MASKED | 0x700) == 0
+        && lvt & 0xf0 > read(PROCESSOR_PRIORITY) & 0xf0
+        && read(SPURIOUS) & ENABLED != 0
 }
 
 pub fn send_nmi(apic_id: u32) {

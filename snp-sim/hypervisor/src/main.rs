@@ -18,6 +18,7 @@ mod lapic;
 mod machine;
 mod mailbox;
 mod memory;
+mod meter;
 mod nested;
 mod protection;
 mod requests;

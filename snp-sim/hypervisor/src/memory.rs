@@ -119,7 +119,7 @@ impl Vcpu {
     fn read_ram<const N: usize>(&self, gpa: u64) -> Option<[u8; N]> {
         let mut bytes = [0; N];
         (self.machine.layout.place(gpa) == Place::Ram).then(|| {
-            // SAFETY: it is RAM, and callers align the address to the size.
+            // SAFETY: it is RAM, and callers stay within one page.
             unsafe { read(gpa, &mut bytes) };
             bytes
         })
@@ -142,6 +142,13 @@ impl Vcpu {
             .wrapping_add(offset);
         self.read_ram(self.translate(linear)?.gpa)
             .map(|[byte]| byte)
+    }
+
+    /// The 64-bit code at RIP, if it is all in one page with the byte before it.
+    pub fn code_on_this_page<const N: usize>(&self) -> Option<[u8; N]> {
+        let rip = self.vmcb.get(vmsa::RIP);
+        let fits = self.vmcb.is_64_bit() && (1..=PAGE - N as u64).contains(&(rip % PAGE));
+        self.read_ram(fits.then(|| self.translate(rip))??.gpa)
     }
 
     /// An access that the processor makes for the guest, such as to its IDT or its stack.

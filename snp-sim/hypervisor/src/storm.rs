@@ -8,7 +8,7 @@ use crate::vcpu::Vcpu;
 use alloc::collections::BTreeSet;
 use nestedsgx_snp_model::vmsa;
 
-const RFLAGS_TF: u64 = 1 << 8;
+pub const RFLAGS_TF: u64 = 1 << 8;
 const DR6_STEP: u64 = 1 << 14;
 
 #[derive(Default)]

@@ -1,13 +1,16 @@
 //! The VMCB and the world switch (APM volume 2, chapter 15 and appendix B).
 
+use crate::interrupts::RFLAGS_IF;
 use crate::{cpu, devices};
 use alloc::boxed::Box;
 use nestedsgx_snp_model::fields::Fields;
 use nestedsgx_snp_model::{PAGE, Page, vmsa};
 
+pub const EXIT_DE: u32 = 0x40;
 pub const EXIT_DB: u32 = 0x41;
 pub const EXIT_UD: u32 = 0x46;
 pub const EXIT_GP: u32 = 0x4d;
+pub const EXIT_PF: u32 = 0x4e;
 pub const EXIT_INTERRUPT: u32 = 0x60;
 pub const EXIT_NMI: u32 = 0x61;
 pub const EXIT_CPUID: u32 = 0x72;
@@ -106,10 +109,20 @@ pub enum Exception {
     InvalidOpcode,
     DoubleFault,
     GeneralProtection,
-    Protection { code: u32 },
-    PageFault { address: u64, code: u32 },
+    Protection {
+        code: u32,
+    },
+    PageFault {
+        address: u64,
+        code: u32,
+    },
     Hv,
     Nmi,
+    /// The code counts only if the vector has one.
+    Other {
+        vector: u8,
+        code: u32,
+    },
 }
 
 pub const RCX: usize = 1;
@@ -123,6 +136,10 @@ pub struct Registers {
     /// By register number. RAX and RSP are in the VMCB.
     pub general: [u64; 16],
     pub xcr0: u64,
+    /// From one of the world switch's readings of the TSC to the other.
+    ticks: u64,
+    /// The simulator's RFLAGS at `VMRUN`.
+    host_flags: u64,
 }
 
 impl Registers {
@@ -131,7 +148,16 @@ impl Registers {
             xsave: [0; PAGE as usize],
             general: [0; 16],
             xcr0: 1,
+            ticks: 0,
+            host_flags: 0,
         }))
+    }
+
+    /// The length of the last stay in the guest, when the TSC counts instructions.
+    pub fn ticks_in_guest(&self) -> u64 {
+        /// The world switch's own instructions between its two readings.
+        const OWN: u64 = 39;
+        self.ticks.saturating_sub(OWN)
     }
 }
 
@@ -178,6 +204,23 @@ impl Vmcb {
         let others = self.0.u64_at(INTERCEPTS) & !(1 << (exit - 0x60));
         self.0
             .put_u64(INTERCEPTS, others | u64::from(on) << (exit - 0x60));
+    }
+
+    /// Of exceptions, and of all else.
+    pub fn intercepts(&self) -> (u32, u64) {
+        (
+            self.0.u32_at(EXCEPTION_INTERCEPTS),
+            self.0.u64_at(INTERCEPTS),
+        )
+    }
+
+    pub fn set_intercepts(&mut self, (exceptions, others): (u32, u64)) {
+        self.0.put_u32(EXCEPTION_INTERCEPTS, exceptions);
+        self.0.put_u64(INTERCEPTS, others);
+    }
+
+    pub fn intercept_all_exceptions(&mut self) {
+        self.0.put_u32(EXCEPTION_INTERCEPTS, u32::MAX);
     }
 
     pub fn intercept_debug(&mut self, on: bool) {
@@ -270,6 +313,10 @@ impl Vmcb {
                 u64::from(code) << 32 | WITH_CODE | 14
             }
             Exception::Hv => PLAIN | u64::from(HV),
+            Exception::Other { vector, code } => match vector {
+                8 | 10..=14 | 17 => u64::from(code) << 32 | WITH_CODE | u64::from(vector),
+                _ => PLAIN | u64::from(vector),
+            },
         };
         self.set_event(Some(event | EVENT_VALID));
     }
@@ -278,6 +325,10 @@ impl Vmcb {
     pub fn run(&mut self, registers: &mut Registers) {
         // A guest that writes EFER cannot clear this bit.
         self.set(vmsa::EFER, self.get(vmsa::EFER) | vmsa::EFER_SVME);
+        // VMPL0 is told of an interrupt only if the host's IF is set, and must never take one.
+        let intercepted = self.0.u64_at(INTERCEPTS) & 1 != 0;
+        registers.host_flags = if intercepted { RFLAGS_IF } else { 0 };
+        cpu::follow_cr4(self.get(vmsa::CR4));
         // SAFETY: the nested tables keep the guest out of the simulator's memory, and XCR0 is
         // either what the processor last held or was checked when the VMSA was loaded.
         unsafe { world_switch(self.0.as_mut_ptr(), registers) };
@@ -292,6 +343,8 @@ core::arch::global_asm!(
     include_str!("world_switch.s"),
     general = const core::mem::offset_of!(Registers, general),
     xcr0 = const core::mem::offset_of!(Registers, xcr0),
+    ticks = const core::mem::offset_of!(Registers, ticks),
+    host_flags = const core::mem::offset_of!(Registers, host_flags),
     host_xcr0 = const vmsa::SUPPORTED_XCR0,
     options(att_syntax),
 );

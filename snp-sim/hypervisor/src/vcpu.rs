@@ -4,6 +4,7 @@ use crate::events::stop;
 use crate::host_timer::Alarm;
 use crate::machine::{COUNTERS, Machine};
 use crate::mailbox::{Mailbox, VmsaChange};
+use crate::meter::Next;
 use crate::storm::Storm;
 use crate::svm::{MSR_PAT, MSR_TSC_AUX, Registers, Vmcb};
 use crate::{cpu, lapic};
@@ -51,6 +52,7 @@ pub struct Vcpu {
     pub hv_pending: bool,
     pub alarm: Alarm,
     pub storm: Storm,
+    pub next: Next,
     /// An `INVLPGB` awaits its `TLBSYNC`.
     pub flush_requested: bool,
     pub nmi_pending: bool,
@@ -93,6 +95,7 @@ impl Vcpu {
             hv_pending: false,
             alarm: Alarm::default(),
             storm: Storm::default(),
+            next: Next::default(),
             flush_requested: false,
             nmi_pending: false,
             nmi_masked: false,
@@ -113,14 +116,16 @@ impl Vcpu {
         loop {
             self.read_mail();
             self.prepare_interrupts();
-            if self.activity == Activity::Running {
+            if self.activity != Activity::Running {
+                self.mailbox.sleep();
+                self.alarm.may_have_rung();
+            } else if self.machine.options.count_instructions {
+                self.run_metered();
+            } else {
                 self.begin_step();
                 self.mailbox.in_guest(|| self.vmcb.run(self.registers));
                 self.end_step();
                 self.handle_exit();
-            } else {
-                self.mailbox.sleep();
-                self.alarm.may_have_rung();
             }
         }
     }

@@ -21,6 +21,12 @@
 	mov %\name, {general} + 8 * \number(%rax)
 .endm
 
+.macro read_tsc
+	rdtsc
+	shl $32, %rdx
+	or %rdx, %rax
+.endm
+
 .text
 .globl world_switch
 world_switch:
@@ -33,6 +39,11 @@ world_switch:
 	xrstor64 (%rsi)
 	mov {xcr0}(%rsi), %eax
 	xsetbv
+	push {host_flags}(%rsi)
+	popf
+	# `Registers::ticks_in_guest` knows how many instructions lie between the two readings.
+	read_tsc
+	mov %rax, {ticks}(%rsi)
 	mov %rsi, %rax
 	each_register load_register
 	pop %rax
@@ -42,6 +53,10 @@ world_switch:
 	pop %rax
 	each_register store_register
 	mov %rax, %rsi
+	read_tsc
+	cli
+	sub {ticks}(%rsi), %rax
+	mov %rax, {ticks}(%rsi)
 	xor %ecx, %ecx
 	xgetbv
 	mov %eax, {xcr0}(%rsi)

@@ -61,6 +61,18 @@ const EXITS: [&str; 16] = [
     "internal",
 ];
 
+/// Whose instructions are counted. The value is the counter's index.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Code {
+    /// VMPL0's ring 0.
+    Firmware = 8,
+    /// VMPL0's ring 3.
+    Enclave,
+    /// Every other level.
+    Guest,
+}
+
 const COUNT: usize = 16 * (1 + VMPLS);
 
 pub struct Counters([AtomicU64; COUNT]);
@@ -76,6 +88,10 @@ impl Counters {
 
     pub fn add_exit(&self, vmpl: usize, exit: Exit) {
         self.0[16 * (1 + vmpl) + exit as usize].fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub fn add_instructions(&self, code: Code, count: u64) {
+        self.0[code as usize].fetch_add(count, Ordering::Relaxed);
     }
 
     pub fn get(&self, index: usize) -> u64 {
@@ -95,6 +111,14 @@ impl fmt::Display for Counters {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (index, name) in TOTALS.iter().enumerate() {
             write!(f, "\"{name}\":{},", self.get(index))?;
+        }
+        let [firmware, enclave, guest] =
+            [Code::Firmware, Code::Enclave, Code::Guest].map(|code| self.get(code as usize));
+        if firmware != 0 {
+            write!(
+                f,
+                r#""instructions":{{"firmware":{firmware},"enclave":{enclave},"guest":{guest}}},"#
+            )?;
         }
         f.write_str("\"exits\":")?;
         for vmpl in 0..VMPLS {

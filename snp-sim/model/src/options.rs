@@ -22,6 +22,9 @@ pub struct Options {
     pub wake_vmpl0: bool,
     /// How many instructions of each visit to VMPL0 are stepped, with a #HV at each new one.
     pub hv_storm: u64,
+    pub count_instructions: bool,
+    /// QEMU's first processor is no vCPU, so that each can have a thread of its own.
+    pub parallel: bool,
 }
 
 impl Default for Options {
@@ -36,6 +39,8 @@ impl Default for Options {
             xsavec: false,
             wake_vmpl0: false,
             hv_storm: 0,
+            count_instructions: false,
+            parallel: false,
         }
     }
 }
@@ -84,7 +89,7 @@ impl Options {
             "mixed" => Some(HostPages::Mixed),
             _ => None,
         })?;
-        Ok(Self {
+        let options = Self {
             ghcb_features: files
                 .number("ghcb-features", ghcb::FEATURES)?
                 .unwrap_or(ghcb::FEATURES),
@@ -96,7 +101,18 @@ impl Options {
             xsavec: files.switch("xsavec")?.unwrap_or(false),
             wake_vmpl0: files.switch("wake-vmpl0")?.unwrap_or(false),
             hv_storm: files.number("hv-storm", 1 << 20)?.unwrap_or(0),
-        })
+            count_instructions: files.switch("count-instructions")?.unwrap_or(false),
+            parallel: files.switch("parallel")?.unwrap_or(false),
+        };
+        if options.count_instructions && (options.wake_vmpl0 || options.hv_storm != 0) {
+            return Err("count-instructions works with neither wake-vmpl0 nor hv-storm".into());
+        }
+        Ok(options)
+    }
+
+    /// Whether an option rules out the simulator's short cuts.
+    pub fn needs_every_exit(&self) -> bool {
+        self.count_instructions || self.wake_vmpl0 || self.hv_storm != 0
     }
 
     /// The SEV features that the host puts in the first VMSA when the file asks for `features`.

@@ -146,3 +146,15 @@ fn a_host_can_inject_hv_at_every_instruction() {
     assert_finished(&run);
     assert!(run.console.starts_with("ok "));
 }
+
+#[test]
+fn instructions_are_counted_exactly() {
+    let counting = [("count-instructions", "on")];
+    let run = boot(12, &["-icount", "shift=0"], &counting);
+    assert_finished(&run);
+    assert!(run.console.contains("ok idle_time_is_not_counted"));
+    assert!(run.stats["instructions"]["enclave"].as_u64() > Some(2000));
+    let run = boot(12, &[], &counting);
+    assert_eq!(run.cause, "launch_failed");
+    assert!(run.message.contains("-icount shift=0"));
+}
