@@ -82,9 +82,11 @@ static long enclave_ioctl(struct file *file, unsigned int command, unsigned long
 	case NESTEDSGX_IOC_CPUSVN:
 	case NESTEDSGX_IOC_STORE_KEYRING:
 	case NESTEDSGX_IOC_LOAD_KEYRING:
+	case NESTEDSGX_IOC_ENROLMENT:
 		return nsgx_ioctl_keys(command, argument);
 	case NESTEDSGX_IOC_OPEN_SOURCE:
 	case NESTEDSGX_IOC_OPEN_DESTINATION:
+	case NESTEDSGX_IOC_OPEN_SESSION:
 	case NESTEDSGX_IOC_OPEN_MAPPED:
 	case NESTEDSGX_IOC_EXPORT:
 	case NESTEDSGX_IOC_DESCRIBE:

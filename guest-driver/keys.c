@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
-/* Quotes and the owner's policy. The monitor judges both: this only carries them. */
+/* Quotes, the owner's policy and the enrolment. The monitor judges them: this only carries them. */
 
 #include <linux/capability.h>
 #include <linux/delay.h>
@@ -20,6 +20,7 @@ union payload {
 	struct nestedsgx_policy policy;
 	struct nestedsgx_cpusvn cpusvn;
 	struct nestedsgx_keyring keyring;
+	struct nestedsgx_enrolment enrolment;
 };
 
 static int policy_errno(u64 refusal)
@@ -150,6 +151,10 @@ static int serve(unsigned int command, union payload *payload)
 		return move_keyring(NSGX_CALL_STORE_KEYRING, &payload->keyring);
 	case NESTEDSGX_IOC_LOAD_KEYRING:
 		return move_keyring(NSGX_CALL_LOAD_KEYRING, &payload->keyring);
+	case NESTEDSGX_IOC_ENROLMENT:
+		if (!capable(CAP_SYS_ADMIN))
+			return -EPERM;
+		return call_patiently(NSGX_CALL_ENROLMENT, output, NULL);
 	default:
 		return -ENOTTY;
 	}

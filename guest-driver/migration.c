@@ -144,6 +144,8 @@ long nsgx_ioctl_migration(struct file *file, unsigned int command, void __user *
 		return nsgx_ioctl_open_session(file, NSGX_ROLE_SOURCE, argument);
 	case NESTEDSGX_IOC_OPEN_DESTINATION:
 		return nsgx_ioctl_open_session(file, NSGX_ROLE_DESTINATION, argument);
+	case NESTEDSGX_IOC_OPEN_SESSION:
+		return nsgx_ioctl_open_session(file, 0, argument);
 	case NESTEDSGX_IOC_OPEN_MAPPED:
 		return open_mapped(argument);
 	case NESTEDSGX_IOC_OPEN_PAGER:

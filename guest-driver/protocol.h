@@ -7,6 +7,7 @@
 #define NSGX_PROTOCOL_H
 
 #include "include/nestedsgx.h"
+#include "include/nestedsgx_key_service.h"
 #include "include/nestedsgx_migration.h"
 #include "include/nestedsgx_pager.h"
 
@@ -44,6 +45,7 @@
 #define NSGX_CALL_CPUSVN		0x104
 #define NSGX_CALL_STORE_KEYRING		0x105
 #define NSGX_CALL_LOAD_KEYRING		0x106
+#define NSGX_CALL_ENROLMENT		0x107
 
 #define NSGX_POLICY_BAD_SIGNATURE	2
 #define NSGX_POLICY_OTHER_OWNER		3
@@ -104,6 +106,9 @@
 #define NSGX_MIGRATE_STATE		0x8e
 #define NSGX_MIGRATE_BEQUEATH		0x90
 #define NSGX_MIGRATE_INHERIT		0x91
+#define NSGX_MIGRATE_PETITION		0x92
+#define NSGX_MIGRATE_UNLOCK		0x93
+#define NSGX_MIGRATE_ARCHIVE_KEY	0x94
 
 #define NSGX_MAX_ENCLAVES		64
 #define NSGX_MAX_CERTIFICATES		0x4000

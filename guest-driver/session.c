@@ -38,6 +38,9 @@ static const struct shape shapes[] = {
 	  NESTEDSGX_HELLO_BYTES, NESTEDSGX_SNP_REPORT_BYTES },
 	{ NESTEDSGX_IOC_VERIFY, NSGX_MIGRATE_VERIFY, NESTEDSGX_SNP_REPORT_BYTES, 0,
 	  NSGX_MAX_CERTIFICATES },
+	{ NESTEDSGX_IOC_PETITION, NSGX_MIGRATE_PETITION, 0, NESTEDSGX_PETITION_BYTES },
+	{ NESTEDSGX_IOC_UNLOCK, NSGX_MIGRATE_UNLOCK, NESTEDSGX_GRANT_BYTES, 0 },
+	{ NESTEDSGX_IOC_ARCHIVE_KEY, NSGX_MIGRATE_ARCHIVE_KEY, 0, NESTEDSGX_ARCHIVE_KEY_BYTES },
 	{ NESTEDSGX_IOC_OFFER, NSGX_MIGRATE_OFFER, 0, NESTEDSGX_MANIFEST_BYTES },
 	{ NESTEDSGX_IOC_ADOPT, NSGX_MIGRATE_ADOPT, NESTEDSGX_MANIFEST_BYTES, 0 },
 	{ NESTEDSGX_IOC_BEQUEATH, NSGX_MIGRATE_BEQUEATH,
@@ -238,7 +241,7 @@ static long session_ioctl(struct file *file, unsigned int command, unsigned long
 
 	err = begin_step(&step, session->id, argument) ?:
 	      report(&step, take_step(session, &step, &member), argument);
-	kfree(step.buffer);
+	kfree_sensitive(step.buffer);
 	if (err)
 		return err;
 	if (member)
@@ -266,6 +269,7 @@ static const struct file_operations session_operations = {
 	.release = session_release,
 };
 
+/* With a @role of 0, the request's value gives it. */
 long nsgx_ioctl_open_session(struct file *device, u32 role, void __user *argument)
 {
 	struct session *session = kzalloc(sizeof(*session), GFP_KERNEL);
@@ -284,8 +288,9 @@ long nsgx_ioctl_open_session(struct file *device, u32 role, void __user *argumen
 	session->device = device->f_path;
 	path_get(&session->device);
 
-	err = begin_step(&step, role, argument);
+	err = begin_step(&step, 0, argument);
 	if (!err) {
+		step.args.rcx = role ?: step.request.value;
 		err = call(&step);
 		session->id = err ? 0 : step.args.rcx;
 		err = report(&step, err, argument);

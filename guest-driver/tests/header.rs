@@ -1,5 +1,6 @@
 //! `protocol.h` against `abi`, with the C compiler as the judge.
 
+use nestedsgx_abi::protocol::key_service::{ArchiveKey, AttestedEnrolment, Petition};
 use nestedsgx_abi::protocol::keys::{call as key_call, policy_refusal};
 use nestedsgx_abi::protocol::migration::{
     Description, Frozen, Hello, Manifest, Token, call as migrate, form, refusal, role,
@@ -39,7 +40,7 @@ fn facts() -> Vec<Fact> {
         constants!("NSGX_CALL_", call: MACHINE_INFO ENCLAVE_INFO ECREATE EADD EINIT EREMOVE DESTROY
             ENTER GRANT WITHDRAW RELEASE EAUG EMODPR EMODT EWB ELDU EDBGRD EDBGWR),
         constants!("NSGX_CALL_", key_call: QUOTING_TARGET QUOTE LOAD_POLICY READ_POLICY CPUSVN
-            STORE_KEYRING LOAD_KEYRING),
+            STORE_KEYRING LOAD_KEYRING ENROLMENT),
         constants!("NSGX_POLICY_", policy_refusal: BAD_SIGNATURE OTHER_OWNER SUPERSEDED),
         constants!("NSGX_CALL_", split_call: SPILL RECALL SAMPLE_USE),
         constants!("NSGX_", split: HAS_COPY SAMPLE_PAGES),
@@ -61,8 +62,9 @@ fn facts() -> Vec<Fact> {
         constants!("NESTEDSGX_", enclu: EENTER ERESUME),
         constants!("NSGX_", migration: MAX_ENCLAVES MAX_CERTIFICATES GROUP),
         constants!("NSGX_MIGRATE_", migrate: OPEN ATTEST VERIFY OFFER ADOPT EXPORT FREEZE PREPARE
-            READY COMMIT START DESCRIBE LEARN CLOSE STATE BEQUEATH INHERIT),
+            READY COMMIT START DESCRIBE LEARN CLOSE STATE BEQUEATH INHERIT PETITION UNLOCK ARCHIVE_KEY),
         constants!("NSGX_ROLE_", role: SOURCE DESTINATION),
+        constants!("NESTEDSGX_ROLE_", role: SOURCE DESTINATION BACKUP RESTORE ESCROW RECOVER),
         constants!("NSGX_FORM_", form: FINAL ZERO SUPPLIED MAY_BE_CLEAR KEPT VERSION_SHIFT),
         constants!("NSGX_REFUSAL_", refusal: NOT_AUTHENTIC OTHER_VERSION MIGRATING FROZEN UNLEARNED),
         [
@@ -75,6 +77,10 @@ fn facts() -> Vec<Fact> {
             ("NESTEDSGX_SNP_REPORT_BYTES", size_of::<AttestationReport>()),
             ("NESTEDSGX_MANIFEST_BYTES", size_of::<Manifest>()),
             ("NESTEDSGX_FROZEN_BYTES", size_of::<Frozen>()),
+            ("NESTEDSGX_PETITION_BYTES", size_of::<Petition>()),
+            ("NESTEDSGX_GRANT_BYTES", size_of::<key_service::Grant>()),
+            ("NESTEDSGX_ARCHIVE_KEY_BYTES", size_of::<ArchiveKey>()),
+            ("sizeof(struct nestedsgx_enrolment)", size_of::<AttestedEnrolment>()),
             ("NESTEDSGX_TOKEN_BYTES", size_of::<Token>()),
             ("NESTEDSGX_DESCRIPTION_BYTES", size_of::<Description>()),
             ("NESTEDSGX_KEYRING_BYTES", keys::KEYRING_BYTES),
