@@ -1,6 +1,6 @@
 # The plugin for CRIU, the demo, and the tests that move enclaves between two machines.
 
-APT_PACKAGES += criu iproute2
+APT_PACKAGES += criu iproute2 nftables
 BUILD_TARGETS += $(LIB)/criu/nestedsgx.so $(LIB)/criu/gate.sh $(LIB)/nestedsgx-agent.service
 
 MIGRATE := $(BUILD)/migrate/demo

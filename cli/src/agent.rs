@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use nestedsgx_migrate::destination::Agent;
+use nestedsgx_migrate::destination::{Agent, Options};
 use nestedsgx_migrate::{Credentials, Criu};
 use nestedsgx_vm::Installation;
 
@@ -42,6 +42,13 @@ pub struct Args {
     /// Where to keep the sealing keys that enclaves bring along, encrypted by the firmware
     #[arg(long, value_name = "DIR", default_value = "/var/lib/nestedsgx")]
     state: PathBuf,
+    /// Serve Prometheus metrics there, at /metrics, without TLS and to anyone
+    #[arg(long, value_name = "ADDRESS:PORT")]
+    metrics: Option<SocketAddr>,
+    /// This chip's certificates, if its host attaches none: a file or a folder, in PEM or DER
+    /// [default: /etc/nestedsgx/certs, if it exists]
+    #[arg(long, value_name = "PATH")]
+    certs: Option<PathBuf>,
     #[command(flatten)]
     tls: Tls,
 }
@@ -49,5 +56,9 @@ pub struct Args {
 pub fn run(args: Args) -> Result<ExitCode> {
     let criu = Criu::new(&Installation::locate()?.directory)?;
     let log = |line: &str| drop(writeln!(stderr(), "nestedsgx agent: {line}"));
-    match Agent::new(&args.tls.into(), criu, &args.state, log)?.serve(args.listen)? {}
+    let mut options = Options::default();
+    options.certificates = args.certs;
+    options.metrics = args.metrics;
+    let agent = Agent::with_options(&args.tls.into(), criu, &args.state, log, options)?;
+    match agent.serve(args.listen)? {}
 }

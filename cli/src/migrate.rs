@@ -1,6 +1,8 @@
 //! `nestedsgx migrate`: move a process tree and its enclaves to another machine.
 
 use std::io::{Write, stderr, stdout};
+use std::net::IpAddr;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
@@ -10,7 +12,7 @@ use anyhow::Result;
 use clap::{ArgGroup, value_parser};
 use nestedsgx_attest::input::hex_array;
 use nestedsgx_migrate::journal::{self, Id, Role};
-use nestedsgx_migrate::source::{self, Event, Migration, Plan, Surroundings};
+use nestedsgx_migrate::source::{self, Event, Migration, Options, Plan, Surroundings};
 use nestedsgx_migrate::{Criu, destination};
 use nestedsgx_vm::Installation;
 use serde_json::json;
@@ -51,9 +53,19 @@ pub struct Args {
     /// How many threads seal and send pages
     #[arg(long, value_name = "N", default_value_t = 4, requires = "pid", value_parser = value_parser!(u8).range(1..=32))]
     streams: u8,
-    /// Close the program's TCP connections. Without this, an open one is refused
+    /// Close the program's TCP connections. Unless they are closed or kept, an open one is refused
     #[arg(long, requires = "pid")]
     close_tcp: bool,
+    /// Keep the program's TCP connections. The destination must have their addresses
+    #[arg(long, requires = "pid", conflicts_with = "close_tcp")]
+    keep_tcp: bool,
+    /// Give this address up to the destination, and keep the connections. Repeatable
+    #[arg(long, value_name = "ADDRESS", requires = "pid")]
+    move_address: Vec<IpAddr>,
+    /// This chip's certificates, if its host attaches none: a file or a folder, in PEM or DER
+    /// [default: /etc/nestedsgx/certs, if it exists]
+    #[arg(long, value_name = "PATH", requires = "pid")]
+    certs: Option<PathBuf>,
     /// Also move the sealing keys of a CPUSVN that this machine had before. Up to 7 times
     #[arg(long, value_name = "HEX", requires = "pid", value_parser = hex_array::<16>)]
     earlier_cpusvn: Vec<[u8; 16]>,
@@ -150,13 +162,17 @@ fn act(args: Args) -> Result<()> {
         earlier_cpusvns: args.earlier_cpusvn,
         only_check: args.check,
     };
+    let mut options = Options::default();
+    options.certificates = args.certs;
+    options.keep_tcp = args.keep_tcp;
+    options.move_addresses = args.move_address;
     let migration = match (args.cancel, args.resume) {
         (Some(id), _) => return Migration::find(&here, id)?.cancel(args.force),
         (_, Some(id)) => Migration::find(&here, id)?,
-        _ => Migration::begin(&here, args.pid.unwrap_or_default(), plan)?,
+        _ => Migration::with_options(&here, args.pid.unwrap_or_default(), plan, options)?,
     };
-    let mut result = match migration.run()? {
-        Some(report) => json!(report),
+    let mut result = match migration.carry_out()? {
+        Some(outcome) => json!(outcome),
         None => json!({ "check": "passed" }),
     };
     if args.json {

@@ -13,4 +13,7 @@ post-dump | pre-resume)
     read -r status <&3
     exit "$status"
     ;;
+post-resume)
+    : >running
+    ;;
 esac

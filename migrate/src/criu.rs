@@ -15,8 +15,9 @@ use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::{CWD, FlockOperation, Mode, flock, mkfifoat};
 
 use crate::driver::Enclave;
-use crate::holder::spawn_detached;
+use crate::holder::{spawn_detached, system_command};
 use crate::journal::{Journal, ROOT, make_private_folder};
+use crate::network::{OPEN_CONNECTION, Tcp};
 use crate::tree::Process;
 
 const PROGRAM: &str = "criu";
@@ -30,10 +31,7 @@ pub(crate) const PROCESSOR: &str = "cpuinfo.img";
 pub struct Criu(PathBuf);
 
 fn command() -> Command {
-    let mut command = Command::new(PROGRAM);
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    let folders = std::env::split_paths(&path).chain(["/usr/sbin".into()]);
-    command.env("PATH", std::env::join_paths(folders).unwrap_or(path));
+    let mut command = system_command(PROGRAM);
     // An operator's settings could make it release the processes.
     command
         .arg("--no-default-config")
@@ -60,6 +58,30 @@ fn errors(log: &[u8]) -> String {
     }
 }
 
+/// CRIU keeps a thread's registers in a buffer of fixed size, and only warns if the processor's
+/// XSAVE area can be larger. It then fails in the middle of a dump, if the kernel has enabled more
+/// than fits: `enabled` bytes.
+fn check_xsave(log: &[u8], enabled: u32) -> Result<()> {
+    let log = String::from_utf8_lossy(log);
+    let room = |(_, rest): (&str, &str)| {
+        let (sizes, _) = rest.split_once(')')?;
+        sizes.split(' ').nth(1)?.parse::<u32>().ok()
+    };
+    match log.split_once("exceed xsave_struct (").and_then(room) {
+        Some(room) if room < enabled => bail!(
+            "the processor's XSAVE area has {enabled} bytes, and CRIU has room for {room}: \
+             install a later CRIU"
+        ),
+        _ => Ok(()),
+    }
+}
+
+fn enabled_xsave_bytes() -> u32 {
+    #[allow(unused_unsafe, reason = "older compilers need it")]
+    // SAFETY: every x86-64 processor has CPUID.
+    unsafe { std::arch::x86_64::__cpuid_count(0xd, 0) }.ebx
+}
+
 impl Criu {
     /// `library` is the installed `lib/nestedsgx`.
     pub fn new(library: &Path) -> Result<Self> {
@@ -84,7 +106,7 @@ impl Criu {
     /// Both make CRIU probe the kernel, which it does once a boot and must not do in the pause.
     pub(crate) fn processor(action: &str, folder: &Path) -> Result<()> {
         let output = command()
-            .args(["cpuinfo", action, "--cpu-cap=fpu,ins", "-D"])
+            .args(["cpuinfo", action, "--cpu-cap=fpu,ins", "-v2", "-D"])
             .arg(folder)
             .output()
             .context("cannot run criu: install Debian's package criu")?;
@@ -93,7 +115,7 @@ impl Criu {
             "CRIU does not accept the kernel or the processor: {}",
             errors(&output.stderr)
         );
-        Ok(())
+        check_xsave(&output.stderr, enabled_xsave_bytes())
     }
 }
 
@@ -125,7 +147,7 @@ impl Run<'_> {
         lock.is_ok_and(|lock| flock(lock, FlockOperation::NonBlockingLockShared).is_err())
     }
 
-    fn start(&self, criu: &Criu, command: &mut Command, close_tcp: bool) -> Result<()> {
+    fn start(&self, criu: &Criu, command: &mut Command, tcp: Tcp) -> Result<()> {
         let lock = File::create(self.path("criu.lock"))?;
         flock(&lock, FlockOperation::LockExclusive)?;
         if !self.0.has("verdict") {
@@ -136,20 +158,24 @@ impl Run<'_> {
         command.arg("--libdir").arg(&criu.0);
         command.arg("--action-script").arg(criu.0.join(GATE));
         command.args(["--log-file=criu.log", "-v1", "--manage-cgroups=ignore"]);
-        command.args(close_tcp.then_some("--tcp-close"));
+        command.args(match tcp {
+            Tcp::Refuse => &[][..],
+            Tcp::Close => &["--tcp-close"],
+            Tcp::Keep => &["--tcp-established", "--network-lock=nftables"],
+        });
         command.env("NESTEDSGX_JOURNAL", &self.0.folder);
         spawn_detached(command.stdin(lock).stderr(Stdio::null())).map(drop)
     }
 
-    pub fn dump(&self, criu: &Criu, root: Process, close_tcp: bool) -> Result<()> {
+    pub fn dump(&self, criu: &Criu, root: Process, tcp: Tcp) -> Result<()> {
         root.open()?;
         let mut command = command();
         command.args(["dump", "--tree", &root.pid.to_string()]);
-        command.args(close_tcp.then_some("--skip-in-flight"));
-        self.start(criu, &mut command, close_tcp)
+        command.args((tcp != Tcp::Refuse).then_some("--skip-in-flight"));
+        self.start(criu, &mut command, tcp)
     }
 
-    pub fn restore(&self, criu: &Criu, enclaves: &[Enclave], close_tcp: bool) -> Result<()> {
+    pub fn restore(&self, criu: &Criu, enclaves: &[Enclave], tcp: Tcp) -> Result<()> {
         let files: Vec<i32> = enclaves
             .iter()
             .map(|enclave| enclave.0.as_raw_fd())
@@ -172,7 +198,13 @@ impl Run<'_> {
                 }
             })
         };
-        self.start(criu, &mut command, close_tcp)
+        self.start(criu, &mut command, tcp)
+    }
+
+    /// Makes way for another restore, once CRIU has ended.
+    pub fn reset(&self) -> Result<()> {
+        let files = ["began", "held", "verdict", "pid", "criu.log"];
+        files.into_iter().try_for_each(|name| self.0.forget(name))
     }
 
     pub fn restored_pid(&self) -> Result<i32> {
@@ -185,7 +217,7 @@ impl Run<'_> {
             if !self.is_running() {
                 let cause = errors(&fs::read(self.path("criu.log")).unwrap_or_default());
                 if cause.contains("Connected TCP socket") || cause.contains("In-flight") {
-                    bail!("a TCP connection is open, and cannot move: give --close-tcp");
+                    bail!("a TCP connection is open: {OPEN_CONNECTION}");
                 }
                 bail!("CRIU failed: {cause}");
             }
@@ -201,8 +233,8 @@ impl Run<'_> {
     /// another lets them run. A restore lets them run in either case.
     pub fn release(&self, accepted: bool) {
         let mut is_told = false;
-        while self.is_running() {
-            // This opens only while the gate listens.
+        loop {
+            // This opens only while the gate listens, which it still does if CRIU was killed.
             let mut options = File::options();
             let gate = options.write(true).custom_flags(libc::O_NONBLOCK);
             is_told = is_told
@@ -210,6 +242,9 @@ impl Run<'_> {
                     .open(self.path("verdict"))
                     .and_then(|mut gate| gate.write_all(if accepted { b"0\n" } else { b"1\n" }))
                     .is_ok();
+            if !self.is_running() {
+                return;
+            }
             sleep(TICK);
         }
     }
@@ -217,6 +252,16 @@ impl Run<'_> {
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn an_xsave_area_that_criu_has_no_room_for_is_refused() {
+        let log =
+            b"Warn  (cpu.c:135): cpu: fpu: max xsave frame exceed xsave_struct (11008 4096)\n";
+        let error = super::check_xsave(log, 11008).unwrap_err().to_string();
+        assert!(error.contains("11008 bytes, and CRIU has room for 4096"));
+        assert!(super::check_xsave(log, 2696).is_ok());
+        assert!(super::check_xsave(b"", 11008).is_ok());
+    }
+
     #[test]
     fn a_log_is_cut_down_to_its_causes() {
         let log =

@@ -10,6 +10,15 @@ use serde::{Deserialize, Serialize};
 use crate::driver::Session;
 use crate::tree::Process;
 
+/// A program that may be in /usr/sbin, which not every PATH has.
+pub fn system_command(program: &str) -> Command {
+    let mut command = Command::new(program);
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let folders = std::env::split_paths(&path).chain(["/usr/sbin".into()]);
+    command.env("PATH", std::env::join_paths(folders).unwrap_or(path));
+    command
+}
+
 /// Starts a program that no terminal's signal reaches, and that we need not outlive.
 pub fn spawn_detached(command: &mut Command) -> Result<i32> {
     command.current_dir("/").stdout(Stdio::null());

@@ -17,9 +17,10 @@ use crate::driver::Session;
 use crate::holder::Holder;
 
 pub(crate) const ROOT: &str = "/run/nestedsgx/migrations";
-const VERSION: u32 = 1;
+/// Version 2 has options and notes that the first release would pass over.
+const VERSION: u32 = 2;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, Serialize)]
 pub struct Id(u64);
 
 impl Id {
@@ -130,7 +131,7 @@ impl Journal {
         let record: Option<Record> = self.recall("record")?;
         let record = record.ok_or_else(|| anyhow!("there is no migration {} here", self.id))?;
         ensure!(
-            record.version == VERSION,
+            record.version <= VERSION,
             "a later release of nestedsgx began migration {}",
             self.id
         );

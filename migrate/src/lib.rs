@@ -4,7 +4,7 @@
 //! The [`source`] leads, and the [`destination`] answers. Every request may be repeated, and all
 //! that a migration needs is in the monitor or its [`journal`], so either side can start again.
 
-mod certificates;
+pub mod certificates;
 mod criu;
 pub mod destination;
 mod driver;
@@ -12,6 +12,7 @@ mod holder;
 pub mod journal;
 mod link;
 mod message;
+mod network;
 pub mod source;
 mod tls;
 mod tree;

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::io::{self, Read, Write};
-use std::net::{TcpStream, ToSocketAddrs};
+use std::net::{IpAddr, TcpStream, ToSocketAddrs};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -14,9 +14,10 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::journal::Id;
-use crate::message::{Greeting, VERSION};
+use crate::message::{Greeting, VERSION, Welcome};
 
 const MAX_PART: usize = 4 << 20;
+const TOO_LARGE: &str = "a message is too large";
 /// How long a peer may be silent when it owes us bytes.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -40,6 +41,7 @@ impl std::error::Error for Broken {}
 /// Gives the number of bytes written.
 pub fn send(stream: &mut impl Write, head: &impl Serialize, body: &[u8]) -> Result<usize> {
     let head = serde_json::to_vec(head)?;
+    ensure!(head.len().max(body.len()) <= MAX_PART, TOO_LARGE);
     let lengths = [head.len(), body.len()].map(|length| (length as u32).to_be_bytes());
     let frame = [lengths.as_flattened(), &head, body].concat();
     let written = stream.write_all(&frame).and_then(|()| stream.flush());
@@ -55,7 +57,7 @@ pub fn receive<T: DeserializeOwned>(stream: &mut impl Read) -> Result<(T, Vec<u8
         let length = u32::from_be_bytes(length) as usize;
         (length <= MAX_PART).then(|| vec![0; length])
     });
-    let (mut head, mut body) = head.zip(body).context("a message is too large")?;
+    let (mut head, mut body) = head.zip(body).context(TOO_LARGE)?;
     stream.read_exact(&mut head).map_err(Broken)?;
     stream.read_exact(&mut body).map_err(Broken)?;
     let head = serde_json::from_slice(&head).context("the peer's message is not one of ours")?;
@@ -109,12 +111,16 @@ impl Route {
             let mut link = Link {
                 stream,
                 route: self,
+                welcome: Welcome::default(),
             };
             let greeting = Greeting {
                 version: VERSION,
                 migration: self.migration,
             };
-            link.tell(&greeting, &[])?;
+            let ((), welcome) = link.ask(&greeting, &[])?;
+            if !welcome.is_empty() {
+                link.welcome = serde_json::from_slice(&welcome)?;
+            }
             Ok::<_, Error>(link)
         };
         attempt().with_context(|| format!("cannot reach the agent at {}", self.address))
@@ -124,9 +130,25 @@ impl Route {
 pub struct Link<'a> {
     stream: StreamOwned<ClientConnection, TcpStream>,
     route: &'a Route,
+    welcome: Welcome,
 }
 
 impl Link<'_> {
+    /// Fails unless the destination has this `message::feature`, which `option` needs.
+    pub fn require(&self, feature: &str, option: &str) -> Result<()> {
+        ensure!(
+            self.welcome.features.iter().any(|one| one == feature),
+            "the destination's agent is too old for {option}: upgrade nestedsgx there"
+        );
+        Ok(())
+    }
+
+    /// Our address and the destination's.
+    pub fn ends(&self) -> Result<[IpAddr; 2]> {
+        let socket = &self.stream.sock;
+        Ok([socket.local_addr()?, socket.peer_addr()?].map(|end| end.ip().to_canonical()))
+    }
+
     pub fn ask<T: DeserializeOwned>(
         &mut self,
         request: &impl Serialize,
@@ -147,6 +169,29 @@ impl Link<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_destination_of_the_first_release_is_reached_and_has_no_feature() {
+        let (_folder, credentials) = crate::tls::tests::self_signed();
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = listener.local_addr().unwrap().to_string();
+        let connection = rustls::ServerConnection::new(credentials.server().unwrap()).unwrap();
+        let released = std::thread::spawn(move || {
+            let mut stream = StreamOwned::new(connection, listener.accept().unwrap().0);
+            receive::<Greeting>(&mut stream).unwrap();
+            (stream.write_all(b"\0\0\0\x0b\0\0\0\0{\"Ok\":null}")).unwrap();
+            stream
+        });
+        let route = Route::new(
+            &address,
+            credentials.client().unwrap(),
+            Id::random().unwrap(),
+        );
+        let route = route.unwrap();
+        let error = route.connect().unwrap().require("keep-tcp", "--keep-tcp");
+        assert!((error.unwrap_err().to_string()).contains("too old for --keep-tcp"));
+        released.join().unwrap();
+    }
 
     #[test]
     fn only_a_cut_frame_is_worth_a_new_connection() {

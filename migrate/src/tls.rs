@@ -79,7 +79,7 @@ impl Credentials {
         Ok(config.context("--cert and --key are not a pair")?.into())
     }
 
-    pub(crate) fn server(&self) -> Result<Arc<ServerConfig>> {
+    pub fn server(&self) -> Result<Arc<ServerConfig>> {
         let clients = WebPkiClientVerifier::builder_with_provider(
             self.roots()?.into(),
             default_provider().into(),
@@ -94,9 +94,27 @@ impl Credentials {
 }
 
 #[cfg(test)]
-mod tests {
+pub(crate) mod tests {
     use super::*;
     use std::{fs, process::Command};
+
+    /// For 127.0.0.1. The files last as long as the folder.
+    pub fn self_signed() -> (tempfile::TempDir, Credentials) {
+        let folder = tempfile::tempdir().unwrap();
+        let arguments = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -subj /CN=a \
+            -addext basicConstraints=CA:false -addext subjectAltName=IP:127.0.0.1 -keyout key -out crt";
+        let made = Command::new("openssl")
+            .args(arguments.split_whitespace())
+            .current_dir(&folder)
+            .output();
+        assert!(made.unwrap().status.success());
+        let credentials = Credentials {
+            certificate: folder.path().join("crt"),
+            key: folder.path().join("key"),
+            authority: folder.path().join("crt"),
+        };
+        (folder, credentials)
+    }
 
     #[test]
     fn files_open_however_they_were_saved_and_a_wrong_one_is_named() {

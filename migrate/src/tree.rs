@@ -1,13 +1,15 @@
 //! A process tree, as /proc shows it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::PathBuf;
+use std::str::FromStr;
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::major;
 use rustix::process::{
     Pid, PidfdFlags, PidfdGetfdFlags, Signal, pidfd_getfd, pidfd_open, pidfd_send_signal,
 };
@@ -15,16 +17,17 @@ use serde::{Deserialize, Serialize};
 
 use crate::driver::{Device, Enclave};
 use crate::message::Needs;
+use crate::network::Socket;
 
 /// A process, told from a later one with its PID by the time at which it began.
-#[derive(Clone, Copy, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 pub struct Process {
     pub pid: i32,
     began: u64,
 }
 
 /// A field of /proc/PID/stat, by its number in proc(5).
-fn stat(pid: i32, field: usize) -> Option<u64> {
+fn stat<T: FromStr>(pid: i32, field: usize) -> Option<T> {
     let bytes = fs::read(format!("/proc/{pid}/stat")).ok()?;
     let text = String::from_utf8_lossy(&bytes);
     let (_, fields) = text.rsplit_once(") ")?;
@@ -36,6 +39,12 @@ fn numbers(folder: String) -> Vec<i32> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     let number = |entry: fs::DirEntry| entry.file_name().to_str()?.parse().ok();
     entries.filter_map(number).collect()
+}
+
+fn is_foreign_device(file: &fs::Metadata) -> bool {
+    const MEMORY_DEVICES: u32 = 1;
+    let kind = file.file_type();
+    kind.is_block_device() || kind.is_char_device() && major(file.rdev()) != MEMORY_DEVICES
 }
 
 impl Process {
@@ -56,9 +65,23 @@ impl Process {
         Ok(pidfd_getfd(self.open()?, number, PidfdGetfdFlags::empty())?)
     }
 
+    /// Whether it has neither ended nor been sent SIGKILL.
+    pub fn is_alive(self) -> bool {
+        let is_doomed = |pending: u64| pending >> (libc::SIGKILL - 1) & 1 == 1;
+        const PF_EXITING: u32 = 4;
+        Self::find(self.pid).is_ok_and(|found| found == self)
+            && stat(self.pid, 31).is_some_and(|pending| !is_doomed(pending))
+            && stat::<u32>(self.pid, 9).is_some_and(|flags| flags & PF_EXITING == 0)
+    }
+
     /// Kills it and its descendants. It waits a little for the end, but a tracer can delay that.
     pub fn kill(self) {
-        let tree = self.open().map_or(Vec::new(), |_| self.tree());
+        Self::kill_all(&[self]);
+    }
+
+    pub fn kill_all(roots: &[Self]) {
+        let roots = roots.iter().filter(|root| root.open().is_ok());
+        let tree: BTreeSet<Self> = roots.flat_map(|root| root.tree()).collect();
         let files: Vec<OwnedFd> = tree.into_iter().flat_map(Self::open).collect();
         for file in &files {
             let _ = pidfd_send_signal(file, Signal::KILL);
@@ -77,7 +100,7 @@ impl Process {
     }
 
     /// Itself and its descendants.
-    fn tree(self) -> Vec<Self> {
+    pub fn tree(self) -> Vec<Self> {
         let mut tree = vec![self];
         for thread in self.threads() {
             let children = fs::read_to_string(format!("/proc/{}/task/{thread}/children", self.pid));
@@ -112,6 +135,10 @@ pub struct Survey {
     pub enclaves: BTreeMap<u64, Enclave>,
     pub mappings: Vec<Mapping>,
     pub needs: Needs,
+    /// Those in our network namespace.
+    pub sockets: Vec<Socket>,
+    /// Those that are neither ours nor the likes of /dev/null. CRIU refuses most of them.
+    pub devices: BTreeSet<PathBuf>,
     pipes: BTreeMap<PathBuf, (i32, i32)>,
 }
 
@@ -141,7 +168,7 @@ impl Survey {
             "process {pid} and its children have no enclave"
         );
         ensure!(
-            stat(pid, 6) == Some(pid as u64) && stat(pid, 7) == Some(0),
+            stat(pid, 6) == Some(pid) && stat(pid, 7) == Some(0),
             "process {pid} does not lead a session without a terminal: start it with setsid"
         );
         ensure!(
@@ -199,12 +226,16 @@ impl Survey {
                 if path.to_str().is_some() && path.exists() {
                     self.needs.files.push((path, file.len()));
                 }
+            } else if is_foreign_device(&file) {
+                self.devices.extend(fs::read_link(entry.path()));
             }
         }
         Ok(())
     }
 
     fn add_descriptors(&mut self, process: Process, ours: &[u64]) -> Result<()> {
+        let network = |of: &str| fs::read_link(format!("/proc/{of}/ns/net")).ok();
+        let shares_our_network = network(&process.pid.to_string()) == network("self");
         for number in numbers(format!("/proc/{}/fd", process.pid)) {
             let link = format!("/proc/{}/fd/{number}", process.pid);
             let (Ok(file), Ok(target)) = (fs::metadata(&link), fs::read_link(&link)) else {
@@ -218,6 +249,12 @@ impl Survey {
                 if enclave.info().is_ok() {
                     self.add(enclave, process)?;
                 }
+            } else if file.file_type().is_socket() && shares_our_network {
+                // It may have been closed meanwhile.
+                let socket = process.descriptor(number).ok().and_then(Socket::of);
+                self.sockets.extend(socket);
+            } else if is_foreign_device(&file) && !target.starts_with("/dev/sgx_provision") {
+                self.devices.insert(target);
             }
         }
         Ok(())

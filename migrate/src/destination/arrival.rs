@@ -10,12 +10,13 @@ use nestedsgx_abi::protocol::migration::state;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde_json::{Value, json};
 
+use super::restoration::Restoration;
 use super::{Agent, readiness};
 use crate::criu::{PROCESSOR, Run};
 use crate::driver::{Batch, Demands, Enclave, Step};
 use crate::journal::{Journal, Role};
 use crate::message::{Request, Started};
-use crate::tree::Process;
+use crate::network::{Tcp, Ties};
 use crate::{Criu, certificates};
 
 const DEMAND_WAIT: Timespec = Timespec {
@@ -29,21 +30,6 @@ pub struct Arrival<'a> {
     peer: SocketAddr,
     enclaves: Vec<Enclave>,
     batch: Option<Batch>,
-}
-
-/// Kills whatever was restored, and ends the session.
-pub fn discard(journal: &Journal) -> Result<()> {
-    let run = Run(journal);
-    while let Ok(false) = run.is_held() {}
-    let restored = match run.is_held() {
-        Ok(_) => Process::find(run.restored_pid()?).ok(),
-        Err(_) => journal.recall("restored")?,
-    };
-    if let Some(root) = restored {
-        root.kill();
-    }
-    run.release(false);
-    journal.end()
 }
 
 impl<'a> Arrival<'a> {
@@ -76,8 +62,14 @@ impl<'a> Arrival<'a> {
                 return Ok((json!(self.enclave(enclave)?.learn(body)?), Vec::new()));
             }
             Request::Images(pieces) => self.store_images(&pieces, body)?,
-            Request::Restore { close_tcp } => {
-                let token = self.restore(close_tcp)?;
+            Request::Restore {
+                close_tcp,
+                mut ties,
+            } => {
+                if close_tcp {
+                    ties.tcp = Tcp::Close;
+                }
+                let token = self.restore(&ties)?;
                 return Ok((json!(token.is_some()), token.unwrap_or_default()));
             }
             Request::Start => return Ok((json!(self.start(body)?), Vec::new())),
@@ -105,18 +97,21 @@ impl<'a> Arrival<'a> {
         if !self.journal.has("record") {
             self.journal
                 .begin(Role::Destination, &self.peer.ip().to_string())?;
+            self.agent.counters.begun.add(1);
             self.log(&format!("begun by {}", self.peer));
         }
         let record = self.journal.record()?;
         ensure!(record.role == Role::Destination, "it is the source itself");
         let report = self.journal.session()?.step(Step::Attest, hello)?;
-        Ok([record.hello, report, certificates::table()?].concat())
+        let table = certificates::table(&report, self.agent.options.certificates.as_deref())?;
+        Ok([record.hello, report, table].concat())
     }
 
     fn store_pages(&mut self, index: usize, body: &[u8], load: Option<Range<u64>>) -> Result<()> {
         self.enclave(index)?;
         let batch = self.batch.get_or_insert_default();
         batch.unpack(body)?;
+        self.agent.counters.pages.add(batch.len());
         self.enclaves[index].import(batch)?;
         if let Some(range) = load {
             // What is not loaded now is loaded when a thread touches it.
@@ -143,33 +138,39 @@ impl<'a> Arrival<'a> {
         Ok(())
     }
 
-    fn restore(&self, close_tcp: bool) -> Result<Option<Vec<u8>>> {
+    fn restore(&self, ties: &Ties) -> Result<Option<Vec<u8>>> {
         let _lock = self.journal.lock(true)?;
-        let (session, run) = (self.journal.session()?, Run(&self.journal));
+        let session = self.journal.session()?;
         ensure!(
             session.state()? == state::FROZEN,
             "the source is not paused"
         );
-        if !run.has_begun() {
-            run.restore(&self.agent.criu, &session.members()?, close_tcp)?;
+        if !self.journal.has("ties") {
+            self.journal.note("ties", ties)?;
         }
-        if !run.is_held()? {
+        if !Restoration(&self.journal).hold(&self.agent.criu)? {
             return Ok(None);
         }
-        self.journal
-            .note("restored", &Process::find(run.restored_pid()?)?)?;
         self.journal.note("ready", &())?;
         session.step(Step::Ready, &[]).map(Some)
     }
 
     fn start(&self, token: &[u8]) -> Result<Started> {
         let _lock = self.journal.lock(true)?;
-        let run = Run(&self.journal);
+        let (run, restoration) = (Run(&self.journal), Restoration(&self.journal));
+        ensure!(self.journal.has("ready"), "the processes are not restored");
+        if restoration.mend(&self.agent.criu)? {
+            self.agent.counters.repeated_restores.add(1);
+            self.log("the restored processes were killed, and are restored again");
+        }
         self.journal.session()?.step(Step::Start, token)?;
         // Before the enclaves can seal anything new. A failure must not keep them stopped, and
         // `finish` tries again.
         let _ = self.agent.keyring.save();
-        run.release(true);
+        restoration.release()?;
+        if let Err(error) = restoration.ties()?.announce() {
+            self.log(&format!("{error:#}"));
+        }
         let times = run.time_of("criu.lock").zip(run.time_of("held"));
         let took = times.and_then(|(began, held)| held.duration_since(began).ok());
         Ok(Started {
@@ -201,6 +202,7 @@ impl<'a> Arrival<'a> {
         ensure!(arrived, "pages are still missing");
         self.agent.keyring.save()?;
         self.enclaves.clear();
+        self.agent.counters.arrived.add(1);
         self.log(&format!(
             "arrived as process {}",
             Run(&self.journal).restored_pid()?
@@ -221,6 +223,7 @@ impl<'a> Arrival<'a> {
         );
         self.enclaves.clear();
         self.log("cancelled");
-        discard(&self.journal)
+        self.agent.counters.cancelled.add(1);
+        Restoration(&self.journal).discard()
     }
 }

@@ -1,17 +1,16 @@
 //! The sealing keys that enclaves have brought along. The firmware wraps them, and we store them.
 
-use std::fs;
+use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result};
 use nestedsgx_quoting::Device;
+use rustix::fs::{FlockOperation, flock};
 
 use crate::journal::{make_private_folder, replace};
 
-/// The lock keeps an older keyring from replacing a newer one.
-pub struct Keyring(Mutex<PathBuf>);
+pub struct Keyring(PathBuf);
 
 impl Keyring {
     /// Gives the stored keys back to the firmware. If that fails, the file must stay as it is.
@@ -24,11 +23,13 @@ impl Keyring {
                 .and_then(|bytes| Device::open()?.load_keyring(&bytes))
                 .with_context(|| format!("cannot load the sealing keys in {}", path.display()))?,
         }
-        Ok(Self(path.into()))
+        Ok(Self(path))
     }
 
     pub fn save(&self) -> Result<()> {
-        let path = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        replace(&path, &Device::open()?.keyring()?)
+        // The lock keeps an older keyring from replacing a newer one.
+        let folder = File::open(self.0.with_file_name("."))?;
+        rustix::io::retry_on_intr(|| flock(&folder, FlockOperation::LockExclusive))?;
+        replace(&self.0, &Device::open()?.keyring()?)
     }
 }

@@ -1,99 +1,118 @@
 //! The agent, which takes in migrations. It keeps nothing that it could not find again.
 
 mod arrival;
-mod keyring;
-mod readiness;
+mod door;
+pub(crate) mod keyring;
+pub(crate) mod lobby;
+mod metrics;
+pub(crate) mod readiness;
+mod restoration;
 
-use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::path::Path;
-use std::sync::Arc;
+use std::net::{SocketAddr, TcpListener};
+use std::path::{Path, PathBuf};
 use std::thread;
-use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use rustls::{ServerConfig, ServerConnection, StreamOwned};
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
 
 use crate::driver::Device;
-use crate::journal::{Id, Journal};
-use crate::link::{self, Broken, PATIENCE};
-use crate::message::{Greeting, VERSION};
-use crate::{Credentials, Criu};
+use crate::journal::{self, Id, Journal, Role};
+use crate::link::{self, Broken};
+use crate::{Credentials, Criu, certificates};
 use arrival::Arrival;
+use door::{Door, Stream};
 use keyring::Keyring;
+use metrics::Counters;
+use restoration::Restoration;
 
-const MAX_CONNECTIONS: usize = 256;
-/// How long an authenticated connection may be unused. The source makes a new one if it needs to.
-const IDLE: Duration = Duration::from_secs(3600);
+/// What an agent can be told beside the arguments of [`Agent::new`]. Start from the default.
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct Options {
+    /// The chip's certificates, as [`certificates::table`] takes them.
+    pub certificates: Option<PathBuf>,
+    /// Where to serve Prometheus metrics, to anyone.
+    pub metrics: Option<SocketAddr>,
+}
 
 pub struct Agent {
-    config: Arc<ServerConfig>,
+    door: Door,
     criu: Criu,
     keyring: Keyring,
     log: fn(&str),
+    options: Options,
+    counters: Counters,
+}
+
+fn listen(address: SocketAddr) -> Result<TcpListener> {
+    TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))
 }
 
 impl Agent {
     pub fn new(credentials: &Credentials, criu: Criu, state: &Path, log: fn(&str)) -> Result<Self> {
+        Self::with_options(credentials, criu, state, log, Options::default())
+    }
+
+    pub fn with_options(
+        credentials: &Credentials,
+        criu: Criu,
+        state: &Path,
+        log: fn(&str),
+        options: Options,
+    ) -> Result<Self> {
         let config = credentials.server()?;
+        certificates::supplied(options.certificates.as_deref())?;
         Device::open()?;
         let keyring = Keyring::load(state)?;
         Criu::probe()?;
+        let sources = journal::unfinished()?
+            .into_iter()
+            .filter(|migration| migration.role == Role::Destination)
+            .flat_map(|migration| migration.peer.parse());
         Ok(Self {
-            config,
+            door: Door::new(config, sources.collect()),
             criu,
             keyring,
             log,
+            options,
+            counters: Counters::default(),
         })
     }
 
     pub fn serve(self, address: SocketAddr) -> Result<std::convert::Infallible> {
-        let listener =
-            TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
-        (self.log)(&format!("listening on {}", listener.local_addr()?));
-        let agent = Arc::new(self);
-        loop {
-            let Ok((socket, peer)) = listener.accept() else {
-                // Out of descriptors, most likely.
-                thread::sleep(Duration::from_millis(100));
-                continue;
-            };
-            if Arc::strong_count(&agent) > MAX_CONNECTIONS {
-                continue;
-            }
-            let agent = agent.clone();
-            let _ = thread::Builder::new().spawn(move || {
-                if let Err(error) = agent.converse(socket, peer) {
-                    (agent.log)(&format!("{peer}: {error:#}"));
-                }
-            });
+        let listener = listen(address)?;
+        let scrapers = self.options.metrics.map(listen).transpose()?;
+        if let Some(scrapers) = &scrapers {
+            let address = scrapers.local_addr()?;
+            (self.log)(&format!("metrics at http://{address}/metrics"));
         }
+        (self.log)(&format!("listening on {}", listener.local_addr()?));
+        let render = || metrics::render(&self.counters, &self.door);
+        thread::scope(|scope| {
+            if let Some(scrapers) = &scrapers {
+                scope.spawn(move || metrics::serve(scrapers, render));
+            }
+            let converse = |stream, migration, peer| self.converse(stream, migration, peer);
+            self.door.serve(&listener, self.log, converse)
+        })
     }
 
-    fn converse(&self, socket: TcpStream, peer: SocketAddr) -> Result<()> {
-        link::configure(&socket, PATIENCE)?;
-        let mut stream = StreamOwned::new(ServerConnection::new(self.config.clone())?, socket);
-        let (greeting, _): (Greeting, _) = link::receive(&mut stream)?;
-        if greeting.version != VERSION {
-            let cause = format!(
-                "its agent speaks version {VERSION}, not {}",
-                greeting.version
-            );
-            link::send(&mut stream, &Err::<(), _>(&cause), &[])?;
-            return Err(anyhow!(cause));
-        }
-        link::send(&mut stream, &Ok::<_, ()>(()), &[])?;
-        link::configure(&stream.sock, IDLE)?;
-
-        let mut arrival = Arrival::new(self, Journal::at(greeting.migration), peer);
+    fn converse(&self, mut stream: Stream, migration: Id, peer: SocketAddr) -> Result<()> {
+        let mut arrival = Arrival::new(self, Journal::at(migration), peer);
         loop {
-            let (request, body) = match link::receive(&mut stream) {
+            let (request, body): (Value, _) = match link::receive(&mut stream) {
                 Err(error) if error.is::<Broken>() => return Ok(()),
                 received => received?,
             };
-            let (answer, body) = match arrival.answer(request, &body) {
+            self.counters.bytes.add(body.len());
+            let outcome = serde_json::from_value(request)
+                .context("its agent does not know the request: upgrade nestedsgx there")
+                .and_then(|request| arrival.answer(request, &body));
+            let (answer, body) = match outcome {
                 Ok((answer, body)) => (Ok(answer), body),
                 Err(error) => {
-                    (self.log)(&format!("migration {}: {error:#}", greeting.migration));
+                    self.counters.refusals.add(1);
+                    (self.log)(&format!("migration {migration}: {error:#}"));
                     (Err(format!("{error:#}")), Vec::new())
                 }
             };
@@ -112,6 +131,5 @@ pub fn cancel(id: Id, force: bool) -> Result<()> {
         "the source may have committed, and then only this machine can run the enclaves: \
          use --resume or --cancel there, or give --force if the source is gone for good"
     );
-
-    arrival::discard(&journal)
+    Restoration(&journal).discard()
 }

@@ -31,6 +31,7 @@ pub fn check(needs: &Needs) -> Result<()> {
             "{name} differs from the file that the program maps"
         );
     }
+    needs.ties.check_destination()?;
     // Pages wait in ordinary memory until they are loaded.
     let room = available_memory().context("cannot read /proc/meminfo")?;
     let needed = needs.pages.saturating_mul(PAGE);

@@ -27,7 +27,17 @@ pub struct Info {
     identity: [u64; 12],
     pub size: u64,
     pub pages: u64,
-    counts: [u64; 17],
+    resident: u64,
+    /// By `EENTER` and by `ERESUME`.
+    entries: [u64; 2],
+    counts: [u64; 14],
+}
+
+impl Info {
+    /// On this machine.
+    pub fn was_entered(&self) -> bool {
+        self.entries != [0; 2]
+    }
 }
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -106,6 +116,10 @@ impl Default for Batch {
 }
 
 impl Batch {
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.entries.is_empty()
     }

@@ -10,7 +10,7 @@ use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context, Result};
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 pub use enclave::{Batch, Demands, Enclave, GROUP_BYTES, Missing, PAGE, UNLEARNED};
 pub use session::{Session, Step};
@@ -51,6 +51,16 @@ fn judged(result: io::Result<i32>, status: u32) -> Result<i32> {
     })
 }
 
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+pub struct Machine {
+    pub epc_pages: u64,
+    pub epc_free: u64,
+    tables: [u64; 2],
+    pub enclaves: u64,
+    rest: [u64; 27],
+}
+
 pub struct Device(File);
 
 impl Device {
@@ -64,6 +74,13 @@ impl Device {
     pub fn numbers() -> Vec<u64> {
         let nodes = [DEVICE, "/dev/sgx_enclave"].map(std::fs::metadata);
         nodes.iter().flatten().map(MetadataExt::rdev).collect()
+    }
+
+    pub fn machine(&self) -> Result<Machine> {
+        let mut machine = Machine::new_zeroed();
+        // SAFETY: it holds no address.
+        unsafe { ioctl(&self.0, READ, 0x80, &mut machine) }?;
+        Ok(machine)
     }
 
     pub fn mapped(&self, pid: i32, address: u64) -> Result<Enclave> {

@@ -1,10 +1,12 @@
 //! The source's side: beginning a migration, trying again after a broken link, and calling it off.
 
-mod images;
+pub(crate) mod images;
 mod pages;
-mod steps;
+pub(crate) mod steps;
 
 use std::fs::File;
+use std::net::IpAddr;
+use std::path::{self, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant, SystemTime};
 
@@ -16,8 +18,9 @@ use crate::criu::Run;
 use crate::journal::{Id, Journal, Role};
 use crate::link::{Broken, Route};
 use crate::message::Request;
+use crate::network::{Assignment, Tcp, Ties};
 use crate::tree::{Process, Survey};
-use crate::{Credentials, Criu};
+use crate::{Credentials, Criu, certificates};
 
 /// How long we try to reconnect before the commit. After it we never give up.
 const RECONNECT_FOR: Duration = Duration::from_secs(60);
@@ -46,11 +49,43 @@ pub struct Plan {
     pub only_check: bool,
 }
 
+/// What a migration can be told beside its [`Plan`]. Start from the default. They are kept with
+/// the migration, and hold when it is resumed.
+#[derive(Clone, Default, Deserialize, Serialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Options {
+    /// The chip's certificates, as [`certificates::table`] takes them.
+    pub certificates: Option<PathBuf>,
+    /// TCP connections move, unless the plan closes them. The destination needs their addresses.
+    pub keep_tcp: bool,
+    /// This machine gives these up to the destination. Connections are then kept too.
+    pub move_addresses: Vec<IpAddr>,
+}
+
 #[derive(Deserialize, Serialize)]
 struct Task {
     plan: Plan,
+    #[serde(default)]
+    options: Options,
+    #[serde(default)]
+    moving: Vec<Assignment>,
     root: Process,
     began: SystemTime,
+}
+
+impl Task {
+    fn tcp(&self) -> Tcp {
+        let is_kept = self.options.keep_tcp || !self.moving.is_empty();
+        match Tcp::closed_if(self.plan.close_tcp) {
+            Tcp::Refuse if is_kept => Tcp::Keep,
+            other => other,
+        }
+    }
+
+    fn ties(&self, survey: &Survey) -> Result<Ties> {
+        Ties::of(&survey.sockets, self.tcp(), &self.moving)
+    }
 }
 
 #[derive(Serialize)]
@@ -69,6 +104,16 @@ pub struct Report {
     pub pages_sent: u64,
     pub rounds: u32,
     pub demands: u64,
+}
+
+/// A [`Report`], and the figures that it has no field for.
+#[derive(Serialize)]
+#[non_exhaustive]
+pub struct Outcome {
+    #[serde(flatten)]
+    pub report: Report,
+    /// TCP connections to other programs that were kept.
+    pub connections: usize,
 }
 
 pub enum Event<'a> {
@@ -96,21 +141,38 @@ pub struct Migration<'a> {
 
 impl<'a> Migration<'a> {
     pub fn begin(here: &'a Surroundings<'a>, pid: i32, plan: Plan) -> Result<Self> {
+        Self::with_options(here, pid, plan, Options::default())
+    }
+
+    pub fn with_options(
+        here: &'a Surroundings<'a>,
+        pid: i32,
+        plan: Plan,
+        mut options: Options,
+    ) -> Result<Self> {
         ensure!(
             plan.earlier_cpusvns.len() <= steps::MAX_EARLIER,
             "at most {} earlier CPUSVNs can move",
             steps::MAX_EARLIER
         );
+        // It may be resumed from another folder.
+        options.certificates = options.certificates.map(path::absolute).transpose()?;
+        certificates::supplied(options.certificates.as_deref())?;
+        let moving = options.move_addresses.iter().copied().map(Assignment::find);
         let task = Task {
+            moving: moving.collect::<Result<_>>()?,
             root: Process::find(pid)?,
             began: SystemTime::now(),
             plan,
+            options,
         };
         let journal = Journal::at(Id::random()?);
         Route::new(&task.plan.to, here.credentials.client()?, journal.id)?;
-        Survey::of(task.root)?.check(task.root)?;
+        let survey = Survey::of(task.root)?;
+        survey.check(task.root)?;
+        task.ties(&survey)?;
         journal.begin(Role::Source, &task.plan.to)?;
-        journal.note("task", &task)?;
+        (journal.note("task", &task)).inspect_err(|_| drop(journal.end()))?;
         Self::find(here, journal.id)
     }
 
@@ -145,7 +207,7 @@ impl<'a> Migration<'a> {
         self.journal.has("ready") && state.ok().is_none_or(|state| state == state::COMMITTED)
     }
 
-    fn persevere(&self) -> Result<Option<Report>> {
+    fn persevere(&self) -> Result<Option<Outcome>> {
         let mut counts = steps::Counts::default();
         let mut last_contact = Instant::now();
         loop {
@@ -175,13 +237,18 @@ impl<'a> Migration<'a> {
     /// Goes on from wherever the migration is. A check gives no report. After an error the
     /// process runs here again, unless the migration is committed.
     pub fn run(self) -> Result<Option<Report>> {
+        Ok(self.carry_out()?.map(|outcome| outcome.report))
+    }
+
+    /// The same as [`Self::run`], with more figures.
+    pub fn carry_out(self) -> Result<Option<Outcome>> {
         let (id, pid) = (self.journal.id, self.task.root.pid);
         self.step(&format!(
             "migration {id} of process {pid} to {}",
             self.task.plan.to
         ));
         match self.persevere() {
-            Ok(Some(report)) => self.journal.end().map(|()| Some(report)),
+            Ok(Some(outcome)) => self.journal.end().map(|()| Some(outcome)),
             Ok(None) => self.call_off().map(|()| None),
             Err(error) if self.may_be_committed() => Err(anyhow!(
                 "{error:#}. The migration is committed: finish it with `nestedsgx migrate --resume {id}`"
@@ -203,8 +270,20 @@ impl<'a> Migration<'a> {
             "the migration is committed, and only the destination can run the enclaves: \
              use --resume, or give --force if the destination is gone for good"
         );
+        self.leave_network();
         self.end_processes();
         self.journal.end()
+    }
+
+    /// A failure must not keep the program from running on the destination.
+    fn leave_network(&self) {
+        let withdraw =
+            |ties: Option<Ties>| (ties.unwrap_or_default()).withdraw(Some(self.task.root.pid));
+        if let Err(error) = self.journal.recall("ties").and_then(withdraw) {
+            self.step(&format!(
+                "cannot give up the program's addresses: {error:#}"
+            ));
+        }
     }
 
     fn end_processes(&self) {

@@ -8,11 +8,12 @@ use anyhow::{Context, Result, ensure};
 use nestedsgx_abi::protocol::migration::{Hello, state};
 
 use super::pages::Sender;
-use super::{Event, Migration, Mode, Report, images};
+use super::{Event, Migration, Mode, Outcome, Report, images};
 use crate::criu::{PROCESSOR, Run};
 use crate::driver::{Enclave, PAGE, Session, Step};
 use crate::link::Link;
-use crate::message::{Request, Started};
+use crate::message::{Request, Started, feature};
+use crate::network::Ties;
 use crate::tree::Survey;
 use crate::{Criu, certificates};
 
@@ -28,7 +29,7 @@ pub struct Counts {
 }
 
 /// What `BEQUEATH` reads.
-fn bequest(earlier: &[[u8; 16]]) -> Vec<u8> {
+pub fn bequest(earlier: &[[u8; 16]]) -> Vec<u8> {
     let mut bytes = [
         &(earlier.len() as u128).to_le_bytes(),
         earlier.as_flattened(),
@@ -46,7 +47,7 @@ fn milliseconds(from: Option<SystemTime>, to: Option<SystemTime>) -> u64 {
 }
 
 impl Migration<'_> {
-    pub(super) fn attempt(&self, mut link: Link, counts: &mut Counts) -> Result<Option<Report>> {
+    pub(super) fn attempt(&self, mut link: Link, counts: &mut Counts) -> Result<Option<Outcome>> {
         let (session, run) = (self.journal.session()?, Run(&self.journal));
         if session.state()? == state::OPENED {
             self.attest(&session, &mut link)?;
@@ -67,26 +68,35 @@ impl Migration<'_> {
             self.go_on()?;
             self.step("pausing");
             counts.bytes_before_pause = self.route.bytes_sent.load(Relaxed);
-            run.dump(&self.here.criu, self.task.root, self.task.plan.close_tcp)?;
+            run.dump(&self.here.criu, self.task.root, self.task.tcp())?;
         }
         if session.state()? != state::COMMITTED {
             self.hand_over(&session, &enclaves, &mut link, &mut streams)?;
         }
         if !self.journal.has("started") {
-            self.commit(&session, &mut link)?;
+            (self.commit(&session, &mut link)).inspect_err(|_| self.end_processes())?;
             counts.pause_bytes = self.route.bytes_sent.load(Relaxed) - counts.bytes_before_pause;
         }
-        if !self.journal.has("arrived") {
+        // Ending the processes takes longer for a larger enclave, so it comes after the pause.
+        std::thread::scope(|scope| {
+            scope.spawn(|| self.end_processes());
+            if self.journal.has("arrived") {
+                return Ok(());
+            }
             let sent = |pages| {
                 self.count(pages);
                 Ok(())
             };
             counts.demands += Sender::new(&enclaves, &sent)?.complete(&mut link, &mut streams)?;
-            self.journal.note("arrived", &())?;
-        }
+            self.journal.note("arrived", &())
+        })?;
         drop(streams);
         link.tell(&Request::Finish, &[])?;
-        self.report(&enclaves, counts).map(Some)
+        let ties: Option<Ties> = self.journal.recall("ties")?;
+        Ok(Some(Outcome {
+            report: self.report(&enclaves, counts)?,
+            connections: ties.unwrap_or_default().connections(),
+        }))
     }
 
     fn count(&self, pages: u64) {
@@ -109,17 +119,28 @@ impl Migration<'_> {
         let parts = answer.split_at_checked(size_of::<Hello>());
         let (hello, evidence) = parts.context("the destination's answer is cut short")?;
         let report = session.step(Step::Attest, hello)?;
-        link.tell(&Request::Verify, &[report, certificates::table()?].concat())?;
+        let table = certificates::table(&report, self.task.options.certificates.as_deref())?;
+        link.tell(&Request::Verify, &[report, table].concat())?;
         let verdict = session.step(Step::Verify, evidence);
         verdict
             .map(drop)
             .context("this machine refuses the destination")
     }
 
+    fn ties(&self, survey: &Survey, link: &Link) -> Result<Ties> {
+        let ties = self.task.ties(survey)?;
+        if ties.are_moved() {
+            link.require(feature::KEEP_TCP, "--keep-tcp and --move-address")?;
+        }
+        Ok(ties)
+    }
+
     fn offer(&self, session: &Session, link: &mut Link) -> Result<()> {
         self.go_on()?;
         self.step("checking");
-        let survey = Survey::of(self.task.root)?;
+        let mut survey = Survey::of(self.task.root)?;
+        survey.needs.ties = self.ties(&survey, link)?;
+        survey.needs.ties.check_source(link.ends()?)?;
         for enclave in survey.enclaves.values() {
             link.tell(&Request::Adopt, &session.offer(enclave)?)?;
         }
@@ -157,6 +178,26 @@ impl Migration<'_> {
         Ok(())
     }
 
+    fn await_dump(&self) -> Result<()> {
+        let name_devices = |error: anyhow::Error| {
+            let survey = Survey::of(self.task.root).unwrap_or_default();
+            let names: Vec<_> = survey
+                .devices
+                .iter()
+                .map(|it| it.to_string_lossy())
+                .collect();
+            match names.is_empty() {
+                true => error,
+                false => error.context(format!(
+                    "the program uses {}, and most devices cannot move",
+                    names.join(" and ")
+                )),
+            }
+        };
+        while !Run(&self.journal).is_held().map_err(name_devices)? {}
+        Ok(())
+    }
+
     /// From the dump to the destination's word that it is ready.
     fn hand_over(
         &self,
@@ -166,11 +207,13 @@ impl Migration<'_> {
         streams: &mut [Link],
     ) -> Result<()> {
         let run = Run(&self.journal);
-        while !run.is_held()? {}
+        self.await_dump()?;
         link.tell(&Request::Prepare, &session.step(Step::Freeze, &[])?)?;
         if !self.journal.has("sent") {
             let folder = run.images()?;
-            images::write_layout(&folder, &Survey::of(self.task.root)?, enclaves)?;
+            let survey = Survey::of(self.task.root)?;
+            self.journal.note("ties", &self.ties(&survey, link)?)?;
+            images::write_layout(&folder, &survey, enclaves)?;
             images::send(&folder, link, || self.go_on())?;
             self.journal.note("sent", &())?;
         }
@@ -179,15 +222,21 @@ impl Migration<'_> {
             Sender::new(enclaves, &sent)?.send_missing(streams, false)?;
         }
         self.step("restoring");
-        let close_tcp = self.task.plan.close_tcp;
+        let request = Request::Restore {
+            close_tcp: self.task.plan.close_tcp,
+            ties: self.journal.recall("ties")?.unwrap_or_default(),
+        };
         let ready = loop {
             self.go_on()?;
-            if let (true, token) = link.ask(&Request::Restore { close_tcp }, &[])? {
+            if let (true, token) = link.ask(&request, &[])? {
                 break token;
             }
         };
         // Had CRIU ended, the processes would have run on, and their images be out of date.
-        ensure!(run.is_held()?, "CRIU no longer holds the processes");
+        ensure!(
+            run.is_held().unwrap_or(false),
+            "CRIU no longer holds the processes"
+        );
         self.go_on()?;
         self.journal.note("ready", &ready)
     }
@@ -199,14 +248,9 @@ impl Migration<'_> {
             &ready.context("the journal has lost a token")?,
         )?;
         self.step("committed");
-        // Clients learn that the old process has gone while the new one starts.
-        let started = std::thread::scope(|scope| {
-            scope.spawn(|| self.end_processes());
-            let (started, _): (Started, _) = link.ask(&Request::Start, &go)?;
-            self.journal
-                .note("resumed", &SystemTime::now())
-                .map(|()| started)
-        })?;
+        self.leave_network();
+        let (started, _): (Started, _) = link.ask(&Request::Start, &go)?;
+        self.journal.note("resumed", &SystemTime::now())?;
         self.journal.note("started", &started)?;
         self.step("running on the destination");
         Ok(())
