@@ -20,8 +20,6 @@ static void save_vector_state(struct nsgx_thread *thread, u64 mask)
 {
 	struct xregs_state *area = (struct xregs_state *)thread->xsave;
 
-	if (test_thread_flag(TIF_NEED_FPU_LOAD))
-		switch_fpu_return();
 	/* XSAVE leaves the rest of the header as the last thread on this CPU had it. */
 	memset(&area->header, 0, sizeof(area->header));
 	asm volatile("xsave64 %0"
@@ -42,9 +40,13 @@ static u32 run(struct nsgx_enclave *enclave, struct nsgx_space *space,
 	struct nsgx_thread *thread;
 	u32 status;
 
-	current_save_fsgs();
 	/* This also keeps us on this CPU, and its page ours. */
 	fpregs_lock();
+	if (!nsgx_gather_user_state()) {
+		fpregs_unlock();
+		*exit = (struct nsgx_exit){ .cause = NSGX_CAUSE_INTERRUPT };
+		return 0;
+	}
 	thread = this_cpu_read(thread_page);
 	thread->context = (struct nsgx_context){
 		.registers = *registers,

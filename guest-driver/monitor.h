@@ -4,6 +4,7 @@
 
 #include <linux/types.h>
 
+#include "compat.h"
 #include "protocol.h"
 
 /* A call's arguments. The monitor's answer replaces @rcx. */
