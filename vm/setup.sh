@@ -24,6 +24,8 @@ packages() {
             missing+=("$name")
     done
     ((${#missing[@]})) || return 0
+    # Inside `cargo install`, nobody expects a change to the system or sees sudo's prompt.
+    [[ ${SETUP_INSTALLS-} != no ]] || fail "as root, run: apt-get install ${missing[*]}"
     if ((EUID != 0)); then
         command -v sudo >/dev/null || fail "as root, run: apt-get install ${missing[*]}"
         sudo=(sudo)

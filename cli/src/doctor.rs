@@ -4,7 +4,7 @@ use std::io::{Write, stdout};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use nestedsgx_vm::doctor::{Role, Status};
+use nestedsgx_vm::doctor::{self, Role, Status};
 use serde_json::json;
 
 #[derive(clap::Args)]
@@ -15,6 +15,12 @@ pub struct Args {
     /// Check that enclaves can run here
     #[arg(long)]
     guest: bool,
+    /// Check that `nestedsgx launch` can work here, on SEV-SNP hardware
+    #[arg(long, conflicts_with_all = ["host", "guest"])]
+    snp_host: bool,
+    /// The QEMU that `nestedsgx launch` will be given
+    #[arg(long, value_name = "PROGRAM", requires = "snp_host")]
+    qemu: Option<String>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -26,7 +32,26 @@ pub fn run(args: Args) -> Result<ExitCode> {
         (_, true) => Role::Guest,
         _ => Role::detect(),
     };
-    let checks = role.check()?;
+    let (role, checks, passed, failed) = match role {
+        _ if args.snp_host => (
+            "snp-host",
+            doctor::snp_host(args.qemu.as_deref().unwrap_or(doctor::QEMU))?,
+            "Nothing that `nestedsgx launch` needs is seen to be missing.",
+            "`nestedsgx launch` cannot work here.",
+        ),
+        Role::Host => (
+            "host",
+            role.check()?,
+            "`nestedsgx run` can work here. Its simulator gives enclaves no protection.",
+            "`nestedsgx run` cannot work here.",
+        ),
+        Role::Guest => (
+            "guest",
+            role.check()?,
+            "Enclaves can run here.",
+            "Enclaves cannot run here.",
+        ),
+    };
     let ok = checks.iter().all(|check| check.status != Status::Failed);
     let mut out = stdout().lock();
     if args.json {
@@ -47,14 +72,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
                 writeln!(out, "{:26}cure: {cure}", "")?;
             }
         }
-        let verdict = match (role, ok) {
-            (Role::Host, true) => {
-                "`nestedsgx run` can work here. Its simulator gives enclaves no protection."
-            }
-            (Role::Host, false) => "`nestedsgx run` cannot work here.",
-            (Role::Guest, true) => "Enclaves can run here.",
-            (Role::Guest, false) => "Enclaves cannot run here.",
-        };
+        let verdict = if ok { passed } else { failed };
         writeln!(out, "\n{verdict}")?;
     }
     Ok(if ok {

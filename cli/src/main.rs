@@ -3,10 +3,15 @@
 //! The exit status is 0 for success, 1 for a refusal or an error, and 2 for wrong usage.
 
 mod agent;
+mod bundle;
 mod doctor;
+mod evacuate;
 mod fields;
 mod hotcalls;
+mod input;
+mod launch;
 mod list;
+mod manual;
 mod measure;
 mod migrate;
 mod policy;
@@ -15,7 +20,7 @@ mod verify;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// SGX enclaves in AMD SEV-SNP virtual machines
 #[derive(Parser)]
@@ -30,7 +35,9 @@ struct Cli {
 enum Command {
     /// Run a program in a simulated SEV-SNP machine that has SGX
     Run(run::Args),
-    /// Check that this host can run the simulator, or that this guest can run enclaves
+    /// Start a VM that has SGX on an SEV-SNP host, or print its QEMU command
+    Launch(launch::Args),
+    /// Check that this host can run the simulator or launch a VM, or that this guest can run enclaves
     Doctor(doctor::Args),
     /// Show the enclaves of this guest, and the use of its EPC
     List(list::Args),
@@ -40,12 +47,19 @@ enum Command {
     Verify(Box<verify::Args>),
     /// Compute the measurement of firmware or an enclave, and sign an ID block
     Measure(measure::Args),
-    /// Make, sign and show an owner's policy
+    /// Make, sign, show and load an owner's policy
     Policy(policy::Args),
     /// Take in the processes and enclaves that other machines send
     Agent(agent::Args),
     /// Move a running process and its enclaves to another machine
     Migrate(migrate::Args),
+    /// Move every program that has an enclave to another machine
+    Evacuate(evacuate::Args),
+    /// Print completions for a shell
+    Completions(manual::Completions),
+    /// Write the manual pages
+    #[command(hide = true)]
+    Manual(manual::Pages),
 }
 
 fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
@@ -56,6 +70,10 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         Command::Policy(args) => policy::run(args),
         Command::Agent(args) => agent::run(args),
         Command::Migrate(args) => migrate::run(args),
+        Command::Evacuate(args) => evacuate::run(args),
+        Command::Launch(args) => launch::run(args),
+        Command::Completions(args) => manual::completions(args, Cli::command()),
+        Command::Manual(args) => manual::pages(args, Cli::command()),
         Command::Doctor(args) => doctor::run(args),
         Command::List(args) => list::run(args),
         Command::Hotcalls(args) => hotcalls::run(args),
@@ -63,7 +81,9 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
 }
 
 fn main() -> ExitCode {
-    dispatch(Cli::parse().command).unwrap_or_else(|error| {
+    let command = Cli::parse().command;
+    bundle::unpack();
+    dispatch(command).unwrap_or_else(|error| {
         eprintln!("nestedsgx: {error:#}");
         ExitCode::FAILURE
     })

@@ -1,4 +1,4 @@
-//! `nestedsgx policy`: make, sign and show an owner's policy.
+//! `nestedsgx policy`: make, sign, show and load an owner's policy.
 
 use std::io::{Write, stdout};
 use std::path::PathBuf;
@@ -6,9 +6,13 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use nestedsgx_attest::input;
+use nestedsgx_attest_core::policy::Policy;
 use nestedsgx_attest_tools::{key, output, policy};
+use nestedsgx_quoting::Device;
+use nestedsgx_vm::doctor::POLICY_FILE;
 
 use crate::fields;
+use crate::input::read_binary;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -49,6 +53,19 @@ enum Action {
         #[arg(long)]
         json: bool,
     },
+    /// In a guest, as root: put a signed policy in force until the VM stops
+    Load {
+        /// The signed policy
+        #[arg(default_value = POLICY_FILE)]
+        file: PathBuf,
+    },
+}
+
+/// Gives the policy's number.
+fn load(bytes: &[u8]) -> Result<u64> {
+    let policy = Policy::of_any_owner(bytes).context("it is not from `nestedsgx policy sign`")?;
+    Device::open()?.load_policy(bytes)?;
+    Ok(policy.number())
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
@@ -70,6 +87,11 @@ pub fn run(args: Args) -> Result<ExitCode> {
             let name = || file.display().to_string();
             let described = policy::describe(&input::read(&file).with_context(name)?);
             fields::print(&described.with_context(name)?, json)?;
+        }
+        Action::Load { file } => {
+            let number = load(&read_binary(&file, "policy sign")?)
+                .with_context(|| format!("cannot load {}", file.display()))?;
+            writeln!(stdout(), "policy {number} is in force")?;
         }
     }
     Ok(ExitCode::SUCCESS)

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow};
 
-pub const CURE: &str = "run `make`, or `make install` again";
+pub const CURE: &str = "run `make`, or `make install` again; or install the packages nestedsgx-firmware and nestedsgx-simulator";
 
 /// One of those files.
 #[derive(Clone, Copy)]

@@ -17,7 +17,7 @@ type CpuSvn = [u8; 16];
 
 const FILE: &str = "cpusvn";
 /// The bytes that tell machines apart. They are drawn once for each chip.
-const LABEL: std::ops::Range<usize> = 12..16;
+pub(crate) const LABEL: std::ops::Range<usize> = 12..16;
 const ID_BLOCK_SIZE: usize = 96 + 4096;
 
 #[derive(Default)]
@@ -95,7 +95,7 @@ fn latest(options: &[SimOption]) -> Result<CpuSvn> {
     Ok(cpusvn)
 }
 
-fn is_beyond(cpusvn: &CpuSvn, limit: &CpuSvn) -> bool {
+pub(crate) fn is_beyond(cpusvn: &CpuSvn, limit: &CpuSvn) -> bool {
     let guest_svn = |cpusvn: &CpuSvn| (u128::from_le_bytes(*cpusvn) >> 64) as u32;
     (0..8).any(|i| cpusvn[i] > limit[i]) || guest_svn(cpusvn) > guest_svn(limit)
 }

@@ -3,6 +3,7 @@
 mod doctor;
 mod endings;
 mod install;
+mod launch;
 mod list;
 mod refusals;
 mod surroundings;

@@ -1,6 +1,5 @@
 //! What an SGX program needs, from the processor up to the device files.
 
-use std::arch::x86_64::{__cpuid_count, CpuidResult};
 use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
@@ -8,9 +7,9 @@ use std::path::Path;
 
 use rustix::fs::{StatVfsMountFlags, statvfs};
 
-use super::{Check, Finding, Status, problem};
+use super::{Check, Finding, Status, cpuid, problem};
 
-const FIRMWARE_CURE: &str = "launch the VM with NestedSGX's svsm.igvm, or use `nestedsgx run`";
+const FIRMWARE_CURE: &str = "start the VM with `nestedsgx launch`, or use `nestedsgx run`";
 const ENCLAVE_DEVICE: &str = "/dev/sgx_enclave";
 
 /// Linux has this file only in an SEV-SNP guest.
@@ -39,12 +38,6 @@ fn svsm() -> Finding {
         Some(level @ 1..) => Ok(format!("Linux runs at VMPL{level}, above an SVSM")),
         _ => Err(problem("there is no SVSM under Linux", FIRMWARE_CURE)),
     }
-}
-
-#[allow(unused_unsafe, reason = "older Rust declares the intrinsic unsafe")]
-fn cpuid(leaf: u32, subleaf: u32) -> CpuidResult {
-    // SAFETY: every x86-64 processor has CPUID.
-    unsafe { __cpuid_count(leaf, subleaf) }
 }
 
 fn sgx() -> Finding {
@@ -89,7 +82,7 @@ fn driver() -> Finding {
     } else {
         Err(problem(
             "the nestedsgx module is not loaded",
-            "as root, insmod nestedsgx.ko; if it refuses, dmesg says why",
+            "install nestedsgx-guest and this kernel's headers, and as root `modprobe nestedsgx`; if it refuses, dmesg says why",
         ))
     }
 }

@@ -18,6 +18,18 @@ fn qemu_feature(option: &str, name: &str, purpose: &str) -> Finding {
     }
 }
 
+pub fn part(installation: &Installation, part: installation::Part) -> Check {
+    let path = installation.directory.join(part.name);
+    let finding = match std::fs::File::open(&path) {
+        Ok(_) => Ok(path.display().to_string()),
+        Err(error) => Err(problem(
+            format!("{}: {error}", path.display()),
+            installation::CURE,
+        )),
+    };
+    Check::new(part.role, Status::Failed, finding)
+}
+
 pub fn check() -> anyhow::Result<Vec<Check>> {
     let version =
         qemu::ask(&["--version"]).map(|text| text.lines().next().unwrap_or_default().into());
@@ -34,16 +46,6 @@ pub fn check() -> anyhow::Result<Vec<Check>> {
         checks.push(Check::new("qemu-network", Status::Warning, network));
     }
     let installation = Installation::locate()?;
-    checks.extend(installation::PARTS.map(|part| {
-        let path = installation.directory.join(part.name);
-        let finding = match std::fs::File::open(&path) {
-            Ok(_) => Ok(path.display().to_string()),
-            Err(error) => Err(problem(
-                format!("{}: {error}", path.display()),
-                installation::CURE,
-            )),
-        };
-        Check::new(part.role, Status::Failed, finding)
-    }));
+    checks.extend(installation::PARTS.map(|file| part(&installation, file)));
     Ok(checks)
 }

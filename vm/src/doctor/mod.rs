@@ -1,9 +1,21 @@
-//! Checks that a host can run the simulator, or that a guest can run enclaves.
+//! Checks that a host can run the simulator or launch a VM, or that a guest can run enclaves.
 
 mod guest;
 mod host;
+mod keys;
+mod snp_host;
+
+use std::arch::x86_64::{__cpuid_count, CpuidResult};
 
 use serde::Serialize;
+
+pub use snp_host::{snp_host, snp_qemu};
+
+/// Which bit of an address asks for encryption, on every EPYC from Milan to Turin.
+pub const C_BIT: u32 = 51;
+/// Where a guest keeps the policy that it loads at boot.
+pub const POLICY_FILE: &str = "/etc/nestedsgx/policy";
+pub const QEMU: &str = "qemu-system-x86_64";
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -44,6 +56,12 @@ fn problem(detail: impl ToString, cure: impl ToString) -> Problem {
     }
 }
 
+#[allow(unused_unsafe, reason = "older Rust declares the intrinsic unsafe")]
+fn cpuid(leaf: u32, subleaf: u32) -> CpuidResult {
+    // SAFETY: every x86-64 processor has CPUID.
+    unsafe { __cpuid_count(leaf, subleaf) }
+}
+
 impl Check {
     /// `severity` is the status if there is a problem.
     fn new(name: &'static str, severity: Status, finding: Finding) -> Self {
@@ -76,7 +94,7 @@ impl Role {
     pub fn check(self) -> anyhow::Result<Vec<Check>> {
         match self {
             Self::Host => host::check(),
-            Self::Guest => Ok(guest::check()),
+            Self::Guest => Ok(guest::check().into_iter().chain(keys::check()?).collect()),
         }
     }
 }

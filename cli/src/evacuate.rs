@@ -1,0 +1,117 @@
+//! `nestedsgx evacuate`: run `nestedsgx migrate` on every program that has an enclave.
+
+use std::ffi::OsString;
+use std::io::{Write, stderr, stdout};
+use std::path::Path;
+use std::process::{Command, ExitCode};
+
+use anyhow::Result;
+use nestedsgx_deploy::evacuation::{Obstacle, Program, survey};
+use nestedsgx_vm::Installation;
+use serde_json::json;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The agent that takes them in
+    #[arg(long, value_name = "HOST:PORT")]
+    to: String,
+    /// Succeed although enclaves remain in containers, which cannot move
+    #[arg(long)]
+    leave_containers: bool,
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+    /// Options for each `nestedsgx migrate`
+    #[arg(last = true, value_name = "OPTION")]
+    options: Vec<OsString>,
+}
+
+#[derive(Clone, Copy)]
+enum Outcome {
+    Moved,
+    Gone,
+    Failed,
+    Container,
+    Unowned,
+}
+
+impl Outcome {
+    /// Its name in JSON, and its meaning.
+    fn words(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Moved => ("moved", "moved"),
+            Self::Gone => ("gone", "has ended, or has moved with its parent"),
+            Self::Failed => ("failed", "did not move: the cause is above"),
+            Self::Container => (
+                "container",
+                "stays: it has mounts of its own, as in a container (see --leave-containers)",
+            ),
+            Self::Unowned => (
+                "unowned",
+                "has ended, but another process holds its enclave: migrate that one",
+            ),
+        }
+    }
+}
+
+fn evacuate(program: &Program, args: &Args) -> Result<Outcome> {
+    match program.obstacle {
+        Some(Obstacle::Container) => return Ok(Outcome::Container),
+        Some(_) => return Ok(Outcome::Unowned),
+        None if !Path::new(&format!("/proc/{}", program.creator)).exists() => {
+            return Ok(Outcome::Gone);
+        }
+        None => {}
+    }
+    let status = Command::new(Installation::locate()?.command)
+        .args(["migrate", &program.pid.to_string()])
+        .arg(format!("--to={}", args.to))
+        .args(&args.options)
+        .stdout(stderr())
+        .status()?;
+    Ok(if status.success() {
+        Outcome::Moved
+    } else {
+        Outcome::Failed
+    })
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    // With these, `migrate` succeeds and moves nothing.
+    let is_idle = |option: &OsString| {
+        ["--check", "--help", "-h"]
+            .iter()
+            .any(|idle| option == idle)
+    };
+    if args.options.iter().any(is_idle) {
+        let message =
+            "an evacuation moves programs: use `nestedsgx migrate` for --check or --help\n";
+        clap::Error::raw(clap::error::ErrorKind::ArgumentConflict, message).exit();
+    }
+    let (mut ok, mut results) = (true, Vec::new());
+    for program in survey()? {
+        let outcome = evacuate(&program, &args)?;
+        ok &= match outcome {
+            Outcome::Moved | Outcome::Gone => true,
+            Outcome::Container => args.leave_containers,
+            Outcome::Failed | Outcome::Unowned => false,
+        };
+        let (name, meaning) = outcome.words();
+        if !args.json {
+            let command = program.command.as_deref().unwrap_or("?").escape_debug();
+            writeln!(stdout(), "process {} ({command}) {meaning}", program.pid)?;
+        }
+        results.push(json!({ "pid": program.pid, "command": program.command, "outcome": name }));
+    }
+    if args.json {
+        let report = json!({ "version": 1, "ok": ok, "programs": results });
+        writeln!(stdout(), "{report:#}")?;
+    } else if results.is_empty() {
+        writeln!(stdout(), "There is no enclave here.")?;
+    }
+    Ok(if ok {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    })
+}

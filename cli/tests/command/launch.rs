@@ -1,0 +1,236 @@
+//! `nestedsgx launch`, and the commands for a guest that it starts. No test here uses KVM.
+
+use std::fs;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::process::{Command, Output, Stdio};
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::{assert_fails, checkout, nestedsgx, shell, stdout_of, text};
+
+/// Means something to a shell, and to QEMU.
+const HOSTILE: &str = "a b,file=c'd\"$(touch e)`f`;\n*";
+
+/// A folder with a kernel, an owner's key and a policy.
+struct Desk(TempDir);
+
+impl Desk {
+    fn new() -> Self {
+        let desk = Self(tempfile::tempdir().unwrap());
+        let kernel = nestedsgx().with_file_name("../lib/nestedsgx/vmlinuz");
+        symlink(kernel, desk.0.path().join("kernel")).unwrap();
+        desk.write("owner", desk.ok("policy keygen key"));
+        desk.write("policy.toml", desk.ok("policy new"));
+        desk.ok("policy sign policy.toml --key key -o policy");
+        desk
+    }
+
+    fn write(&self, name: &str, bytes: impl AsRef<[u8]>) {
+        fs::write(self.0.path().join(name), bytes).unwrap();
+    }
+
+    fn read(&self, name: &str) -> Vec<u8> {
+        fs::read(self.0.path().join(name)).unwrap()
+    }
+
+    /// `@` in `words` stands for [`HOSTILE`].
+    fn run(&self, words: &str) -> Output {
+        let words = words.split(' ').map(|word| word.replace('@', HOSTILE));
+        let mut command = Command::new(nestedsgx());
+        command.args(words).current_dir(&self.0).output().unwrap()
+    }
+
+    #[track_caller]
+    fn ok(&self, words: &str) -> String {
+        stdout_of(self.run(words))
+    }
+
+    #[track_caller]
+    fn command(&self, options: &str) -> Vec<String> {
+        let report = self.ok(&format!("launch --json {options}"));
+        let report: Value = serde_json::from_str(&report).unwrap();
+        serde_json::from_value(report["command"].clone()).unwrap()
+    }
+
+    /// Writes `./qemu`, which says that it has `features` and otherwise runs `script`.
+    fn mock_qemu(&self, features: &str, script: &str) {
+        let answer = format!("case $* in '-object help'|-help) echo {features}; exit; esac");
+        self.write("qemu.txt", format!("#!/bin/sh\n{answer}\n{script}\n"));
+        // A file that this process wrote could be open in another test's fork, and too busy to run.
+        let mut copy = Command::new("cp");
+        copy.args(["qemu.txt", "qemu"]).current_dir(&self.0);
+        stdout_of(copy.output().unwrap());
+        let executable = fs::Permissions::from_mode(0o755);
+        fs::set_permissions(self.0.path().join("qemu"), executable).unwrap();
+    }
+}
+
+#[test]
+fn the_command_has_what_the_firmware_and_coconut_need() {
+    let desk = Desk::new();
+    let owner = "00".repeat(31) + "FF";
+    let options = "--epc 32M --cpusvn 04000000000018DB00000000AABBCCDD --publish 2222:22";
+    let command = desk.command(&format!("--kernel kernel --owner {owner} {options}"));
+    for part in [
+        "kernel-irqchip=split,device-plane=2",
+        "guest-vmpl,string=2",
+        "EPYC-v4,+pku,+umip",
+        "policy=0x30000,host-data=AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAP8=",
+        "epc-size,string=33554432",
+        "cpusvn,string=04000000000018db00000000aabbccdd",
+        "cmdline,string=console=ttyS0 nosgx",
+        "hostfwd=tcp:127.0.0.1:2222-:22",
+        "/lib/nestedsgx/svsm.igvm",
+    ] {
+        let found = command.iter().any(|word| word.ends_with(part));
+        assert!(found, "{part} is not in {command:#?}");
+    }
+    let owner = text(&desk.read("owner"));
+    assert_eq!(
+        desk.command("--kernel kernel --policy policy"),
+        desk.command(&format!("--kernel kernel --owner {owner}"))
+    );
+    let warning = desk.run("launch --print --kernel kernel").stderr;
+    assert!(text(&warning).contains("without --cpusvn"));
+}
+
+#[test]
+fn users_text_reaches_qemu_unchanged_also_through_a_shell() {
+    let desk = Desk::new();
+    desk.write(HOSTILE, [0; 512]);
+    desk.mock_qemu(
+        "sev-snp-guest igvm-cfg device-plane",
+        r#"printf '%s\0' "$@""#,
+    );
+    let options = "--qemu ./qemu --kernel kernel --initrd @ --disk @ --kernel-arg @ --no-network";
+    let command = desk.command(options);
+    let expected = command[1..].join("\0") + "\0";
+    assert_eq!(desk.ok(&format!("launch {options}")), expected);
+    let mut shell = Command::new("sh");
+    shell.args(["-c", &desk.ok(&format!("launch --print {options}"))]);
+    assert_eq!(
+        stdout_of(shell.current_dir(&desk.0).output().unwrap()),
+        expected
+    );
+    assert!(!desk.0.path().join("e").exists());
+
+    // Debian's QEMU opens each file, or fails, before its monitor reads `quit`.
+    let mut qemu = Command::new("qemu-system-x86_64");
+    qemu.args("-accel tcg -M q35 -S -nodefaults -display none -monitor stdio".split(' '));
+    for pair in command.windows(2) {
+        if ["-fw_cfg", "-blockdev", "-device"].contains(&pair[0].as_str()) {
+            qemu.args(pair);
+        }
+    }
+    desk.write("quit", "quit\n");
+    let quit = fs::File::open(desk.0.path().join("quit")).unwrap();
+    stdout_of(qemu.stdin(quit).output().unwrap());
+}
+
+#[test]
+fn an_id_block_goes_inside_the_firmware_and_leaves_its_measurement() {
+    let desk = Desk::new();
+    desk.ok("measure --id-block id --key key --guest-svn 7");
+    let launch = "launch --kernel kernel --id-block id";
+    assert_fails(&desk.run(&format!("{launch} --print")), 1, "--write-igvm");
+    let overwrite = desk.run(&format!("{launch} --print --write-igvm id"));
+    assert_fails(&overwrite, 1, "is an input");
+    let printed = desk.ok(&format!("{launch} --print --write-igvm signed"));
+    assert!(printed.contains("/signed"), "{printed}");
+    assert_eq!(desk.ok("measure signed"), desk.ok("measure"));
+
+    // The IGVM directive has the ID block but for its policy, two algorithms, and the signature.
+    let (id, signed) = (desk.read("id"), desk.read("signed"));
+    let directive = [&id[..0x58], &id[0x60..0x68], &id[0xa0..0xa0 + 144]].concat();
+    assert!(signed.windows(directive.len()).any(|at| at == directive));
+
+    let script = r#"for word; do case $word in igvm-cfg,*) cmp "${word#*file=}" signed && echo same; esac; done"#;
+    desk.mock_qemu("sev-snp-guest igvm-cfg device-plane", script);
+    assert_eq!(desk.ok(&format!("{launch} --qemu ./qemu")), "same\n");
+
+    desk.write("id", [&[!id[0]], &id[1..]].concat());
+    let other = desk.run(&format!("{launch} --qemu ./qemu"));
+    assert_fails(&other, 1, "for other firmware");
+}
+
+#[test]
+fn a_launch_that_cannot_work_is_refused_with_its_cause() {
+    let desk = Desk::new();
+    desk.mock_qemu("sev-snp-guest igvm-cfg", "echo started");
+    let mut old = vec![0; 0x400];
+    old[0x202..0x206].copy_from_slice(b"HdrS");
+    old[0x20f] = 1;
+    old[0x300..0x306].copy_from_slice(b"6.1.0-");
+    desk.write("old", old);
+    desk.write("cloud.img", b"QFI\xfb");
+    for (options, cause) in [
+        ("old", "it is Linux 6.1,"),
+        ("policy", "not a bzImage"),
+        ("absent", "absent as the kernel"),
+        ("kernel --initrd .", "not a regular file"),
+        ("kernel --igvm policy", "not a whole IGVM file"),
+        ("kernel --policy owner", "policy sign"),
+        ("kernel --id-block policy", "4192 bytes"),
+        ("kernel --disk cloud.img", "must end in .qcow2"),
+        ("kernel --epc 2G", "--memory 2432M"),
+        ("kernel --epc 3G --memory 4G", "in one piece"),
+        ("kernel", "no `device-plane`"),
+    ] {
+        let output = desk.run(&format!("launch --qemu ./qemu --kernel {options}"));
+        assert_fails(&output, 1, cause);
+        assert_eq!(text(&output.stdout), "");
+    }
+}
+
+#[test]
+fn a_guest_loads_its_policy_and_names_what_an_operator_must_mend_in_vm() {
+    let desk = Desk::new();
+    desk.ok("policy keygen other");
+    desk.ok("policy sign policy.toml --key other -o foreign");
+    let owner = text(&desk.read("owner"));
+    let script = r#"exec 2>&1
+        mkdir -p /etc/nestedsgx; cp policy /etc/nestedsgx/
+        nestedsgx doctor
+        nestedsgx policy load foreign; echo "status $?"
+        nestedsgx policy load && nestedsgx policy load policy && nestedsgx doctor
+        nestedsgx doctor --snp-host --qemu /absent; echo "status $?"
+        nestedsgx evacuate --to 127.0.0.1:1"#;
+    let host_data = format!("host-data={}", owner.trim());
+    let options = ["--sim", &host_data, "--cpusvn", &"0".repeat(32)];
+    let mut guest = shell(&options, script);
+    let output = stdout_of(guest.current_dir(&desk.0).output().unwrap());
+    let mut rest = output.as_str();
+    for words in [
+        "warning cpusvn",
+        "--cpusvn 04000000000018db00000000",
+        "/etc/nestedsgx/policy is not in force",
+        "HOST_DATA must name that key\nstatus 1",
+        "policy 1 is in force",
+        "policy 1 is in force",
+        &format!("policy 1 of owner {} is in force", owner.trim()),
+        "FAILED  kvm-snp",
+        "FAILED  sev-device",
+        "cannot start /absent",
+        "status 1",
+        "There is no enclave here.",
+    ] {
+        let found = rest.split_once(words);
+        rest = found
+            .unwrap_or_else(|| panic!("no {words:?} in {output}"))
+            .1;
+    }
+}
+
+#[test]
+fn each_subcommand_gets_a_manual_page_and_completions() {
+    let built = checkout().join("build/share");
+    let page = fs::read_to_string(built.join("man/man1/nestedsgx-policy-load.1")).unwrap();
+    assert!(page.contains("/etc/nestedsgx/policy"), "{page}");
+    let mut bash = Command::new("bash");
+    let script = r#". "$0"; COMP_WORDS=(nestedsgx launch --cpus) COMP_CWORD=2
+        _nestedsgx nestedsgx --cpus launch; echo "${COMPREPLY[*]}""#;
+    bash.args(["-c", script]).stdin(Stdio::null());
+    bash.arg(built.join("bash-completion/completions/nestedsgx"));
+    assert_eq!(stdout_of(bash.output().unwrap()), "--cpus --cpusvn\n");
+}

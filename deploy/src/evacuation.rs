@@ -1,0 +1,63 @@
+//! Finds what must move before a machine is free of enclaves.
+
+use std::fs;
+
+use anyhow::{Result, ensure};
+
+/// A process tree with enclaves.
+#[non_exhaustive]
+pub struct Program {
+    /// The leader of its session, which is what `nestedsgx migrate` takes.
+    pub pid: u32,
+    /// The process that made its oldest enclave, and that one's name.
+    pub creator: u32,
+    pub command: Option<String>,
+    pub obstacle: Option<Obstacle>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Obstacle {
+    /// A migration carries neither mounts nor a pod's place in Kubernetes.
+    Container,
+    /// The driver names only an enclave's creator.
+    CreatorEnded,
+}
+
+fn session(pid: u32) -> Option<u32> {
+    let status = fs::read(format!("/proc/{pid}/status")).ok()?;
+    let status = String::from_utf8_lossy(&status);
+    let ids = status
+        .lines()
+        .find_map(|line| line.strip_prefix("NSsid:"))?;
+    ids.split_whitespace().next()?.parse().ok()
+}
+
+/// The programs of this machine, oldest first.
+pub fn survey() -> Result<Vec<Program>> {
+    let (epc, enclaves) = nestedsgx_vm::enclaves::list()?;
+    ensure!(
+        epc.enclaves == 0 || rustix::process::geteuid().is_root(),
+        "only root can see and move every enclave"
+    );
+    let ours = fs::read_link("/proc/self/ns/mnt")?;
+    let mut programs = Vec::<Program>::new();
+    for enclave in enclaves {
+        let creator = enclave.info.pid;
+        let mounts = fs::read_link(format!("/proc/{creator}/ns/mnt"));
+        let (pid, obstacle) = match (session(creator), mounts) {
+            (Some(leader), Ok(mounts)) => (leader, (mounts != ours).then_some(Obstacle::Container)),
+            _ => (creator, Some(Obstacle::CreatorEnded)),
+        };
+        match programs.iter_mut().find(|program| program.pid == pid) {
+            Some(program) => program.obstacle = program.obstacle.or(obstacle),
+            None => programs.push(Program {
+                pid,
+                creator,
+                command: enclave.command,
+                obstacle,
+            }),
+        }
+    }
+    Ok(programs)
+}

@@ -1,0 +1,141 @@
+//! The IGVM file that QEMU launches.
+//!
+//! Given such a file, QEMU drops the ID block of its command line and takes only the file's.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::fd::IntoRawFd;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use igvm::{IgvmDirectiveHeader, IgvmFile, IgvmPlatformHeader, IgvmRevision, IsolationType};
+use igvm_defs::{IGVM_VHS_SNP_ID_BLOCK_PUBLIC_KEY, IGVM_VHS_SNP_ID_BLOCK_SIGNATURE};
+use nestedsgx_attest_tools::firmware::{Launch, measure};
+use rustix::fs::{MemfdFlags, memfd_create};
+
+const LARGEST: u64 = 64 << 20;
+
+// SNP firmware ABI 56860, `SNP_LAUNCH_FINISH`: the ID block, followed by its authentication page.
+const MEASUREMENT: usize = 0;
+const FAMILY_ID: usize = 0x30;
+const IMAGE_ID: usize = 0x40;
+const VERSION: usize = 0x50;
+const GUEST_SVN: usize = 0x54;
+const POLICY: usize = 0x58;
+const PAGE: usize = 0x60;
+const ID_ALGORITHM: usize = PAGE;
+const AUTHOR_ALGORITHM: usize = PAGE + 4;
+const ID_SIGNATURE: usize = PAGE + 0x40;
+const ID_KEY: usize = PAGE + 0x240;
+const AUTHOR_SIGNATURE: usize = PAGE + 0x680;
+const AUTHOR_KEY: usize = PAGE + 0x880;
+
+struct IdBlock<'a>(&'a [u8; PAGE + 4096]);
+
+impl IdBlock<'_> {
+    fn bytes<const N: usize>(&self, at: usize) -> [u8; N] {
+        std::array::from_fn(|index| self.0[at + index])
+    }
+
+    fn word(&self, at: usize) -> u32 {
+        u32::from_le_bytes(self.bytes(at))
+    }
+
+    fn signature(&self, at: usize) -> Box<IGVM_VHS_SNP_ID_BLOCK_SIGNATURE> {
+        Box::new(IGVM_VHS_SNP_ID_BLOCK_SIGNATURE {
+            r_comp: self.bytes(at),
+            s_comp: self.bytes(at + 72),
+        })
+    }
+
+    fn key(&self, at: usize) -> Box<IGVM_VHS_SNP_ID_BLOCK_PUBLIC_KEY> {
+        Box::new(IGVM_VHS_SNP_ID_BLOCK_PUBLIC_KEY {
+            curve: self.word(at),
+            reserved: 0,
+            qx: self.bytes(at + 4),
+            qy: self.bytes(at + 76),
+        })
+    }
+
+    fn directive(&self, compatibility_mask: u32) -> IgvmDirectiveHeader {
+        IgvmDirectiveHeader::SnpIdBlock {
+            compatibility_mask,
+            author_key_enabled: (self.word(AUTHOR_KEY) != 0).into(),
+            reserved: [0; 3],
+            ld: self.bytes(MEASUREMENT),
+            family_id: self.bytes(FAMILY_ID),
+            image_id: self.bytes(IMAGE_ID),
+            version: self.word(VERSION),
+            guest_svn: self.word(GUEST_SVN),
+            id_key_algorithm: self.word(ID_ALGORITHM),
+            author_key_algorithm: self.word(AUTHOR_ALGORITHM),
+            id_key_signature: self.signature(ID_SIGNATURE),
+            id_public_key: self.key(ID_KEY),
+            author_key_signature: self.signature(AUTHOR_SIGNATURE),
+            author_public_key: self.key(AUTHOR_KEY),
+        }
+    }
+}
+
+pub struct Firmware {
+    bytes: Vec<u8>,
+    launch: Launch,
+}
+
+impl Firmware {
+    pub fn read(path: &Path) -> Result<Self> {
+        let read = || {
+            let status = fs::metadata(path)?;
+            ensure!(
+                status.is_file() && status.len() <= LARGEST,
+                "it must be a regular file of at most 64 MiB"
+            );
+            let bytes = fs::read(path)?;
+            let launch = measure(&bytes)?;
+            Ok(Self { bytes, launch })
+        };
+        read().with_context(|| format!("cannot use {} as the firmware", path.display()))
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    /// What the VM's reports will say.
+    pub fn launch(&self) -> Launch {
+        self.launch
+    }
+
+    /// Puts what `nestedsgx measure --id-block` wrote into the file, in place of any it has.
+    pub fn set_id_block(&mut self, signed: &[u8]) -> Result<()> {
+        let block = IdBlock(signed.try_into().with_context(|| {
+            let (needed, found) = (PAGE + 4096, signed.len());
+            format!("--id-block needs a signed ID block of {needed} bytes, and this has {found}")
+        })?);
+        ensure!(
+            block.bytes(MEASUREMENT) == self.launch.measurement
+                && block.bytes(POLICY) == self.launch.guest_policy.to_le_bytes(),
+            "the ID block is for other firmware: sign this one with `nestedsgx measure --id-block`"
+        );
+        let file = IgvmFile::new_from_binary(&self.bytes, Some(IsolationType::Snp))?;
+        let platform = file.platforms().first();
+        let IgvmPlatformHeader::SupportedPlatform(platform) =
+            platform.context("the firmware is not for SEV-SNP")?;
+        let mut directives = file.directives().to_vec();
+        directives.retain(|other| !matches!(other, IgvmDirectiveHeader::SnpIdBlock { .. }));
+        directives.push(block.directive(platform.compatibility_mask));
+        let (platforms, initializations) = (file.platforms().into(), file.initializations().into());
+        let mut bytes = Vec::new();
+        IgvmFile::new(IgvmRevision::V1, platforms, initializations, directives)?
+            .serialize(&mut bytes)?;
+        self.bytes = bytes;
+        Ok(())
+    }
+
+    /// A path that holds the file for this process, and for the program that replaces it.
+    pub fn keep_in_memory(&self) -> Result<PathBuf> {
+        let mut file = File::from(memfd_create("svsm.igvm", MemfdFlags::empty())?);
+        file.write_all(&self.bytes)?;
+        Ok(format!("/proc/self/fd/{}", file.into_raw_fd()).into())
+    }
+}

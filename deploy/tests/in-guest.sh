@@ -1,0 +1,39 @@
+#!/bin/bash
+# What guest.sh expects of a guest that has booted with the packages.
+set -euo pipefail
+exec > >(sed -u 's/^/in-guest: /' >/dev/console) 2>&1
+trap 'echo "line $LINENO failed: $BASH_COMMAND"; journalctl -n 15 -u "nestedsgx*"; sleep 2' ERR
+cd /opt
+uname -r
+
+report=$(nestedsgx doctor | tee /dev/stderr)
+[[ $report == *VMPL2*'32 MiB'*'seal to 04000000000018db0100000001020304'*"owner $(<owner)"* ]]
+[[ $report != *warning* ]]
+
+example=(/usr/lib/nestedsgx/example/{demo.app,vault.enclave})
+setpriv --reuid nobody --groups sgx "${example[@]}"
+if setpriv --reuid nobody --clear-groups "${example[@]}"; then false; fi
+[[ $(stat -c %G /dev/sgx_provision) == sgx_prv ]]
+
+# A request for the quoting target starts the service, which must be able to open the device.
+perl -MIO::Socket::UNIX -e '$s = IO::Socket::UNIX->new("/var/run/aesmd/aesm.socket") or die $!;
+    print $s pack("V/a", "\x7a\x00"); read($s, $size, 4); exit(unpack("V", $size) < 512)'
+
+# The command of the DaemonSet leaves the cgroup that started it, and serves its probe.
+[[ $(systemctl is-enabled nestedsgx-agent || true) == disabled ]]
+read -ra agent < <(sed -n '/ command: /,/ args: /p' agent.yaml | tr -d '\n[],"' |
+    sed 's/command://; s/args://; s/[$](NODE_IP)/127.0.0.1/g; s/$/\n/')
+"${agent[@]}" &
+until { exec 3<>/dev/tcp/127.0.0.1/7448; } 2>&-; do
+    kill -0 $!
+    sleep 1
+done
+printf 'GET /metrics HTTP/1.1\r\nHost: node\r\n\r\n' >&3
+[[ $(cat <&3) == 'HTTP/1.1 200'*nestedsgx_* ]]
+grep '\.scope$' "/proc/$!/cgroup"
+kill $!
+
+# The parts of the driver that differ between kernel series.
+build/tests/run-cases --on-host build/tests/sgx/{entry,registers,outside}.app
+echo "all is well"
+sleep 2

@@ -1,0 +1,17 @@
+#!/bin/bash
+# packages.sh PACKAGES: unpacks them, and runs the example where the checkout cannot be seen.
+set -euo pipefail
+root=$(mktemp -d)
+trap 'rm -rf "$root"' EXIT
+
+for package in "$1"/*.deb; do
+    dpkg-deb --extract "$package" "$root"
+done
+# Every subcommand has its page and its completions.
+for name in $("$root/usr/bin/nestedsgx" help | sed -n '/^Commands:/,/^$/s/^  \([a-z]\+\) .*/\1/p' | grep -vx help); do
+    zgrep -q "^\.TH nestedsgx-$name " "$root/usr/share/man/man1/nestedsgx-$name.1.gz"
+    for shell in bash-completion zsh fish; do
+        grep -rqw "$name" "$root/usr/share/$shell"
+    done
+done
+deploy/tests/example.sh "$root/usr"

@@ -1,0 +1,206 @@
+//! What `nestedsgx launch` needs: SEV-SNP in the processor and in KVM, and COCONUT's QEMU.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::process::Command;
+
+use rustix::ioctl::{Opcode, Setter, ioctl, opcode};
+
+use super::{C_BIT, Check, Finding, Status, cpuid, host, problem};
+use crate::{Installation, installation};
+
+const PROCESSOR_CURE: &str = "use an AMD EPYC, Milan or later, that is not itself a VM";
+const KERNEL_CURE: &str = "boot the svsm branch of COCONUT's Linux: see docs/hardware.md";
+const QEMU_CURE: &str =
+    "build the svsm branch of COCONUT's QEMU with --enable-igvm, and name it with --qemu";
+
+/// `bits` names each bit that `found` must have.
+fn absent(found: u64, bits: &[(u32, &'static str)]) -> Option<String> {
+    let absent = bits.iter().filter(|(bit, _)| found & (1 << bit) == 0);
+    let names: Vec<_> = absent.map(|&(_, name)| name).collect();
+    (!names.is_empty()).then(|| names.join(", "))
+}
+
+/// From EAX and EBX of CPUID leaf 0x8000001F.
+fn processor(features: u32, encryption: u32) -> Finding {
+    let needed = [
+        (4, "SEV-SNP"),
+        (5, "VMPLs"),
+        (12, "Restricted Injection"),
+        (14, "DebugSwap"),
+    ];
+    match (absent(features.into(), &needed), encryption & 0x3f) {
+        (Some(names), _) => Err(problem(
+            format!("the processor lacks {names}"),
+            PROCESSOR_CURE,
+        )),
+        (None, C_BIT) => Ok("the processor has SEV-SNP with VMPLs".into()),
+        (None, bit) => Err(problem(
+            format!("the C-bit is bit {bit}, and `nestedsgx launch` gives {C_BIT}"),
+            "change cbitpos in the command that `nestedsgx launch --print` gives",
+        )),
+    }
+}
+
+/// From the parameter `sev_snp` of `kvm_amd`, which Linux clears if it could not set SNP up.
+fn kvm_snp(parameter: io::Result<String>) -> Finding {
+    match parameter.as_deref().map(str::trim) {
+        Ok("Y" | "1") => Ok("KVM has SEV-SNP on".into()),
+        Ok(_) => Err(problem(
+            "KVM has SEV-SNP off",
+            "turn on SEV-SNP, the RMP table and the IOMMU in the BIOS; `dmesg | grep SEV` says more",
+        )),
+        Err(_) => Err(problem(
+            "the module kvm_amd is not loaded, or knows no SEV-SNP",
+            format!("as root, `modprobe kvm_amd`, or {KERNEL_CURE}"),
+        )),
+    }
+}
+
+fn open(path: &str) -> io::Result<File> {
+    File::options().read(true).write(true).open(path)
+}
+
+fn device(path: &str, module: &str, opened: &io::Result<File>) -> Finding {
+    match opened {
+        Ok(_) => Ok(format!("{path} opens")),
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => Err(problem(
+            format!("{path} is forbidden to you"),
+            "launch as root",
+        )),
+        Err(error) => Err(problem(
+            format!("{path}: {error}"),
+            format!("as root, `modprobe {module}`; if it refuses, dmesg says why"),
+        )),
+    }
+}
+
+/// The `SEV_FEATURES` that KVM lets a VM start with: `KVM_X86_SEV_VMSA_FEATURES`.
+fn vmsa_features(kvm: &File) -> io::Result<u64> {
+    /// `struct kvm_device_attr`
+    #[repr(C)]
+    struct Attribute {
+        flags: u32,
+        group: u32,
+        attribute: u64,
+        address: *mut u64,
+    }
+    const GET_DEVICE_ATTR: Opcode = opcode::write::<Attribute>(0xae, 0xe2);
+    const GROUP_SEV: u32 = 1;
+    let mut features = 0;
+    let request = Attribute {
+        flags: 0,
+        group: GROUP_SEV,
+        attribute: 0,
+        address: &raw mut features,
+    };
+    // SAFETY: KVM reads the request, and writes one `u64` to its address.
+    unsafe { ioctl(kvm, Setter::<GET_DEVICE_ATTR, _>::new(request)) }?;
+    Ok(features)
+}
+
+fn kvm_features(offered: io::Result<u64>) -> Finding {
+    let offered = offered.map_err(|error| {
+        problem(
+            format!("KVM does not list its SEV features: {error}"),
+            KERNEL_CURE,
+        )
+    })?;
+    match absent(offered, &[(3, "Restricted Injection"), (5, "DebugSwap")]) {
+        None => Ok("KVM offers Restricted Injection and DebugSwap".into()),
+        Some(names) => Err(problem(
+            format!("KVM does not offer {names}"),
+            format!("{KERNEL_CURE}; no parameter of kvm_amd may turn it off"),
+        )),
+    }
+}
+
+/// Checks that `qemu` knows the options of `nestedsgx launch`. It needs no SEV-SNP.
+pub fn snp_qemu(qemu: &str) -> Vec<Check> {
+    let ask = |arguments: &[&str]| {
+        let output = Command::new(qemu).args(arguments).output()?;
+        io::Result::Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+    };
+    let (objects, help) = match (ask(&["-object", "help"]), ask(&["-help"])) {
+        (Ok(objects), Ok(help)) => (objects, help),
+        (Err(error), _) | (_, Err(error)) => {
+            let missing = problem(format!("cannot start {qemu}: {error}"), QEMU_CURE);
+            return vec![Check::new("qemu", Status::Failed, Err(missing))];
+        }
+    };
+    let wanted = [
+        ("qemu-snp", &objects, "sev-snp-guest", "launch SEV-SNP"),
+        ("qemu-igvm", &objects, "igvm-cfg", "load an IGVM file"),
+        ("qemu-planes", &help, "device-plane", "run an SVSM"),
+    ];
+    let check = |(name, text, word, purpose): (_, &String, &str, &str)| {
+        let finding = if text.contains(word) {
+            Ok(format!("QEMU can {purpose}"))
+        } else {
+            let detail = format!("{qemu} cannot {purpose}: it has no `{word}`");
+            Err(problem(detail, QEMU_CURE))
+        };
+        Check::new(name, Status::Failed, finding)
+    };
+    wanted.map(check).into()
+}
+
+/// Checks that this machine can launch the firmware with `qemu`.
+pub fn snp_host(qemu: &str) -> anyhow::Result<Vec<Check>> {
+    const SEV_LEAF: u32 = 0x8000_001f;
+    let needed = |name, finding| Check::new(name, Status::Failed, finding);
+    let leaf = (cpuid(0x8000_0000, 0).eax >= SEV_LEAF).then(|| cpuid(SEV_LEAF, 0));
+    let (features, encryption) = leaf.map_or((0, 0), |leaf| (leaf.eax, leaf.ebx));
+    let parameter = fs::read_to_string("/sys/module/kvm_amd/parameters/sev_snp");
+    let kvm = open("/dev/kvm");
+    let mut checks = vec![
+        needed("processor", processor(features, encryption)),
+        needed("kvm-snp", kvm_snp(parameter)),
+        needed("sev-device", device("/dev/sev", "ccp", &open("/dev/sev"))),
+        needed("kvm-device", device("/dev/kvm", "kvm_amd", &kvm)),
+    ];
+    if let Ok(kvm) = &kvm {
+        checks.push(needed("kvm-features", kvm_features(vmsa_features(kvm))));
+    }
+    checks.extend(snp_qemu(qemu));
+    checks.push(host::part(&Installation::locate()?, installation::FIRMWARE));
+    Ok(checks)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn detail(finding: Finding) -> String {
+        finding.map_or_else(|problem| problem.detail, |_| "fine".into())
+    }
+
+    #[test]
+    fn what_the_processor_lacks_is_named() {
+        assert_eq!(detail(processor(0x5030, 0x4173)), "fine");
+        assert_eq!(
+            detail(processor(0x400f, 0x4173)),
+            "the processor lacks SEV-SNP, VMPLs, Restricted Injection"
+        );
+        assert!(detail(processor(0x5030, 47)).contains("bit 47"));
+    }
+
+    #[test]
+    fn a_mainline_kvm_is_told_from_one_that_can_run_the_firmware() {
+        assert_eq!(detail(kvm_features(Ok(0x228))), "fine");
+        assert_eq!(
+            detail(kvm_features(Ok(0x220))),
+            "KVM does not offer Restricted Injection"
+        );
+        assert_eq!(detail(kvm_snp(Ok("Y\n".into()))), "fine");
+        assert_eq!(detail(kvm_snp(Ok("N\n".into()))), "KVM has SEV-SNP off");
+        assert!(detail(kvm_snp(Err(ErrorKind::NotFound.into()))).contains("not loaded"));
+    }
+
+    #[test]
+    fn a_forbidden_device_is_told_from_a_missing_one() {
+        let check = |kind: ErrorKind| device("/dev/sev", "ccp", &Err(kind.into()));
+        assert!(detail(check(ErrorKind::PermissionDenied)).contains("forbidden"));
+        assert!(detail(check(ErrorKind::NotFound)).contains("not found"));
+    }
+}
