@@ -6,9 +6,11 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use nestedsgx_attest::input;
 use nestedsgx_vm::{Ending, Machine, Outcome, Publish, Run, SimOption, Trust, parse_size};
+
+use crate::input::read_binary;
 
 // The statuses of `timeout` and `env`.
 const TIMED_OUT: u8 = 124;
@@ -101,21 +103,8 @@ fn notify(message: &str) {
     let _ = io::stderr().write_all(format!("nestedsgx: {message}\n").as_bytes());
 }
 
-/// Reads what `nestedsgx MAKER` wrote.
 fn binary_file(path: Option<PathBuf>, maker: &str) -> Result<Option<Vec<u8>>> {
-    let Some(path) = path else { return Ok(None) };
-    let read = || -> Result<_> {
-        let bytes = input::read(&path)?;
-        Ok(Some(
-            input::binary(&bytes).map_err(anyhow::Error::msg)?.into(),
-        ))
-    };
-    read().with_context(|| {
-        format!(
-            "cannot read {} as a file from `nestedsgx {maker}`",
-            path.display()
-        )
-    })
+    path.map(|path| read_binary(&path, maker)).transpose()
 }
 
 fn request(mut args: Args) -> Result<Run> {
