@@ -92,6 +92,9 @@ struct Expected {
     /// Refuse without a current revocation list (with --fetch, download it)
     #[arg(long)]
     require_crl: bool,
+    /// Refuse an enclave that was restored from a backup
+    #[arg(long)]
+    refuse_restored: bool,
     /// Accept debug guests and enclaves, which keep no secrets
     #[arg(long)]
     allow_debug: bool,
@@ -132,6 +135,7 @@ impl Expected {
             }
         }
         verifier.require_crl |= self.require_crl;
+        verifier.refuse_restored |= self.refuse_restored;
         verifier.expectations.allow_debug |= self.allow_debug;
         verifier.expectations.allow_simulated |= self.allow_simulated;
         Ok(())

@@ -54,6 +54,11 @@ pub fn spki(key: &VerifyingKey) -> Result<PublicKey> {
     Ok(key.to_public_key_der()?.as_bytes().try_into()?)
 }
 
+/// The form in which a public key is saved.
+pub fn pem(key: &VerifyingKey) -> Result<String> {
+    Ok(key.to_public_key_pem(LineEnding::LF)?)
+}
+
 fn private(der: &[u8]) -> Option<SigningKey> {
     let key = SecretKey::from_pkcs8_der(der).ok();
     key.or_else(|| SecretKey::from_sec1_der(der).ok())

@@ -18,7 +18,7 @@ pub enum SettingError {
     Toml(#[from] toml::de::Error),
 }
 
-const NAMES: [&str; 18] = [
+const NAMES: [&str; 19] = [
     "mrenclave",
     "mrsigner",
     "product-id",
@@ -37,6 +37,7 @@ const NAMES: [&str; 18] = [
     "allow-debug",
     "allow-simulated",
     "require-crl",
+    "refuse-restored",
 ];
 
 /// Reads `bootloader=3,snp=8,microcode=115`. A component that is left out is 0.
@@ -108,6 +109,7 @@ impl Verifier {
             "allow-debug" => one(values, scalar).map(|v| to.allow_debug = v),
             "allow-simulated" => one(values, scalar).map(|v| to.allow_simulated = v),
             "require-crl" => one(values, scalar).map(|v| self.require_crl = v),
+            "refuse-restored" => one(values, scalar).map(|v| self.refuse_restored = v),
             _ => return Err(SettingError::Unknown(name.into())),
         };
         outcome.map_err(|reason| SettingError::Value {

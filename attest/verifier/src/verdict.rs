@@ -18,6 +18,8 @@ pub struct Claims {
     /// Absent from a bare report.
     pub enclave: Option<ReportBody>,
     pub policy_number: Option<u64>,
+    /// Whether the enclave was restored from a backup, which rolls it back.
+    pub restored: bool,
 }
 
 /// Each link that was checked, with its outcome.
@@ -124,6 +126,7 @@ impl Claims {
                 "product_id": body.isvprodid,
                 "svn": body.isvsvn,
                 "debug": body.attributes.has(AttributeFlags::DEBUG),
+                "restored": self.restored,
                 "attributes": body.attributes.flags,
                 "xfrm": body.attributes.xfrm,
                 "miscselect": body.miscselect,
@@ -193,6 +196,11 @@ impl fmt::Display for Verdict {
         match claims.product {
             Some(Product::Simulated) | None => write!(f, ".\nVERIFIED, on a SIMULATED machine.")?,
             Some(product) => write!(f, ".\nVERIFIED, on an AMD {product} processor.")?,
+        }
+        if claims.restored {
+            f.write_str(
+                "\nThe enclave was RESTORED from a backup. --refuse-restored refuses that.",
+            )?;
         }
         match (self.identity_checked(), claims.enclave) {
             (true, _) => Ok(()),

@@ -15,6 +15,9 @@ use crate::{Claims, Collateral, Verdict, currency, input};
 const RESPONSE_START: [u8; 8] = [0, 0, 0, 0, 0xa0, 4, 0, 0];
 const RESPONSE_HEADER_SIZE: usize = 32;
 
+const RESTORED: &str =
+    "restored from a backup: it may have forgotten what it did since, and another copy may run";
+
 /// A relying party's settings. One verifier serves any number of threads.
 pub struct Verifier {
     pub expectations: Expectations,
@@ -24,6 +27,8 @@ pub struct Verifier {
     pub at: Option<u64>,
     /// Refuse evidence for which there is no current revocation list.
     pub require_crl: bool,
+    /// Refuse an enclave that was restored from a backup. Otherwise that is a warning.
+    pub refuse_restored: bool,
     /// Without one, the verifier never uses the network.
     #[cfg(feature = "kds")]
     pub key_server: Option<crate::kds::KeyServer>,
@@ -49,6 +54,7 @@ impl Verifier {
             collateral: Collateral::default(),
             at: None,
             require_crl: false,
+            refuse_restored: false,
             #[cfg(feature = "kds")]
             key_server: None,
             anchors,
@@ -121,6 +127,11 @@ impl Verifier {
             checks.push(currency::check_validity(chain, now));
             checks.push(self.check_revocation(chain, collateral, now));
         }
+        let restored = matches!(evidence, Evidence::Quote(quote) if quote.is_restored());
+        checks.extend(restored.then(|| match self.refuse_restored {
+            true => Link::Enclave.fail(Cause::Restored, RESTORED),
+            false => Link::Enclave.warn(RESTORED),
+        }));
         checks.sort_by_key(|check| check.link);
 
         let policy = match evidence {
@@ -133,6 +144,7 @@ impl Verifier {
             product: chain.map(|chain| chain.product),
             enclave: evidence.enclave(),
             policy_number: policy.map(|policy| policy.number()),
+            restored,
         };
         Verdict {
             checks,

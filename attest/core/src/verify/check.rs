@@ -93,6 +93,7 @@ pub enum Cause {
     IdentityMismatch,
     SvnTooOld,
     ReportDataMismatch,
+    Restored,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

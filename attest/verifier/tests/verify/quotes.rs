@@ -17,6 +17,7 @@ struct Machine {
     enclave: ReportBody,
     policy: Option<Vec<u8>>,
     host_table: Vec<u8>,
+    restored: bool,
 }
 
 /// A policy and its owner.
@@ -61,6 +62,7 @@ impl Machine {
             chip,
             enclave,
             policy: None,
+            restored: false,
         }
     }
 
@@ -82,7 +84,7 @@ impl Machine {
             certificates: CertTable::parse(&self.host_table).unwrap(),
         };
         let mut out = [0xff; quote::MAX_SIZE];
-        let size = quote::encode(&contents, &ec_key(2), &mut out).unwrap();
+        let size = quote::encode_marked(&contents, self.restored, &ec_key(2), &mut out).unwrap();
         out[..size].to_vec()
     }
 
@@ -490,4 +492,31 @@ fn the_largest_policy_leaves_room_for_a_vcek_and_an_ask() {
         );
         assert_eq!(kept.get(&ARK).is_some(), root_fits);
     }
+}
+
+#[test]
+fn a_restored_enclave_is_shown_and_can_be_refused() {
+    let mut machine = Machine::new(Product::Milan).owned(1);
+    let strict = machine.owner() + "refuse-restored = true";
+    let verdict = machine.verify(&strict);
+    assert_verified(&verdict);
+    assert_eq!(verdict.to_json()["enclave"]["restored"], false);
+    assert!(!verdict.to_string().to_lowercase().contains("restored"));
+
+    machine.restored = true;
+    let verdict = machine.verify(&machine.owner());
+    assert!(verdict.claims().unwrap().restored);
+    assert_eq!(verdict.to_json()["enclave"]["restored"], true);
+    assert!(verdict.to_string().contains("was RESTORED"));
+    assert_refused(&machine.verify(&strict), Link::Enclave, Cause::Restored);
+
+    // The record follows the policy's, and cannot be taken out.
+    let mut quote = machine.quote();
+    let at = 1813 + 4 + machine.policy.as_ref().unwrap().len();
+    assert_eq!(quote[at..at + 4], [2, 0, 0, 0]);
+    quote.drain(at..at + 4);
+    let length = (quote.len() - 436) as u32;
+    quote[432..436].copy_from_slice(&length.to_le_bytes());
+    let verdict = machine.judge(&quote, &strict);
+    assert_refused(&verdict, Link::QuoteSignature, Cause::BadQuoteSignature);
 }
