@@ -3,12 +3,15 @@
 //! The exit status is 0 for success, 1 for a refusal or an error, and 2 for wrong usage.
 
 mod agent;
+mod audit;
+mod backup;
 mod bundle;
 mod doctor;
 mod evacuate;
 mod fields;
 mod hotcalls;
 mod input;
+mod keyd;
 mod launch;
 mod list;
 mod manual;
@@ -53,6 +56,16 @@ enum Command {
     Agent(agent::Args),
     /// Move a running process and its enclaves to another machine
     Migrate(migrate::Args),
+    /// Set up, run and instruct a key service on a PKCS#11 token
+    Keyd(keyd::Args),
+    /// Read and verify a key service's log
+    Audit(audit::Args),
+    /// Save a running process and its enclaves, or only their sealing keys, to a file
+    Backup(backup::BackupArgs),
+    /// Bring back what `backup` saved, once the officer has released it
+    Restore(backup::RestoreArgs),
+    #[command(hide = true)]
+    WatchBackup(backup::WatchArgs),
     /// Move every program that has an enclave to another machine
     Evacuate(evacuate::Args),
     /// Print completions for a shell
@@ -74,6 +87,11 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         Command::Launch(args) => launch::run(args),
         Command::Completions(args) => manual::completions(args, Cli::command()),
         Command::Manual(args) => manual::pages(args, Cli::command()),
+        Command::Keyd(args) => keyd::run(args),
+        Command::Audit(args) => audit::run(args),
+        Command::Backup(args) => backup::backup(args),
+        Command::Restore(args) => backup::restore(args),
+        Command::WatchBackup(args) => backup::watch(args),
         Command::Doctor(args) => doctor::run(args),
         Command::List(args) => list::run(args),
         Command::Hotcalls(args) => hotcalls::run(args),

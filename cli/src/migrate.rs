@@ -66,6 +66,9 @@ pub struct Args {
     /// [default: /etc/nestedsgx/certs, if it exists]
     #[arg(long, value_name = "PATH", requires = "pid")]
     certs: Option<PathBuf>,
+    /// The key service that the policy names. Its certificate must name HOST
+    #[arg(long, value_name = "HOST:PORT", requires = "pid")]
+    key_service: Option<String>,
     /// Also move the sealing keys of a CPUSVN that this machine had before. Up to 7 times
     #[arg(long, value_name = "HEX", requires = "pid", value_parser = hex_array::<16>)]
     earlier_cpusvn: Vec<[u8; 16]>,
@@ -164,6 +167,7 @@ fn act(args: Args) -> Result<()> {
     };
     let mut options = Options::default();
     options.certificates = args.certs;
+    options.key_service = args.key_service;
     options.keep_tcp = args.keep_tcp;
     options.move_addresses = args.move_address;
     let migration = match (args.cancel, args.resume) {

@@ -4,12 +4,14 @@
 //! The [`source`] leads, and the [`destination`] answers. Every request may be repeated, and all
 //! that a migration needs is in the monitor or its [`journal`], so either side can start again.
 
+pub mod backup;
 pub mod certificates;
 mod criu;
 pub mod destination;
 mod driver;
 mod holder;
 pub mod journal;
+pub mod key_service;
 mod link;
 mod message;
 mod network;

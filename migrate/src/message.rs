@@ -9,6 +9,7 @@
 use std::ops::Range;
 use std::path::PathBuf;
 
+use nestedsgx_keyd_protocol::Hex;
 use serde::{Deserialize, Serialize};
 
 use crate::journal::Id;
@@ -20,8 +21,10 @@ pub const VERSION: u32 = 1;
 pub mod feature {
     /// It obeys `Ties` that keep connections or move addresses.
     pub const KEEP_TCP: &str = "keep-tcp";
+    /// It answers `Petition` and `Unlock`.
+    pub const KEY_SERVICE: &str = "key-service";
 
-    pub const ALL: &[&str] = &[KEEP_TCP];
+    pub const ALL: &[&str] = &[KEY_SERVICE, KEEP_TCP];
 }
 
 /// The first message on each connection.
@@ -66,6 +69,10 @@ pub enum Request {
     Open,
     /// Takes a report and certificates.
     Verify,
+    /// Answers with the monitor's petition for the key service.
+    Petition,
+    /// The service's grant.
+    Unlock(Hex),
     /// Takes a manifest.
     Adopt,
     /// Takes the sealing keys, which only the monitor can open.

@@ -17,7 +17,7 @@ use crate::driver::{Batch, Demands, Enclave, Step};
 use crate::journal::{Journal, Role};
 use crate::message::{Request, Started};
 use crate::network::{Tcp, Ties};
-use crate::{Criu, certificates};
+use crate::{Criu, certificates, key_service};
 
 const DEMAND_WAIT: Timespec = Timespec {
     tv_sec: 0,
@@ -48,6 +48,12 @@ impl<'a> Arrival<'a> {
         match request {
             Request::Open => return Ok((Value::Null, self.open(body)?)),
             Request::Verify => step(Step::Verify)?,
+            Request::Petition => {
+                let certificates = self.agent.options.certificates.as_deref();
+                let petition = key_service::petition(&self.journal.session()?, certificates)?;
+                return Ok((json!(petition), Vec::new()));
+            }
+            Request::Unlock(grant) => key_service::unlock(&self.journal.session()?, &grant)?,
             Request::Adopt => drop(self.journal.session()?.adopt(body)?),
             Request::Inherit => step(Step::Inherit)?,
             Request::Check(needs) => {

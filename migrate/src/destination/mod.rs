@@ -6,7 +6,7 @@ pub(crate) mod keyring;
 pub(crate) mod lobby;
 mod metrics;
 pub(crate) mod readiness;
-mod restoration;
+pub(crate) mod restoration;
 
 use std::net::{SocketAddr, TcpListener};
 use std::path::{Path, PathBuf};

@@ -58,7 +58,7 @@ impl Restoration<'_> {
     }
 
     /// Kills whatever was restored.
-    fn kill(&self) -> Result<()> {
+    pub fn kill(&self) -> Result<()> {
         let run = Run(self.0);
         while let Ok(false) = run.is_held() {}
         let mut processes = self.processes()?;

@@ -10,6 +10,7 @@ use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context, Result};
+use nestedsgx_abi::protocol::key_service::AttestedEnrolment;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 pub use enclave::{Batch, Demands, Enclave, GROUP_BYTES, Missing, PAGE, UNLEARNED};
@@ -81,6 +82,13 @@ impl Device {
         // SAFETY: it holds no address.
         unsafe { ioctl(&self.0, READ, 0x80, &mut machine) }?;
         Ok(machine)
+    }
+
+    pub fn enrolment(&self) -> Result<AttestedEnrolment> {
+        let mut enrolment = AttestedEnrolment::new_zeroed();
+        // SAFETY: it holds no address.
+        judged(unsafe { ioctl(&self.0, READ, 0xc7, &mut enrolment) }, 0)?;
+        Ok(enrolment)
     }
 
     pub fn mapped(&self, pid: i32, address: u64) -> Result<Enclave> {

@@ -11,9 +11,13 @@ pub fn explain(status: u32) -> Error {
         OTHER_VERSION => "the peer's firmware speaks another version of the migration protocol",
         NOT_PERMITTED =>
             "no policy in force allows it: the source's must allow \"export\", \
-             and the destination's \"import\"",
+             and the destination's \"import\". A backup or a restore needs \"backup\" or \"escrow\", \
+             and a key service",
+        SHARE_ON_ONE_SIDE => "only one of the two machines has a policy that names a key service",
         OLDER_POLICY => "the destination's policy is older than the source's: give it the new one",
-        MISSING_FEATURE => "the destination's processor lacks a feature that the enclave uses",
+        MISSING_FEATURE =>
+            "the destination's processor lacks a feature that the enclave uses, or the enclave was \
+             restored and the destination's firmware is too old to say so in quotes",
         MIGRATING => "the enclave is in another migration: see `nestedsgx migrate --status`",
         PEER_EVIDENCE => "the peer's report or certificates are missing or wrongly signed",
         PEER_SESSION => "the peer's report is of another session, or not from its firmware",

@@ -37,6 +37,9 @@ pub enum Step {
     Start = 0xab,
     Bequeath = 0xae,
     Inherit = 0xaf,
+    Petition = 0xc9,
+    Unlock = 0xca,
+    ArchiveKey = 0xcb,
 }
 
 fn call(file: impl AsFd, number: u32, input: &[u8], value: u64) -> Result<(i32, Vec<u8>)> {
@@ -73,7 +76,16 @@ impl Session {
             Role::Source => 0xa0,
             Role::Destination => 0xa1,
         };
-        let (file, hello) = call(Device::open()?.0, number, &[], 0)?;
+        Self::open_by(number, 0)
+    }
+
+    /// The same, for any of `nestedsgx_abi::protocol::migration::role`.
+    pub fn open_as(role: u32) -> Result<(Self, Vec<u8>)> {
+        Self::open_by(0xc8, role.into())
+    }
+
+    fn open_by(number: u32, value: u64) -> Result<(Self, Vec<u8>)> {
+        let (file, hello) = call(Device::open()?.0, number, &[], value)?;
         // SAFETY: these ioctls return a new descriptor.
         Ok((Self(unsafe { OwnedFd::from_raw_fd(file) }), hello))
     }

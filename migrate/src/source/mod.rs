@@ -2,6 +2,7 @@
 
 pub(crate) mod images;
 mod pages;
+mod share;
 pub(crate) mod steps;
 
 use std::fs::File;
@@ -61,6 +62,8 @@ pub struct Options {
     pub keep_tcp: bool,
     /// This machine gives these up to the destination. Connections are then kept too.
     pub move_addresses: Vec<IpAddr>,
+    /// The `HOST:PORT` of the key service, if the policy names one.
+    pub key_service: Option<String>,
 }
 
 #[derive(Deserialize, Serialize)]

@@ -50,7 +50,11 @@ impl Migration<'_> {
     pub(super) fn attempt(&self, mut link: Link, counts: &mut Counts) -> Result<Option<Outcome>> {
         let (session, run) = (self.journal.session()?, Run(&self.journal));
         if session.state()? == state::OPENED {
+            let service = self.key_service(&link)?;
             self.attest(&session, &mut link)?;
+            if let Some(service) = service {
+                self.get_share(&service, &session, &mut link)?;
+            }
         }
         if !self.journal.has("accepted") {
             self.offer(&session, &mut link)?;

@@ -1,0 +1,118 @@
+//! `nestedsgx backup` and `restore`: move enclaves, or their sealing keys, into a file and out of it.
+
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Command, ExitCode};
+
+use anyhow::Result;
+use clap::value_parser;
+use nestedsgx_attest::input::hex_array;
+use nestedsgx_migrate::backup::{self, Kind, Means};
+use nestedsgx_migrate::journal::Id;
+use nestedsgx_migrate::{Criu, key_service};
+use nestedsgx_vm::Installation;
+use serde_json::{Value, json};
+
+use crate::{agent::Tls, fields, keyd::Chip};
+
+#[derive(clap::Args)]
+pub struct BackupArgs {
+    /// The process to save, with its descendants. It goes on running
+    #[arg(value_parser = value_parser!(i32).range(1..))]
+    pid: i32,
+    /// The file to create
+    #[arg(long, short, value_name = "FILE")]
+    output: PathBuf,
+    /// The key service that the policy names. Its certificate must name HOST
+    #[arg(long, value_name = "HOST:PORT")]
+    key_service: String,
+    /// Save only the enclaves' sealing keys, with no pause
+    #[arg(long)]
+    escrow: bool,
+    /// Also save the sealing keys of a CPUSVN that this machine had before. Up to 7 times
+    #[arg(long, value_name = "HEX", value_parser = hex_array::<16>)]
+    earlier_cpusvn: Vec<[u8; 16]>,
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    chip: Chip,
+    #[command(flatten)]
+    tls: Tls,
+}
+
+#[derive(clap::Args)]
+pub struct RestoreArgs {
+    /// A backup or an escrow
+    file: PathBuf,
+    /// The key service that the policy names. Its certificate must name HOST
+    #[arg(long, value_name = "HOST:PORT", required_unless_present = "show")]
+    key_service: Option<String>,
+    /// Only print what the file is, and the key that the officer must release. It works anywhere
+    #[arg(long, conflicts_with = "key_service")]
+    show: bool,
+    /// Where the agent keeps the sealing keys that enclaves bring along
+    #[arg(long, value_name = "DIR", default_value = "/var/lib/nestedsgx")]
+    state: PathBuf,
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    chip: Chip,
+    #[command(flatten)]
+    tls: Tls,
+}
+
+#[derive(clap::Args)]
+pub struct WatchArgs {
+    id: Id,
+}
+
+fn means(address: &str, chip: Chip, tls: Tls) -> Result<Means> {
+    let watcher = |id: Id| {
+        let mut command = Command::new("/proc/self/exe");
+        command.arg0("nestedsgx");
+        command.args(["watch-backup", &id.to_string()]);
+        command
+    };
+    let service = key_service::client(address, &tls.into())?;
+    let criu = Criu::new(&Installation::locate()?.directory)?;
+    let mut means = Means::new(service, criu, watcher);
+    means.certificates = chip.certs;
+    Ok(means)
+}
+
+fn print(mut result: Value, as_json: bool) -> Result<ExitCode> {
+    if as_json {
+        result["version"] = 1.into();
+    }
+    fields::print(&result, as_json)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+pub fn backup(args: BackupArgs) -> Result<ExitCode> {
+    let means = means(&args.key_service, args.chip, args.tls)?;
+    let kind = if args.escrow {
+        Kind::Escrow
+    } else {
+        Kind::Backup
+    };
+    let saved = backup::save(&means, kind, args.pid, &args.earlier_cpusvn, &args.output)?;
+    print(json!(saved), args.json)
+}
+
+pub fn restore(args: RestoreArgs) -> Result<ExitCode> {
+    let result = match &args.key_service {
+        Some(address) => json!(backup::restore(
+            &means(address, args.chip, args.tls)?,
+            &args.file,
+            &args.state
+        )?),
+        None => json!(backup::inspect(&args.file)?),
+    };
+    print(result, args.json)
+}
+
+pub fn watch(args: WatchArgs) -> Result<ExitCode> {
+    backup::watch(args.id).map(|()| ExitCode::SUCCESS)
+}

@@ -1,0 +1,13 @@
+//! How to talk to a key service. docs/key-service.md is the guide.
+//!
+//! A connection is mutual TLS, and carries one [`Request`] and one answer. TLS only keeps strangers
+//! away: what a request may do follows from the signatures in it.
+
+#![forbid(unsafe_code)]
+
+mod client;
+mod message;
+pub mod wire;
+
+pub use client::Client;
+pub use message::{Action, Evidence, Granted, Hex, Order, Release, Request, SignedOrder, Status};

@@ -1,0 +1,251 @@
+//! The rules of the service, and the state that they need. The service applies each event before
+//! it records it, and whoever reads the log applies them all again.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use anyhow::{Context, Result, bail, ensure};
+use nestedsgx_attest_core::key_service::named_by;
+use nestedsgx_attest_core::policy::{Policy, key_digest};
+use nestedsgx_keyd_protocol::{Action, Hex, Release, SignedOrder, Status};
+use p384::ecdsa::signature::Verifier;
+use p384::ecdsa::{Signature, VerifyingKey};
+use p384::pkcs8::DecodePublicKey;
+
+use crate::record::{Claim, Event, Purpose, date};
+
+const MAX_NAME: usize = 64;
+
+pub struct Ledger {
+    /// The hash of the first record.
+    log: Hex,
+    service: Hex,
+    owner: [u8; 32],
+    officer: VerifyingKey,
+    /// Then there are backups that this log has never seen.
+    follows_a_loss: bool,
+    orders: u64,
+    policy: Option<(u64, Hex)>,
+    /// Each enrolled machine's name, by its fingerprint.
+    machines: HashMap<Hex, String>,
+    /// For each key, why it was first granted, and to which sessions.
+    spent: HashMap<Hex, (Purpose, Vec<Hex>)>,
+    releases: BTreeMap<Hex, Release>,
+    /// The sessions that have used up a release.
+    released_to: HashSet<Hex>,
+}
+
+fn public_key(der: &Hex) -> Result<VerifyingKey> {
+    let key = VerifyingKey::from_public_key_der(&der.0).ok();
+    key.context("the officer's key is not a P-384 key")
+}
+
+impl Ledger {
+    pub fn found(first: &Event, log: Hex) -> Result<Self> {
+        let Event::Founded {
+            service,
+            owner,
+            officer,
+            follows,
+        } = first
+        else {
+            bail!("it does not found a log");
+        };
+        Ok(Self {
+            log,
+            service: service.clone(),
+            owner: key_digest(&owner.0),
+            officer: public_key(officer)?,
+            follows_a_loss: follows.is_some(),
+            orders: 0,
+            policy: None,
+            machines: HashMap::new(),
+            spent: HashMap::new(),
+            releases: BTreeMap::new(),
+            released_to: HashSet::new(),
+        })
+    }
+
+    pub fn policy(&self) -> Option<&(u64, Hex)> {
+        self.policy.as_ref()
+    }
+
+    pub fn name_of(&self, machine: &Hex) -> Option<String> {
+        self.machines.get(machine).cloned()
+    }
+
+    fn named(&self, name: &str) -> Result<Hex> {
+        let found = self.machines.iter().find(|(_, its)| *its == name);
+        let (machine, _) = found.with_context(|| format!("no machine is enrolled as {name}"))?;
+        Ok(machine.clone())
+    }
+
+    pub fn status(&self, time: u64) -> Status {
+        let mut status = Status::default();
+        status.log = self.log.clone();
+        status.orders = self.orders;
+        status.policy = self.policy().map(|(number, _)| *number);
+        for (machine, name) in &self.machines {
+            status.machines.insert(name.clone(), machine.clone());
+        }
+        let open = self.releases.values().filter(|it| time <= it.until);
+        status.releases = open.cloned().collect();
+        status
+    }
+
+    /// Changes nothing if the rules forbid the event.
+    pub fn apply(&mut self, event: &Event, time: u64) -> Result<()> {
+        match event {
+            Event::Founded { .. } => bail!("the log is founded already"),
+            Event::Started { .. } | Event::Refused { .. } => Ok(()),
+            Event::Policy { number, policy } => self.adopt(*number, policy),
+            Event::Ordered(order) => self.obey(order, time),
+            Event::Granted(claim) => self.grant(claim, time),
+        }
+    }
+
+    fn adopt(&mut self, number: u64, bytes: &Hex) -> Result<()> {
+        let policy = Policy::of_any_owner(&bytes.0)?;
+        ensure!(
+            policy.owner() == self.owner && policy.number() == number,
+            "the policy is not signed by the owner that this service was set up for"
+        );
+        ensure!(
+            named_by(&policy).is_some_and(|key| key[..] == self.service.0),
+            "the policy does not name this service's key as its key-service"
+        );
+        if let Some((current, same)) = &self.policy {
+            ensure!(
+                number > *current || same == bytes,
+                "policy {current} is in force: sign this one with a higher number"
+            );
+        }
+        self.policy = Some((number, bytes.clone()));
+        Ok(())
+    }
+
+    fn obey(&mut self, signed: &SignedOrder, time: u64) -> Result<()> {
+        let order = &signed.order;
+        let checked = Signature::from_slice(&signed.signature.0)
+            .and_then(|signature| self.officer.verify(&order.signed_bytes(), &signature));
+        ensure!(checked.is_ok(), "the order is not signed by the officer");
+        ensure!(
+            order.log == self.log && order.number == self.orders + 1,
+            "the order is a repeat, or another came before it"
+        );
+        match &order.action {
+            Action::Enrol { name, machine } => self.enrol(name, machine)?,
+            Action::Revoke { name } => drop(self.machines.remove(&self.named(name)?)),
+            Action::Release(release) => self.release(release, time)?,
+            Action::Withdraw { key } => {
+                let unused = self.releases.remove(key);
+                unused.context("that key has no unused release")?;
+            }
+            Action::Appoint { officer } => {
+                self.officer = public_key(officer)?;
+                // The old key may have been stolen.
+                self.releases.clear();
+            }
+            _ => bail!("the order is from a later release"),
+        }
+        self.orders += 1;
+        Ok(())
+    }
+
+    fn enrol(&mut self, name: &str, machine: &Hex) -> Result<()> {
+        let is_plain = |symbol: char| symbol.is_ascii_alphanumeric() || "._-".contains(symbol);
+        ensure!(
+            (1..=MAX_NAME).contains(&name.len()) && name.chars().all(is_plain),
+            "a machine's name is 1 to {MAX_NAME} letters, digits, dots, dashes and underscores"
+        );
+        if let Some(other) = self.machines.get(machine) {
+            bail!("that machine is enrolled already, as {other}");
+        }
+        ensure!(
+            self.named(name).is_err(),
+            "another machine is enrolled as {name}: revoke it first"
+        );
+        self.machines.insert(machine.clone(), name.into());
+        Ok(())
+    }
+
+    fn release(&mut self, release: &Release, time: u64) -> Result<()> {
+        match self.spent.get(&release.key) {
+            Some((Purpose::Backup | Purpose::Escrow, _)) => {}
+            Some(_) => bail!("that is a migration's key, which is never given out again"),
+            None if self.follows_a_loss => {}
+            None => bail!("no backup or escrow was made with that key"),
+        }
+        if let Some(name) = &release.to {
+            self.named(name)?;
+        }
+        ensure!(
+            time <= release.until,
+            "the release has expired already: the service's clock says {}",
+            date(time)
+        );
+        self.releases.insert(release.key.clone(), release.clone());
+        Ok(())
+    }
+
+    fn grant(&mut self, claim: &Claim, time: u64) -> Result<()> {
+        ensure!(
+            claim.policy == self.policy().map(|(number, _)| *number),
+            "the policy has just changed: try again"
+        );
+        for (index, party) in claim.parties.iter().enumerate() {
+            ensure!(
+                party.name.is_some() && party.name == self.name_of(&party.machine),
+                "{} attests, but is not enrolled (machine {})",
+                claim.purpose.party(index),
+                party.machine
+            );
+        }
+        if matches!(claim.purpose, Purpose::Restore | Purpose::Recover) {
+            return self.use_release(claim, time);
+        }
+        let sessions = claim.parties.iter().map(|party| party.session.clone());
+        let asking = (claim.purpose, sessions.collect::<Vec<_>>());
+        let first = (self.spent.entry(claim.key.clone())).or_insert_with(|| asking.clone());
+        ensure!(*first == asking, "the key was given to another session");
+        Ok(())
+    }
+
+    fn use_release(&mut self, claim: &Claim, time: u64) -> Result<()> {
+        let [party] = &claim.parties[..] else {
+            bail!("a release serves one session");
+        };
+        // A session's digest covers the key that it asks for.
+        if self.released_to.contains(&party.session) {
+            return Ok(());
+        }
+        let cure = format!(
+            "the officer must run `nestedsgx keyd release {}`",
+            claim.key
+        );
+        let Some(release) = self.releases.get(&claim.key) else {
+            bail!("the key has no unused release: {cure}");
+        };
+        ensure!(
+            time <= release.until,
+            "the release expired at {}: {cure}",
+            date(release.until)
+        );
+        if let Some(name) = release.to.as_ref().filter(|_| release.to != party.name) {
+            bail!("the key is released only to {name}");
+        }
+        self.releases.remove(&claim.key);
+        self.released_to.insert(party.session.clone());
+        Ok(())
+    }
+}
+
+impl Purpose {
+    /// What a message calls the sender of a request's petition.
+    pub fn party(self, index: usize) -> &'static str {
+        match (self, index) {
+            (Self::Migration, 0) => "the source",
+            (Self::Migration, _) => "the destination",
+            _ => "the machine",
+        }
+    }
+}

@@ -1,0 +1,41 @@
+//! The key service: it gives enrolled monitors a share of each transfer's key, from a PKCS#11
+//! token. docs/key-service.md is the guide.
+//!
+//! Its only state is its audit log. Who is enrolled, which keys are spent and what the officer has
+//! released all follow from the records, and the token holds the hash of the last. So the state
+//! cannot be changed or wound back without the log showing it.
+
+#![forbid(unsafe_code)]
+
+pub mod audit;
+mod chain;
+pub mod enrolment;
+mod ledger;
+mod logbook;
+pub mod officer;
+mod petition;
+mod pin;
+mod record;
+mod server;
+mod service;
+mod token;
+
+pub use nestedsgx_keyd_protocol as protocol;
+pub use pin::Pin;
+pub use record::Head;
+pub use server::serve;
+pub use service::{Founding, Service};
+pub use token::{Module, Token};
+
+use std::sync::{Mutex, MutexGuard};
+
+/// In Unix seconds.
+fn now() -> u64 {
+    let elapsed = std::time::UNIX_EPOCH.elapsed();
+    elapsed.map_or(0, |elapsed| elapsed.as_secs())
+}
+
+/// After a panic, what the lock guards may be half changed, and must not be used.
+fn lock<T>(mutex: &Mutex<T>) -> anyhow::Result<MutexGuard<'_, T>> {
+    (mutex.lock()).map_err(|_| anyhow::anyhow!("a thread of the service has panicked"))
+}

@@ -1,0 +1,143 @@
+//! Monitors' petitions: what they ask for, whether they are genuine, and the grants that answer them.
+
+use anyhow::{Context, Error, Result, anyhow, bail, ensure};
+use nestedsgx_abi::protocol::key_service::Petition;
+use nestedsgx_abi::protocol::migration::refusal::*;
+use nestedsgx_abi::protocol::migration::{Hello, MAX_CERTIFICATES, role};
+use nestedsgx_attest_core::key_service::{self, admit_petition, key_wanted, sender_for};
+use nestedsgx_attest_core::policy::Policy;
+use nestedsgx_keyd_protocol::{Evidence, Granted, Hex};
+use p384::elliptic_curve::rand_core::OsRng;
+use p384::{PublicKey, SecretKey};
+use sha2::{Digest, Sha384};
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
+
+use crate::record::{Claim, Party, Purpose};
+use crate::{Token, enrolment};
+
+/// Why `who` was not admitted.
+pub fn explain(who: &str, status: u32) -> Error {
+    let cause = match status {
+        PEER_EVIDENCE => "has a report or certificates that are missing or wrongly signed",
+        PEER_SESSION => "has a report that its firmware did not make for this message",
+        PEER_ROOT => "is on a platform that the service's policy does not name",
+        PEER_REVOKED => "has a certificate that the service's policy revokes",
+        PEER_TCB => "has a TCB below the min-tcb of the service's policy",
+        PEER_DEBUG => "was launched with debugging or a migration agent allowed",
+        PEER_FIRMWARE => "runs firmware that the service's policy does not name",
+        PEER_OWNER => "was launched for another owner",
+        OTHER_VERSION => "speaks another version of the protocol",
+        NOT_AUTHENTIC => "has not signed with the key of its enrolment",
+        NOT_PERMITTED => "asks for what the service's policy does not allow",
+        _ => return anyhow!("{who} is refused with status {status:#x}"),
+    };
+    anyhow!("{who} {cause}")
+}
+
+/// The petitions of one request. They fit each other, and may yet be forged.
+pub struct Petitions<'a> {
+    purpose: Purpose,
+    each: Vec<(Petition, &'a [u8])>,
+}
+
+impl<'a> Petitions<'a> {
+    pub fn read(evidence: &'a [Evidence]) -> Result<Self> {
+        let read = |one: &'a Evidence| {
+            let petition = Petition::read_from_bytes(&one.attested.0).ok()?;
+            let table = &one.certificates.0[..];
+            (table.len() <= MAX_CERTIFICATES).then_some((petition, table))
+        };
+        let each: Option<Vec<_>> = evidence.iter().map(read).collect();
+        let each = each.context("a petition or its certificates have the wrong size")?;
+        let requests: Vec<_> = each.iter().map(|(petition, _)| petition.request).collect();
+        let purpose = match requests[..] {
+            [source, destination] => {
+                ensure!(
+                    (source.own.role, destination.own.role) == (role::SOURCE, role::DESTINATION)
+                        && (source.peer, destination.peer) == (destination.own, source.own),
+                    "the petitions are not of a source and a destination that name each other"
+                );
+                Purpose::Migration
+            }
+            [only] => {
+                let fits = match sender_for(only.own.role) {
+                    Some(sender) => only.peer.role == sender,
+                    None => only.peer == Hello::new_zeroed(),
+                };
+                match only.own.role {
+                    role::BACKUP if fits => Purpose::Backup,
+                    role::RESTORE if fits => Purpose::Restore,
+                    role::ESCROW if fits => Purpose::Escrow,
+                    role::RECOVER if fits => Purpose::Recover,
+                    role::SOURCE | role::DESTINATION => {
+                        bail!("a migration needs the petitions of both ends")
+                    }
+                    _ => bail!("the petition asks for a key of another kind than its own"),
+                }
+            }
+            _ => bail!("a request has one petition or two"),
+        };
+        Ok(Self { purpose, each })
+    }
+
+    fn key(&self) -> Hex {
+        Hex::of(key_wanted(&self.each[0].0.request))
+    }
+
+    /// With no names in it yet.
+    pub fn claim(&self, policy: Option<u64>) -> Claim {
+        let party = |(petition, _): &(Petition, _)| Party {
+            name: None,
+            machine: enrolment::fingerprint(&petition.request.enrolment),
+            session: Hex::of(Sha384::digest(petition.request.as_bytes())),
+        };
+        Claim {
+            purpose: self.purpose,
+            key: self.key(),
+            policy,
+            parties: self.each.iter().map(party).collect(),
+        }
+    }
+
+    pub fn admit(&self, policy: &Policy) -> Result<()> {
+        for (index, (petition, table)) in self.each.iter().enumerate() {
+            let (who, request) = (self.purpose.party(index), &petition.request);
+            admit_petition(policy, petition, table).map_err(|status| explain(who, status))?;
+            // A host can boot a machine with any of its owner's policies.
+            ensure!(
+                request.own.policy_number >= policy.number(),
+                "{who} has policy {}, and the service has {}: give it the new one",
+                request.own.policy_number,
+                policy.number()
+            );
+            ensure!(
+                PublicKey::from_sec1_bytes(&request.enrolment.encryption).is_ok(),
+                "{who} has no key to encrypt to"
+            );
+        }
+        Ok(())
+    }
+
+    /// What the token derives the share from. Stored backups depend on it. A migration's names the
+    /// destination too, so that no other pair could have that share even if the log were lost.
+    fn share_name(&self) -> Vec<u8> {
+        let destination = self.each.get(1).map(|(petition, _)| &petition.request);
+        let destination = destination.map_or(&[][..], IntoBytes::as_bytes);
+        [b"NestedSGX/shr/v1", &self.key().0[..], destination].concat()
+    }
+
+    /// Only for petitions whose grant is on record.
+    pub fn grant(&self, token: &Token) -> Result<Granted> {
+        let share = token.share(&self.share_name())?;
+        let mut granted = Granted::default();
+        granted.key = self.key();
+        for (petition, _) in &self.each {
+            let sealed =
+                key_service::seal(&petition.request, &share, &SecretKey::random(&mut OsRng));
+            let mut grant = sealed.context("cannot encrypt a share")?;
+            grant.signature = token.sign(key_service::signed_part(&grant))?;
+            granted.grants.push(Hex::of(grant.as_bytes()));
+        }
+        Ok(granted)
+    }
+}

@@ -1,0 +1,126 @@
+//! Restoring a backup, or recovering escrowed keys. Either uses up a release of the officer's.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use nestedsgx_abi::protocol::migration::{Token, role};
+use serde::Serialize;
+
+use super::archive::{Label, Locked, Part, Reader};
+use super::workplace::{UNSTARTED, Workplace};
+use super::{Kind, Means};
+use crate::Criu;
+use crate::criu::{PROCESSOR, Run};
+use crate::destination::keyring::Keyring;
+use crate::destination::readiness;
+use crate::driver::{Batch, Enclave, Session, Step};
+use crate::journal::Journal;
+use crate::message::Needs;
+use crate::network::Tcp;
+
+#[derive(Serialize)]
+#[non_exhaustive]
+pub struct Restored {
+    #[serde(flatten)]
+    pub label: Label,
+    /// Of the restored process. An escrow has none.
+    pub pid: Option<i32>,
+}
+
+/// `state` is the folder with this machine's keyring, to which the file's sealing keys are added.
+pub fn restore(means: &Means, path: &Path, state: &Path) -> Result<Restored> {
+    // First whatever can fail without costing the release.
+    let archive = Locked::at(path)?;
+    let (label, kind) = (archive.label.clone(), archive.label.kind);
+    let keyring = Keyring::load(state)?;
+    if kind == Kind::Backup {
+        Criu::probe()?;
+        readiness::check(&Needs {
+            ids: archive.header.ids.clone(),
+            ..Needs::default()
+        })?;
+    }
+    let place = Workplace::new(means.watcher)?;
+    let (session, _) = Session::open_as(match kind {
+        Kind::Backup => role::RESTORE,
+        Kind::Escrow => role::RECOVER,
+    })?;
+    (session.step(Step::Attest, &archive.hello))
+        .context("as the backup's destination, this machine is refused")?;
+
+    let archive = archive.unlock(&means.unlock(&session)?);
+    let pid = bring_back(means, &place.journal, &session, kind, archive);
+    let pid = pid.map_err(|error| anyhow::anyhow!("{error:#}. The release is used up"))?;
+    // Before the processes can seal anything new. A failure must not keep them stopped.
+    let saved = keyring.save();
+    Run(&place.journal).release(true);
+    saved.context("the sealing keys are in force, and will be lost when this machine stops")?;
+    Ok(Restored { label, pid })
+}
+
+/// Ends with the enclaves started, and the processes still held.
+fn bring_back(
+    means: &Means,
+    journal: &Journal,
+    session: &Session,
+    kind: Kind,
+    archive: Reader<File>,
+) -> Result<Option<i32>> {
+    let (run, mut pid) = (Run(journal), None);
+    let enclaves = unpack(journal, session, kind, archive)?;
+    if kind == Kind::Backup {
+        for enclave in &enclaves {
+            ensure!(enclave.demands(true)?.arrived, "the backup lacks pages");
+        }
+        journal.note(UNSTARTED, &())?;
+        run.restore(&means.criu, &enclaves, Tcp::Close)?;
+        while !run.is_held()? {}
+        pid = Some(run.restored_pid()?);
+    }
+    session.step(Step::Start, &Token::default())?;
+    journal.forget(UNSTARTED).map(|()| pid)
+}
+
+/// Succeeds only if the whole file is authentic.
+fn unpack(
+    journal: &Journal,
+    session: &Session,
+    kind: Kind,
+    mut archive: Reader<File>,
+) -> Result<Vec<Enclave>> {
+    const UNKNOWN: &str = "the backup has pages of an enclave that is not in it";
+    let (mut enclaves, mut batch) = (Vec::new(), Batch::default());
+    let images = Run(journal).images()?;
+    while let Some((part, bytes)) = archive.next_part()? {
+        match part {
+            Part::Manifest if kind == Kind::Backup => enclaves.push(session.adopt(&bytes)?),
+            Part::Manifest | Part::End => {}
+            Part::SealKeys => drop(session.step(Step::Inherit, &bytes)?),
+            Part::Needs(needs) => {
+                fs::write(journal.folder.join(PROCESSOR), bytes)?;
+                Criu::processor("check", &journal.folder)?;
+                readiness::check(&needs)?;
+            }
+            Part::Pages { enclave } => {
+                batch.unpack(&bytes)?;
+                enclaves.get(enclave).context(UNKNOWN)?.import(&mut batch)?;
+            }
+            Part::Frozen => drop(session.step(Step::Prepare, &bytes)?),
+            Part::Description { enclave } => {
+                enclaves.get(enclave).context(UNKNOWN)?.learn(&bytes)?;
+            }
+            Part::Image(name) => {
+                ensure!(!name.contains('/'), "{name:?} is not the name of an image");
+                let file = File::options()
+                    .append(true)
+                    .create(true)
+                    .open(images.join(name));
+                (file.and_then(|mut file| file.write_all(&bytes)))
+                    .with_context(|| format!("cannot store an image in {}", images.display()))?;
+            }
+        }
+    }
+    Ok(enclaves)
+}

@@ -1,0 +1,225 @@
+//! Making a backup or an escrow. The program goes on running, whatever fails.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::time::{Instant, UNIX_EPOCH};
+
+use anyhow::{Context, Result, ensure};
+use nestedsgx_abi::protocol::migration::{Description, form, role};
+use serde::Serialize;
+use zerocopy::FromBytes;
+
+use super::archive::{Header, Label, Part, Writer};
+use super::workplace::Workplace;
+use super::{Kind, Means};
+use crate::Criu;
+use crate::criu::{PROCESSOR, Run};
+use crate::driver::{Batch, Enclave, GROUP_BYTES, PAGE, Session, Step};
+use crate::journal::Journal;
+use crate::network::{Tcp, Ties};
+use crate::source::images;
+use crate::source::steps::{MAX_EARLIER, bequest};
+use crate::tree::{Process, Survey};
+
+/// Each round before the pause shortens it, and lengthens the file.
+const MAX_ROUNDS: usize = 3;
+/// After a round of no more pages than this, another gains little.
+const FEW_PAGES: u64 = 4096;
+const IMAGE_PIECE: u64 = 1 << 20;
+
+#[derive(Serialize)]
+#[non_exhaustive]
+pub struct Saved {
+    #[serde(flatten)]
+    pub label: Label,
+    pub enclaves: usize,
+    pub bytes: u64,
+    pub pause_ms: u64,
+}
+
+/// Writes process `pid`, its descendants and their enclaves, or only those enclaves' sealing keys,
+/// to the new file `output`. The keys of the `earlier` CPUSVNs go along.
+pub fn save(
+    means: &Means,
+    kind: Kind,
+    pid: i32,
+    earlier: &[[u8; 16]],
+    output: &Path,
+) -> Result<Saved> {
+    let name = output.display();
+    ensure!(
+        earlier.len() <= MAX_EARLIER,
+        "at most {MAX_EARLIER} earlier CPUSVNs can be saved"
+    );
+    ensure!(
+        output.symlink_metadata().is_err(),
+        "{name} exists, and a backup replaces no file"
+    );
+    let root = Process::find(pid)?;
+    let mut survey = Survey::of(root)?;
+    ensure!(
+        !survey.enclaves.is_empty(),
+        "process {pid} and its children have no enclave"
+    );
+    let (role, ids) = match kind {
+        Kind::Backup => survey
+            .check(root)
+            .map(|()| (role::BACKUP, survey.needs.ids.clone()))?,
+        Kind::Escrow => (role::ESCROW, Vec::new()),
+    };
+
+    // Made first, so that it is dropped after the session.
+    let place = Workplace::new(means.watcher)?;
+    let partial = output.with_extension(format!("{}.partial", place.journal.id));
+    place.discard_later(&partial)?;
+    let file = File::options()
+        .write(true)
+        .create_new(true)
+        .mode(0o600)
+        .open(&partial);
+    let file = file.with_context(|| format!("cannot create {name}"))?;
+
+    let (session, hello) = Session::open_as(role)?;
+    let header = Header {
+        made: UNIX_EPOCH.elapsed()?.as_secs(),
+        ids,
+    };
+    let mut archive = Writer::begin(file, &header, &hello, &means.unlock(&session)?)?;
+    for enclave in survey.enclaves.values() {
+        archive.add(&Part::Manifest, &session.offer(enclave)?)?;
+    }
+    archive.add(
+        &Part::SealKeys,
+        &session.step(Step::Bequeath, &bequest(earlier))?,
+    )?;
+    let (enclaves, mut pause_ms) = (survey.enclaves.len(), 0);
+    if kind == Kind::Backup {
+        Criu::processor("dump", &place.journal.folder)?;
+        let processor = fs::read(place.journal.folder.join(PROCESSOR))?;
+        survey.needs.ties = Ties::of(&survey.sockets, Tcp::Close, &[])?;
+        archive.add(&Part::Needs(survey.needs), &processor)?;
+        let mut snapshot = Snapshot {
+            archive: &mut archive,
+            batch: Batch::default(),
+        };
+        pause_ms = snapshot.take(means, &place.journal, session, root)?;
+    }
+
+    let file = archive.finish()?;
+    let publish = || {
+        file.sync_all()?;
+        fs::rename(&partial, output)?;
+        File::open(output.with_file_name("."))?.sync_all()
+    };
+    publish().with_context(|| format!("cannot write {name}"))?;
+    Ok(Saved {
+        label: Label::of(&header, &hello).context("the monitor's hello has another role")?,
+        bytes: file.metadata()?.len(),
+        enclaves,
+        pause_ms,
+    })
+}
+
+struct Snapshot<'a> {
+    archive: &'a mut Writer<File>,
+    batch: Batch,
+}
+
+impl Snapshot<'_> {
+    /// Gives the length of the pause, in milliseconds.
+    fn take(
+        &mut self,
+        means: &Means,
+        journal: &Journal,
+        session: Session,
+        root: Process,
+    ) -> Result<u64> {
+        let (run, enclaves) = (Run(journal), session.members()?);
+        for _ in 0..MAX_ROUNDS {
+            if self.copy_changed(&enclaves)? <= FEW_PAGES {
+                break;
+            }
+        }
+
+        let paused = Instant::now();
+        // Connections stay open here, and are closed in the images.
+        run.dump(&means.criu, root, Tcp::Close)?;
+        while !run.is_held()? {}
+        self.archive
+            .add(&Part::Frozen, &session.step(Step::Freeze, &[])?)?;
+        let folder = run.images()?;
+        images::write_layout(&folder, &Survey::of(root)?, &enclaves)?;
+        // Had CRIU ended, the processes would have run on, and their images be older than the pages.
+        ensure!(run.is_held()?, "CRIU no longer holds the processes");
+        for (index, enclave) in enclaves.iter().enumerate() {
+            self.copy_frozen(index, enclave)?;
+        }
+        drop(session);
+        run.release(false);
+        let pause_ms = paused.elapsed().as_millis() as u64;
+
+        self.copy_images(&folder).map(|()| pause_ms)
+    }
+
+    fn store_batch(&mut self, enclave: usize) -> Result<u64> {
+        let mut bytes = Vec::new();
+        let count = self.batch.pack(&mut bytes);
+        if count > 0 {
+            self.archive.add(&Part::Pages { enclave }, &bytes)?;
+        }
+        Ok(count)
+    }
+
+    /// One round while the enclaves run. Gives the number of pages.
+    fn copy_changed(&mut self, enclaves: &[Enclave]) -> Result<u64> {
+        let mut count = 0;
+        for (index, enclave) in enclaves.iter().enumerate() {
+            let (mut cursor, size) = (0, enclave.info()?.size);
+            while cursor < size {
+                cursor = enclave.export_changed(cursor..size, &mut self.batch)?;
+                count += self.store_batch(index)?;
+            }
+        }
+        Ok(count)
+    }
+
+    /// The file has every copy that was made, so it lacks just the pages that have no good one.
+    fn copy_frozen(&mut self, index: usize, enclave: &Enclave) -> Result<()> {
+        let (mut from, size) = (0, enclave.info()?.size);
+        while from * GROUP_BYTES < size {
+            let (group, bytes) = enclave.describe(from)?;
+            let described = Description::read_from_prefix(&bytes).ok();
+            let (description, _) = described.context("a description has the wrong size")?;
+            let offsets = (group * GROUP_BYTES..).step_by(PAGE as usize);
+            let missing: Vec<u64> = (description.pages.iter().zip(offsets))
+                .filter(|&(&word, _)| word != 0 && word >> form::VERSION_SHIFT == 0)
+                .map(|(_, offset)| offset)
+                .collect();
+            self.archive
+                .add(&Part::Description { enclave: index }, &bytes)?;
+            enclave.export(&missing, &mut self.batch)?;
+            self.store_batch(index)?;
+            from = group + 1;
+        }
+        Ok(())
+    }
+
+    fn copy_images(&mut self, folder: &Path) -> Result<()> {
+        for entry in fs::read_dir(folder)? {
+            let entry = entry?;
+            let part = Part::Image(entry.file_name().to_string_lossy().into_owned());
+            let file = File::open(entry.path())?;
+            loop {
+                let mut piece = Vec::new();
+                let length = (&file).take(IMAGE_PIECE).read_to_end(&mut piece)? as u64;
+                self.archive.add(&part, &piece)?;
+                if length < IMAGE_PIECE {
+                    break;
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,38 @@
+//! Carrying a monitor's petition to a key service, and the grant back. Neither is of use to us.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use nestedsgx_abi::snp_report::AttestationReport;
+use nestedsgx_keyd_protocol::{Client, Evidence, Hex};
+use zerocopy::IntoBytes;
+
+use crate::driver::{Device, Session, Step};
+use crate::{Credentials, certificates};
+
+/// The way to the key service at `address`, whose certificate must name that host.
+pub fn client(address: &str, credentials: &Credentials) -> Result<Client> {
+    Client::new(address, credentials.client()?)
+}
+
+/// Both kinds of message end with their report.
+fn vouched(attested: &[u8], certificates: Option<&Path>) -> Result<Evidence> {
+    let report = attested.last_chunk::<{ AttestationReport::SIZE }>();
+    let table = certificates::table(report.context("a report is cut short")?, certificates)?;
+    Ok(Evidence::new(attested, &table))
+}
+
+/// The keys by which a service can know this machine. `certificates` is as for
+/// [`certificates::table`].
+pub fn enrolment(certificates: Option<&Path>) -> Result<Evidence> {
+    vouched(Device::open()?.enrolment()?.as_bytes(), certificates)
+}
+
+pub(crate) fn petition(session: &Session, certificates: Option<&Path>) -> Result<Evidence> {
+    vouched(&session.step(Step::Petition, &[])?, certificates)
+}
+
+pub(crate) fn unlock(session: &Session, grant: &Hex) -> Result<()> {
+    let unlocked = session.step(Step::Unlock, &grant.0).map(drop);
+    unlocked.context("the grant is not from the key service that the policy names")
+}
