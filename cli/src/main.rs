@@ -6,6 +6,7 @@ mod agent;
 mod audit;
 mod backup;
 mod bundle;
+mod bench;
 mod doctor;
 mod evacuate;
 mod fields;
@@ -56,6 +57,8 @@ enum Command {
     Agent(agent::Args),
     /// Move a running process and its enclaves to another machine
     Migrate(migrate::Args),
+    /// Measure what enclaves cost: counts on the simulator, or cycles in this guest
+    Bench(bench::Args),
     /// Set up, run and instruct a key service on a PKCS#11 token
     Keyd(keyd::Args),
     /// Read and verify a key service's log
@@ -95,6 +98,7 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         Command::Doctor(args) => doctor::run(args),
         Command::List(args) => list::run(args),
         Command::Hotcalls(args) => hotcalls::run(args),
+        Command::Bench(args) => bench::run(args),
     }
 }
 
