@@ -28,9 +28,10 @@ $(MIGRATE)/client: migrate/demo/client.c
 demo-migrate: all $(MIGRATE_DEMO)
 	@migrate/demo/demo.sh $(MIGRATE)
 
-MIGRATE_TESTS := $(MIGRATE_DEMO) $(MIGRATE)/family.app $(MIGRATE)/small.enclave
+MIGRATE_TESTS := $(MIGRATE_DEMO) $(MIGRATE)/family.app $(MIGRATE)/small.enclave $(MIGRATE)/relay
+TEST_APT_PACKAGES += systemd
 VM_TARGETS += migrate-moving
-.PHONY: migrate-moving migrate-faults
+.PHONY: migrate-moving migrate-interference migrate-peers migrate-faults
 
 $(MIGRATE)/family.app: $(BUILD)/migrate/tests/family.app
 	cp $< $@
@@ -40,9 +41,16 @@ $(MIGRATE)/small.enclave: SIGN_FLAGS := --threads 4 --heap 64K
 $(MIGRATE)/small.enclave: $(MIGRATE)/store.elf $(KIT_SIGNER) $(KIT_KEY)
 	$(SIGN_ENCLAVE)
 
-# migrate-faults boots five times, and is too slow for `make test`.
-migrate-moving migrate-faults: migrate-%: $(MIGRATE_TESTS)
+$(MIGRATE)/relay: migrate/tests/relay.c
+	@mkdir -p $(@D)
+	$(CC) $(KIT_CFLAGS) -o $@ $< -lssl
+
+migrate-moving migrate-interference migrate-peers: migrate-%: $(MIGRATE_TESTS)
 	migrate/tests/$*.sh $(MIGRATE)
+
+# Too slow for `make test`.
+migrate-faults: all
+	@$(TALLY) migrate-interference migrate-peers
 
 .PHONY: migrate-runtimes
 migrate-runtimes: all
@@ -58,3 +66,14 @@ $(MIGRATE)/sdk: migrate/tests/sdk.c $(BUILD)/compat/Calls_u_hot.c
 endif
 
 include migrate/bench/bench.mk
+
+ifdef GRAMINE
+migrate-runtimes: $(MIGRATE)/gramine/gramine.sig
+
+$(MIGRATE)/gramine/gramine.sig: migrate/tests/gramine.c migrate/tests/gramine.manifest.template $(KIT_KEY)
+	@mkdir -p $(@D)
+	musl-gcc -O2 -Wall -Wextra -Werror -o $(@D)/gramine $<
+	cd $(@D) && $(GRAMINE)/bin/gramine-manifest $(abspath $(filter %.template,$^)) gramine.manifest
+	cd $(@D) && $(GRAMINE)/bin/gramine-sgx-sign --key $(abspath $(KIT_KEY)) --manifest gramine.manifest \
+		--output gramine.manifest.sgx >/dev/null
+endif

@@ -14,14 +14,21 @@ cp "$folder/$number.key" /etc/nestedsgx/agent.key
 ip address add "10.0.3.$number/24" dev eth1
 ip link set eth1 mtu 32000 up
 
-start_agent() {
+# start_agent_by COMMAND...
+start_agent_by() {
     : >/run/agent.log
-    nestedsgx agent --listen "10.0.3.$number:7447" </dev/null >>/run/agent.log 2>&1 &
+    "$@" </dev/null >>/run/agent.log 2>&1 &
     agent=$!
     until grep -q listening /run/agent.log; do
         kill -0 $agent || { cat /run/agent.log >&2 && return 1; }
-        sleep 0.5
+        sleep 0.2
     done
+}
+
+# start_agent [OPTION...]
+# shellcheck disable=SC2120 # the commands give options
+start_agent() {
+    start_agent_by nestedsgx agent --listen "10.0.3.$number:7447" "$@"
 }
 
 # start_program PID PROGRAM...: starts a daemon with that PID. Later processes get higher ones.

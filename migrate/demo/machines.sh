@@ -29,14 +29,13 @@ certify_machine() {
         -addext basicConstraints=CA:false -addext "subjectAltName=IP:10.0.3.$3"
 }
 
-# sign_policy NAME OWNER
+# sign_policy NAME OWNER [LINE...]: the lines name the firmware. By default it is the installed one.
 sign_policy() {
-    local measurement
-    measurement=$("$NESTEDSGX" measure | awk '$1 == "measurement" { print $2 }')
+    local lines=("${@:3}")
+    (($# > 2)) || lines=("measurements = [\"$("$NESTEDSGX" measure | awk '$1 == "measurement" { print $2 }')\"]")
     [[ -e $folder/$2.pem ]] || "$NESTEDSGX" policy keygen "$folder/$2.pem" >/dev/null
-    printf '%s\n' 'number = 1' 'allow = ["export", "import", "skip-zero-pages"]' \
-        "measurements = [\"$measurement\"]" '[[platform]]' 'product = "Simulated"' 'min-tcb = "snp=24"' \
-        >"$folder/$1.toml"
+    printf '%s\n' 'number = 1' 'allow = ["export", "import", "skip-zero-pages"]' "${lines[@]}" \
+        '[[platform]]' 'product = "Simulated"' 'min-tcb = "snp=24"' >"$folder/$1.toml"
     "$NESTEDSGX" policy sign "$folder/$1.toml" --key "$folder/$2.pem" --output "$folder/$1.policy"
 }
 
@@ -81,11 +80,15 @@ on() {
     return $status
 }
 
-# start_machines [OPTION...]
-start_machines() {
+certify_agents() {
     certify ca
     certify_machine 1 ca 1
     certify_machine 2 ca 2
+}
+
+# start_machines [OPTION...]
+start_machines() {
+    certify_agents
     sign_policy both owner
     boot 1 --policy "$folder/both.policy" "$@"
     boot 2 --policy "$folder/both.policy" "$@"
@@ -100,11 +103,11 @@ ask() {
         echo "$answer"
 }
 
-# start_server NUMBER PID ENCLAVE [--watch]
+# start_server NUMBER PID ENCLAVE [OPTION...]
 start_server() {
-    on "$1" "start_program $2 $programs/server.app $programs/$3 7000 ${4-}"
+    on "$1" "start_program $2 $programs/server.app $programs/$3 7000 ${*:4}"
     until ask "$1" 'GET 1' >/dev/null; do
-        on "$1" "sleep 1; kill -0 $2" || return
+        on "$1" "sleep 0.3; kill -0 $2" || return
     done
 }
 

@@ -1,19 +1,23 @@
 /*
- * server ENCLAVE PORT [--watch]: a key-value server that knows nothing of migration.
+ * server ENCLAVE PORT [--watch] [--ipv6]: a key-value server that knows nothing of migration.
  *
  * It answers the lines "SET KEY VALUE" and "GET KEY" with the key's old value, and "KEY" and
  * "OLD KEY" with a hash of a sealing key.
  *
- * With --watch, one more thread never leaves the enclave.
+ * With --watch, one more thread never leaves the enclave. With --ipv6, it takes both kinds of
+ * address.
  */
+#include <asm/prctl.h>
 #include <err.h>
 #include <inttypes.h>
 #include <netinet/in.h>
 #include <pthread.h>
 #include <signal.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "host.h"
@@ -39,39 +43,58 @@ static long answer(unsigned int thread, const char *line)
 
 static void *serve(void *thread)
 {
+	/* The C library has the FS base. This gives the other one a value to lose. */
+	syscall(SYS_arch_prctl, ARCH_SET_GS, thread);
 	for (;;) {
 		FILE *client = fdopen(accept(listener, NULL, NULL), "r");
 		char line[64];
+		void *base;
 
 		if (!client)
 			continue;
-		while (fgets(line, sizeof(line), client) && strchr(line, '\n'))
-			dprintf(fileno(client), "%ld\n", answer((uintptr_t)thread, line));
+		while (fgets(line, sizeof(line), client) && strchr(line, '\n')) {
+			__asm__ volatile("rdgsbase %0" : "=r"(base));
+			dprintf(fileno(client), "%ld\n", base == thread ? answer((uintptr_t)thread, line) : -1);
+		}
 		fclose(client);
 	}
 	return NULL;
 }
 
+static bool has_option(char **argv, const char *name)
+{
+	while (*argv && strcmp(*argv, name))
+		argv++;
+	return *argv;
+}
+
+static bool start_listening(int port, bool ipv6)
+{
+	struct sockaddr_in6 any6 = { .sin6_family = AF_INET6, .sin6_port = htons(port) };
+	struct sockaddr_in any4 = { .sin_family = AF_INET, .sin_port = htons(port) };
+
+	listener = socket(ipv6 ? AF_INET6 : AF_INET, SOCK_STREAM, 0);
+	return !setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &(int){ 1 }, sizeof(int)) &&
+	       !(ipv6 ? bind(listener, &any6, sizeof(any6)) : bind(listener, &any4, sizeof(any4))) &&
+	       !listen(listener, 16);
+}
+
 int main(int argc, char **argv)
 {
-	struct sockaddr_in address = { .sin_family = AF_INET };
 	pthread_t worker;
 
 	if (argc < 3)
-		errx(2, "usage: server ENCLAVE PORT [--watch]");
+		errx(2, "usage: server ENCLAVE PORT [--watch] [--ipv6]");
 	signal(SIGPIPE, SIG_IGN);
 	enclave_load(&store, argv[1]);
 	enclave_call(&store, 0, STORE_CLEAR, NULL);
 
-	address.sin_port = htons(atoi(argv[2]));
-	listener = socket(AF_INET, SOCK_STREAM, 0);
-	if (setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &(int){ 1 }, sizeof(int)) ||
-	    bind(listener, (struct sockaddr *)&address, sizeof(address)) || listen(listener, 16))
+	if (!start_listening(atoi(argv[2]), has_option(argv, "--ipv6")))
 		err(1, "cannot listen on port %s", argv[2]);
 	for (uintptr_t thread = 1; thread <= WORKERS; thread++)
 		if (pthread_create(&worker, NULL, serve, (void *)thread))
 			errx(1, "cannot start a thread");
-	if (argc == 3)
+	if (!has_option(argv, "--watch"))
 		return pthread_join(worker, NULL);
 	if (nice(19) < 0)
 		err(1, "nice");

@@ -13,10 +13,18 @@ static uint64_t mix(uint64_t number)
 	return number ^ number >> 32;
 }
 
+/* "PLANTED!". It is in every slot, but not in the enclave's file, so nothing outside may have it. */
+static uint64_t secret(void)
+{
+	static volatile const uint64_t inverse = ~0x214445544e414c50ull;
+
+	return ~inverse;
+}
+
 static long clear(struct slot *slots, size_t count)
 {
 	for (size_t i = 0; i < count; i++)
-		slots[i] = (struct slot){ .filler = { mix(i + 1) } };
+		slots[i] = (struct slot){ .filler = { mix(i + 1), secret() } };
 	return 0;
 }
 
@@ -30,7 +38,7 @@ static long visit(struct slot *slots, size_t count, const void *host, bool set)
 		size_t i = (mix(pair.key) + tried) % count;
 		uint64_t key = slots[i].key, old;
 
-		if (slots[i].filler[0] != mix(i + 1))
+		if (slots[i].filler[0] != mix(i + 1) || slots[i].filler[1] != secret())
 			return -1;
 		if (!key && !set)
 			return 0;
@@ -47,12 +55,23 @@ static long visit(struct slot *slots, size_t count, const void *host, bool set)
 	return -1;
 }
 
+static bool has_bases(uint64_t fs, uint64_t gs)
+{
+	uint64_t bases[2];
+
+	__asm__ volatile("rdfsbase %0; rdgsbase %1" : "=r"(bases[0]), "=r"(bases[1]));
+	return bases[0] == fs && bases[1] == gs;
+}
+
 static long watch(void)
 {
 	static volatile uint64_t in_memory;
+	const uint64_t fs = 0x1111f5000, gs = 0x222265000;
 	double in_vector = 0;
 
-	for (uint64_t count = 0; count == in_memory && in_vector == (double)count; count++) {
+	__asm__ volatile("wrfsbase %0; wrgsbase %1" : : "r"(fs), "r"(gs));
+	for (uint64_t count = 0; count == in_memory && in_vector == (double)count && has_bases(fs, gs);
+	     count++) {
 		in_memory = count + 1;
 		in_vector += 1;
 	}

@@ -36,3 +36,32 @@ kill_command() {
 unfinished() {
     nestedsgx migrate --status | cut -d ' ' -f 1
 }
+
+await_end() {
+    while kill -0 "$1" 2>/dev/null; do sleep 0.1; done
+}
+
+# start_agent_as_unit UNIT OPTIONS: as systemd would, with those OPTIONS in the unit's file for them.
+start_agent_as_unit() {
+    local line file
+    line=$(sed -n 's/^ExecStart=//p' "$1") file=$(sed -n 's/^EnvironmentFile=-//p' "$1")
+    echo "OPTIONS=\"$2\"" >"$file"
+    start_agent_by env -i -C / PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin sh -c ". $file; exec $line"
+}
+
+scrape() {
+    { printf 'GET /metrics HTTP/1.1\r\nHost: localhost\r\n\r\n' >&3 && cat <&3; } 3<>/dev/tcp/127.0.0.1/9447
+}
+
+# save_certificates FOLDER: the host's table, as an operator would have it: a file for each.
+save_certificates() {
+    local request=/sys/kernel/config/tsm/report/table index=0 name offset length
+    mkdir -p $request "$1"
+    cat $request/privlevel_floor >$request/privlevel
+    head -c 64 /dev/zero >$request/inblob
+    cat $request/auxblob >/run/table
+    for name in vcek ask ark; do
+        read -r offset length < <(od -An -tu4 -j $((24 * index++ + 16)) -N8 /run/table)
+        tail -c +$((offset + 1)) /run/table | head -c "$length" >"$1/$name.der"
+    done
+}
