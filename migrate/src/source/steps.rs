@@ -78,7 +78,7 @@ impl Migration<'_> {
             self.hand_over(&session, &enclaves, &mut link, &mut streams)?;
         }
         if !self.journal.has("started") {
-            (self.commit(&session, &mut link)).inspect_err(|_| self.end_processes())?;
+            self.commit(&session, &mut link)?;
             counts.pause_bytes = self.route.bytes_sent.load(Relaxed) - counts.bytes_before_pause;
         }
         // Ending the processes takes longer for a larger enclave, so it comes after the pause.
@@ -253,7 +253,8 @@ impl Migration<'_> {
         )?;
         self.step("committed");
         self.leave_network();
-        let (started, _): (Started, _) = link.ask(&Request::Start, &go)?;
+        let answer = link.ask(&Request::Start, &go);
+        let (started, _): (Started, _) = answer.inspect_err(|_| self.end_processes())?;
         self.journal.note("resumed", &SystemTime::now())?;
         self.journal.note("started", &started)?;
         self.step("running on the destination");
