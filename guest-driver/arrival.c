@@ -45,6 +45,12 @@ bool nsgx_is_learned(struct nsgx_arrival *arrival, unsigned long group)
 	return group < arrival->learned_below || xa_load(&arrival->learned, group);
 }
 
+bool nsgx_has_learned_nothing(struct nsgx_enclave *enclave)
+{
+	lockdep_assert_held(&enclave->lock);
+	return enclave->arrival && xa_empty(&enclave->arrival->learned);
+}
+
 bool nsgx_has_arrived(struct nsgx_enclave *enclave)
 {
 	struct nsgx_arrival *arrival = enclave->arrival;

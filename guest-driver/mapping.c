@@ -12,6 +12,7 @@
 #include <linux/slab.h>
 
 #include "mapping.h"
+#include "migration.h"
 #include "paging.h"
 
 /* The most that one grant covers, which bounds the time to check its pages. */
@@ -28,6 +29,9 @@ static bool pages_allow(struct nsgx_enclave *enclave, u64 start, u64 end, unsign
 		return true;
 
 	guard(mutex)(&enclave->lock);
+	/* Copies that came ahead allow everything, and a migration's pause must not walk them. */
+	if (nsgx_has_learned_nothing(enclave))
+		return true;
 	xa_for_each_range(&enclave->pages, index, page,
 			  nsgx_index(enclave, max(start, enclave->base)),
 			  nsgx_index(enclave, end - 1)) {

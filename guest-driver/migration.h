@@ -52,6 +52,7 @@ long nsgx_ioctl_prefetch(struct nsgx_enclave *enclave, void __user *argument);
 struct nsgx_arrival *nsgx_arrival_alloc(void);
 void nsgx_arrival_free(struct nsgx_arrival *arrival);
 bool nsgx_is_learned(struct nsgx_arrival *arrival, unsigned long group);
+bool nsgx_has_learned_nothing(struct nsgx_enclave *enclave);
 bool nsgx_has_arrived(struct nsgx_enclave *enclave);
 int nsgx_await_page(struct nsgx_enclave *enclave, pgoff_t index, bool content);
 void nsgx_meet_demands(struct nsgx_enclave *enclave);

@@ -243,7 +243,7 @@ static unsigned int find_run(struct nsgx_enclave *enclave, pgoff_t *index, pgoff
 	guard(mutex)(&enclave->lock);
 
 	for (; *index <= last && xa_find(&enclave->pages, index, last, XA_PRESENT); ++*index) {
-		while (count < NSGX_GROUP && *index + count <= last &&
+		while (count < NSGX_MAX_BATCH && *index + count <= last &&
 		       is_worth_loading(enclave, *index + count))
 			count++;
 		if (count)
