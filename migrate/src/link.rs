@@ -43,10 +43,14 @@ pub fn send(stream: &mut impl Write, head: &impl Serialize, body: &[u8]) -> Resu
     let head = serde_json::to_vec(head)?;
     ensure!(head.len().max(body.len()) <= MAX_PART, TOO_LARGE);
     let lengths = [head.len(), body.len()].map(|length| (length as u32).to_be_bytes());
-    let frame = [lengths.as_flattened(), &head, body].concat();
-    let written = stream.write_all(&frame).and_then(|()| stream.flush());
-    written.map_err(Broken)?;
-    Ok(frame.len())
+    // A small frame leaves in one piece, and a large body is not copied.
+    let (first, rest) = body.split_at(body.len().min(1 << 16));
+    let start = [lengths.as_flattened(), &head, first].concat();
+    for piece in [&start, rest] {
+        stream.write_all(piece).map_err(Broken)?;
+    }
+    stream.flush().map_err(Broken)?;
+    Ok(start.len() + rest.len())
 }
 
 pub fn receive<T: DeserializeOwned>(stream: &mut impl Read) -> Result<(T, Vec<u8>)> {

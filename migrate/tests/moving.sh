@@ -27,10 +27,12 @@ pre_copy_sends_most_pages_before_the_pause() {
         (($(figure rounds) == 2 && $(paused_for) < 2 << 20 && $(figure demands) == 0))
 }
 
+# Beside CRIU's images, and a group's description for each demand, it adds at most 2% to its pages.
 post_copy_sends_no_page_in_the_pause_and_repeats_only_demands() {
     with_client there_and_back post-copy &&
         (($(paused_for) < 1 << 15 && $(figure demands) > 0)) &&
-        (($(figure pages_sent) <= $(figure enclave_bytes) / 4096 + 16 * $(figure demands)))
+        (($(figure pages_sent) <= $(figure enclave_bytes) / 4096 + 16 * $(figure demands))) &&
+        (($(figure bytes_sent) - $(figure criu_bytes) - 4800 * $(figure demands) <= $(figure pages_sent) * 4096 * 102 / 100))
 }
 
 hybrid_sends_no_page_in_the_pause() {

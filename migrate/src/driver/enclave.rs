@@ -98,7 +98,7 @@ pub struct Demands {
     pub arrived: bool,
 }
 
-/// Room for one group of sealed pages.
+/// Room for sealed pages: by default, one group's.
 pub struct Batch {
     entries: Vec<Entry>,
     pages: Box<[Page]>,
@@ -106,16 +106,20 @@ pub struct Batch {
 
 impl Default for Batch {
     fn default() -> Self {
-        Self {
-            entries: Vec::new(),
-            pages: std::iter::repeat_with(Page::new_zeroed)
-                .take(BATCH_PAGES)
-                .collect(),
-        }
+        Self::of_groups(1)
     }
 }
 
 impl Batch {
+    pub fn of_groups(groups: usize) -> Self {
+        Self {
+            entries: Vec::new(),
+            pages: std::iter::repeat_with(Page::new_zeroed)
+                .take(groups * BATCH_PAGES)
+                .collect(),
+        }
+    }
+
     pub fn len(&self) -> usize {
         self.entries.len()
     }
@@ -124,10 +128,24 @@ impl Batch {
         self.entries.is_empty()
     }
 
+    /// How many messages it fills: at least one. Each holds what a default batch can unpack.
+    pub fn parts(&self) -> usize {
+        self.entries.len().div_ceil(BATCH_PAGES).max(1)
+    }
+
     /// Appends each copy's entry, followed by its page unless that is zero. Gives their number.
     pub fn pack(&self, out: &mut Vec<u8>) -> u64 {
+        (0..self.parts())
+            .map(|part| self.pack_part(part, out))
+            .sum()
+    }
+
+    pub fn pack_part(&self, part: usize, out: &mut Vec<u8>) -> u64 {
+        let all = self.entries.iter().zip(&self.pages);
+        let copies = all.skip(part * BATCH_PAGES).take(BATCH_PAGES);
+        out.reserve(copies.len() * (size_of::<Entry>() + size_of::<Page>()));
         let mut count = 0;
-        for (entry, page) in self.entries.iter().zip(&self.pages) {
+        for (entry, page) in copies {
             if entry.status == 0 {
                 out.extend_from_slice(entry.as_bytes());
                 if entry.form & form::ZERO == 0 {
@@ -193,7 +211,7 @@ impl Enclave {
         batch.transfer(&self.0, 0xb0, Some(range))
     }
 
-    /// Seals these pages of a frozen enclave: at most a group's worth.
+    /// Seals these pages of a frozen enclave: at most as many as the batch has room for.
     pub fn export(&self, offsets: &[u64], batch: &mut Batch) -> Result<()> {
         let entry = |&offset: &u64| Entry {
             offset,
@@ -283,6 +301,21 @@ mod tests {
         let offsets: Vec<u64> = batch.entries.iter().map(|entry| entry.offset).collect();
         assert_eq!(offsets, [0, 2 * PAGE]);
         assert_eq!(batch.pages[1].0, [3; 4096]);
+    }
+
+    #[test]
+    fn a_large_batch_travels_in_parts_that_a_default_one_can_unpack() {
+        let mut large = Batch::of_groups(2);
+        large.entries = vec![Entry::new_zeroed(); BATCH_PAGES + 1];
+        large.pages[BATCH_PAGES].0.fill(7);
+        let mut small = Batch::default();
+        assert_eq!((large.parts(), small.parts()), (2, 1));
+        for (part, count) in [BATCH_PAGES, 1].into_iter().enumerate() {
+            let mut bytes = Vec::new();
+            assert_eq!(large.pack_part(part, &mut bytes), count as u64);
+            small.unpack(&bytes).unwrap();
+        }
+        assert_eq!(small.pages[0].0, [7; 4096]);
     }
 
     #[test]

@@ -15,6 +15,10 @@ use crate::message::Request;
 
 /// A demanded page brings along those that are missing in its block of this many.
 const NEIGHBOURS: u64 = 16;
+/// The monitor seals, and opens, at most this many groups in a call.
+const GROUPS_A_CALL: usize = 2;
+/// A demand waits behind such calls, so they take one group until this many have passed without one.
+const CALM: u64 = 8;
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -44,6 +48,7 @@ pub struct Sender<'a> {
     left: Mutex<HashMap<(usize, u64), Missing>>,
     /// Held while demands are served. The background streams pass through it before each batch.
     right_of_way: Mutex<()>,
+    batches_since_demand: AtomicU64,
 }
 
 impl<'a> Sender<'a> {
@@ -59,6 +64,7 @@ impl<'a> Sender<'a> {
             failed: AtomicBool::new(false),
             left: Mutex::default(),
             right_of_way: Mutex::default(),
+            batches_since_demand: AtomicU64::new(0),
         })
     }
 
@@ -69,7 +75,7 @@ impl<'a> Sender<'a> {
         work: impl Fn(&mut Link, &mut Batch) -> Result<bool> + Sync,
     ) -> Result<()> {
         let stream = |link: &mut Link| {
-            let mut batch = Batch::default();
+            let mut batch = Batch::of_groups(GROUPS_A_CALL);
             let mut has_more = true;
             while has_more && !self.failed.load(Relaxed) {
                 has_more =
@@ -98,12 +104,16 @@ impl<'a> Sender<'a> {
         link: &mut Link,
         enclave: usize,
         batch: &Batch,
-        load: Option<Range<u64>>,
+        mut load: Option<Range<u64>>,
     ) -> Result<u64> {
-        let mut body = Vec::new();
-        let count = batch.pack(&mut body);
-        if count > 0 || load.is_some() {
-            link.tell(&Request::Pages { enclave, load }, &body)?;
+        let (mut body, mut count) = (Vec::new(), 0);
+        for part in 0..batch.parts() {
+            body.clear();
+            count += batch.pack_part(part, &mut body);
+            let load = load.take_if(|_| part + 1 == batch.parts());
+            if !body.is_empty() || load.is_some() {
+                link.tell(&Request::Pages { enclave, load }, &body)?;
+            }
         }
         (self.sent)(count).map(|()| count)
     }
@@ -150,21 +160,30 @@ impl<'a> Sender<'a> {
         let cursor = Mutex::new(Cursor::default());
         self.on_each(links, |link, batch| {
             drop(lock(&self.right_of_way));
+            let is_calm = self.batches_since_demand.fetch_add(1, Relaxed) >= CALM;
+            let most = if is_calm { GROUPS_A_CALL } else { 1 };
             // The empty groups between two others are learned only in order.
-            let (index, group, mut missing) = {
-                let mut cursor = lock(&cursor);
-                let Some((index, offset)) = self.next(&mut cursor) else {
-                    return Ok(false);
-                };
-                let (group, missing) = self.teach(link, index, offset / GROUP_BYTES)?;
-                cursor.1 = (group + 1) * GROUP_BYTES;
-                (index, group, missing)
+            let mut cursor = lock(&cursor);
+            let Some((index, start)) = self.next(&mut cursor) else {
+                return Ok(false);
             };
-            if let Some(left) = lock(&self.left).remove(&(index, group)) {
-                missing = std::array::from_fn(|word| missing[word] & left[word]);
+            let mut groups = Vec::new();
+            while groups.len() < most && cursor.1 < self.sizes[index] {
+                let (group, missing) = self.teach(link, index, cursor.1 / GROUP_BYTES)?;
+                cursor.1 = (group + 1) * GROUP_BYTES;
+                groups.push((group, missing));
             }
-            self.enclaves[index].export(&take(&mut missing, group, 0..GROUP), batch)?;
-            let range = group * GROUP_BYTES..(group + 1) * GROUP_BYTES;
+            let range = start..cursor.1;
+            drop(cursor);
+
+            let mut offsets = Vec::new();
+            for (group, mut missing) in groups {
+                if let Some(left) = lock(&self.left).remove(&(index, group)) {
+                    missing = std::array::from_fn(|word| missing[word] & left[word]);
+                }
+                offsets.extend(take(&mut missing, group, 0..GROUP));
+            }
+            self.enclaves[index].export(&offsets, batch)?;
             self.send(link, index, batch, load.then_some(range))?;
             Ok(true)
         })
@@ -215,6 +234,7 @@ impl<'a> Sender<'a> {
             let _first = lock(&self.right_of_way);
             for (index, demands) in all.iter().enumerate() {
                 for &demand in &demands.offsets {
+                    self.batches_since_demand.store(0, Relaxed);
                     self.meet(link, index, demand, &mut batch)?;
                     count += 1;
                 }
