@@ -2,7 +2,7 @@
 
 MIGRATE_BENCH := $(BUILD)/migrate/bench
 WORKLOADS := $(MIGRATE_BENCH)/workloads
-WORKLOAD_SOURCES := $(addprefix migrate/bench/workloads/,workload.h kind.h key_value.c btree.c hash_join.c graph_search.c)
+WORKLOAD_SOURCES := $(addprefix migrate/bench/workloads/,workload.h kind.h key_value.c btree.c hash_join.c graph_search.c zeros.c)
 
 UNIT_TARGETS += migrate-workloads
 .PHONY: migrate-workloads
@@ -21,3 +21,28 @@ $(WORKLOADS)/checks: $(addprefix migrate/bench/workloads/,checks.c workload.c) $
 
 migrate-workloads: $(WORKLOADS)/checks
 	$<
+
+TINY_MIB ?= 8
+SMALL_MIB ?= 64
+LARGE_MIB ?= 1024
+LINK_MBIT ?= 1000
+PARTS ?= workloads counts times
+MIGRATE_BENCH_TOOL := $(or $(CARGO_TARGET_DIR),target)/debug/nestedsgx-migrate-bench
+
+.PHONY: bench-migrate bench-migrate-programs
+
+$(MIGRATE_BENCH)/probe.so: migrate/bench/probe.c $(wildcard guest-driver/include/*.h)
+	@mkdir -p $(@D)
+	$(CC) $(KIT_CFLAGS) -Iguest-driver/include -shared -fPIC -o $@ $<
+
+bench-migrate-programs: $(MIGRATE_BENCH)/probe.so $(WORKLOADS)/server.app \
+		$(patsubst %,$(WORKLOADS)/%M.enclave,$(TINY_MIB) $(SMALL_MIB) $(LARGE_MIB))
+	$(CARGO) build --locked -p nestedsgx-migrate-bench
+
+bench-migrate: all
+	@$(MAKE) bench-migrate-programs
+	@for part in $(PARTS); do \
+		TINY_MIB=$(TINY_MIB) SMALL_MIB=$(SMALL_MIB) LARGE_MIB=$(LARGE_MIB) LINK_MBIT=$(LINK_MBIT) \
+			migrate/bench/bench.sh $(MIGRATE_BENCH) $(MIGRATE_BENCH_TOOL) $$part || exit; \
+	done
+	@$(MIGRATE_BENCH_TOOL) judge --output $(MIGRATE_BENCH)/results.json $(PARTS:%=$(MIGRATE_BENCH)/%.json)

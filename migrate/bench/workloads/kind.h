@@ -10,7 +10,7 @@
 
 struct kind {
 	char name[WORKLOAD_NAME_BYTES];
-	/* The heap is page-aligned, has at least 64 KiB, and holds noise. */
+	/* The heap is page-aligned, and has at least 64 KiB. */
 	void (*fill)(void *heap, size_t bytes);
 	/* Gives how many writes it made, or -1 if what it read was wrong. */
 	long (*step)(uint64_t number);
@@ -18,7 +18,7 @@ struct kind {
 	long (*verify)(void);
 };
 
-extern const struct kind key_value, btree, hash_join, graph_search;
+extern const struct kind key_value, btree, hash_join, graph_search, zeros;
 
 /* A permutation of the 64-bit numbers, which keeps only 0 at 0. */
 static inline uint64_t mix(uint64_t number)

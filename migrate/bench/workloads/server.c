@@ -1,8 +1,8 @@
 /*
  * server ENCLAVE WORKLOAD PORT: fills the enclave, and then serves one connection at a time.
  *
- * WORKLOAD is key-value, btree, hash-join or graph-search. The lines "COUNT", "STEP NUMBER" and
- * "VERIFY" get the results of workload.h's calls.
+ * WORKLOAD is key-value, btree, hash-join, graph-search or zeros. The lines "COUNT", "STEP NUMBER"
+ * and "VERIFY" get the results of workload.h's calls.
  */
 #include <err.h>
 #include <netinet/in.h>

@@ -4,7 +4,7 @@
 
 #define PAGE_WORDS 512
 
-static const struct kind *const kinds[] = { &key_value, &btree, &hash_join, &graph_search };
+static const struct kind *const kinds[] = { &key_value, &btree, &hash_join, &graph_search, &zeros };
 static const struct kind *kind;
 static long steps, writes;
 
@@ -19,10 +19,10 @@ static long fill(const void *host)
 	for (size_t i = 0; i < sizeof(kinds) / sizeof(*kinds); i++) {
 		if (memcmp(name, kinds[i]->name, sizeof(name)))
 			continue;
-		/* What the structure leaves unused must not move as zero pages. */
-		for (size_t word = 0; word < bytes / 8; word++)
-			heap[word] = (word + 1) * 0x9e3779b97f4a7c15;
 		kind = kinds[i];
+		/* What the structure leaves unused must not move as zero pages. */
+		for (size_t word = 0; kind != &zeros && word < bytes / 8; word++)
+			heap[word] = (word + 1) * 0x9e3779b97f4a7c15;
 		steps = writes = 0;
 		kind->fill(heap, bytes);
 		return 0;
@@ -68,7 +68,7 @@ long enclave_main(unsigned long function, void *argument)
 	case WORKLOAD_STEP:
 		return step((long)argument);
 	case WORKLOAD_VERIFY:
-		return kind->verify() == writes && !has_zero_page() ? 0 : -1;
+		return kind->verify() == writes && (kind == &zeros || !has_zero_page()) ? 0 : -1;
 	default:
 		return -1;
 	}

@@ -1,0 +1,355 @@
+//! From recorded moves to figures and goals.
+
+use std::fmt;
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::client::Seen;
+
+const COUNT: &str = "count: ";
+const MIB: u64 = 1 << 20;
+
+/// One move, as bench.sh records it.
+#[derive(Deserialize)]
+pub struct Move {
+    part: Part,
+    workload: String,
+    heap_mib: u64,
+    link_mbit: u64,
+    /// What the source's network device sent.
+    link_bytes: u64,
+    report: Report,
+    client: Option<Seen>,
+    source: Probe,
+    destination: Probe,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Part {
+    Workloads,
+    Counts,
+    Times,
+}
+
+/// From `nestedsgx migrate --json`.
+#[derive(Deserialize)]
+struct Report {
+    mode: String,
+    enclave_bytes: u64,
+    pause_ms: u64,
+    criu_ms: u64,
+    total_ms: u64,
+    bytes_sent: u64,
+    pause_bytes: u64,
+    pages_sent: u64,
+}
+
+/// From probe.c.
+#[derive(Deserialize)]
+struct Probe {
+    pause_instructions: u64,
+    round_trips: u64,
+    peak_kib: u64,
+}
+
+#[derive(Serialize)]
+pub struct Row {
+    name: String,
+    value: f64,
+    unit: &'static str,
+    method: String,
+    goal: Option<String>,
+    met: Option<bool>,
+}
+
+impl Row {
+    fn at_most(&mut self, most: f64) {
+        (self.goal, self.met) = (Some(format!("at most {most}")), Some(self.value <= most));
+    }
+
+    fn at_least(&mut self, least: f64) {
+        (self.goal, self.met) = (Some(format!("at least {least}")), Some(self.value >= least));
+    }
+
+    pub fn is_missed_count(&self) -> bool {
+        self.met == Some(false) && self.method.starts_with(COUNT)
+    }
+}
+
+impl fmt::Display for Row {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let digits = if self.value.fract() == 0.0 { 0 } else { 3 };
+        let Self { name, value, .. } = self;
+        write!(out, "{name:<66} {value:>10.digits$} {}", self.unit)?;
+        match (&self.goal, self.met) {
+            (Some(goal), Some(true)) => write!(out, " (met: {goal})"),
+            (Some(goal), _) => write!(out, " (MISSED: {goal})"),
+            (None, _) => Ok(()),
+        }
+    }
+}
+
+fn ratio(above: u64, below: u64) -> f64 {
+    above as f64 / below as f64
+}
+
+impl Move {
+    fn name(&self) -> String {
+        let Self { heap_mib, .. } = self;
+        format!("{}.{}.{heap_mib}mib", self.report.mode, self.workload).replace('-', "_")
+    }
+
+    fn has_short_pause(&self) -> bool {
+        matches!(&self.report.mode[..], "post-copy" | "hybrid")
+    }
+
+    fn sides(&self) -> [(&'static str, &Probe); 2] {
+        [("source", &self.source), ("destination", &self.destination)]
+    }
+
+    /// Refuses a record whose figures would not mean what their names say.
+    fn check(&self) -> Result<()> {
+        let Report { bytes_sent, .. } = self.report;
+        ensure!(
+            bytes_sent >= self.heap_mib * MIB || self.workload == "zeros",
+            "less than the heap was sent"
+        );
+        ensure!(
+            self.link_bytes >= bytes_sent,
+            "the link carried less than the report says"
+        );
+        ensure!(self.link_use() <= 1.0, "the link was not held to its rate");
+        for (side, probe) in self.sides() {
+            let has_instructions = probe.pause_instructions > 0 || self.part != Part::Counts;
+            ensure!(
+                probe.round_trips > 0 && probe.peak_kib > 0 && has_instructions,
+                "the probe saw nothing on the {side}"
+            );
+        }
+        Ok(())
+    }
+
+    fn link_use(&self) -> f64 {
+        ratio(
+            self.link_bytes * 8,
+            self.report.total_ms * self.link_mbit * 1000,
+        )
+    }
+}
+
+#[derive(Default)]
+struct Rows(Vec<Row>);
+
+impl Rows {
+    fn add(
+        &mut self,
+        of: &Move,
+        what: &str,
+        value: f64,
+        unit: &'static str,
+        how: &str,
+    ) -> &mut Row {
+        let index = self.0.len();
+        self.0.push(Row {
+            name: format!("migrate.{what}.{}", of.name()),
+            value,
+            unit,
+            method: how.into(),
+            goal: None,
+            met: None,
+        });
+        &mut self.0[index]
+    }
+
+    /// The figure at both sizes, and the goal that it stays the same.
+    fn constant(
+        &mut self,
+        moves: [&Move; 2],
+        what: &str,
+        unit: &'static str,
+        how: &str,
+        figure: impl Fn(&Move) -> u64,
+    ) {
+        let [small, large] = moves;
+        let how = format!("{COUNT}{how}");
+        for one in moves {
+            self.add(one, what, figure(one) as f64, unit, &how);
+        }
+        let growth = ratio(figure(large), figure(small));
+        let how = format!("{how}, against the same at {} MiB", small.heap_mib);
+        self.add(large, &format!("{what}_growth"), growth, "ratio", &how)
+            .at_most(1.1);
+    }
+
+    fn counts(&mut self, moves: [&Move; 2]) {
+        let how = "instructions in ring 0 of both machines' VMPL0 during an idle enclave's pause";
+        self.constant(moves, "pause_instructions", "instructions", how, |one| {
+            one.source.pause_instructions + one.destination.pause_instructions
+        });
+        let [_, large] = moves;
+        let how = format!(
+            "{COUNT}an idle enclave's pages over all the machine's VMPL round trips, \
+             from the session's start to the last page"
+        );
+        for (side, probe) in large.sides() {
+            let pages = ratio(large.report.pages_sent, probe.round_trips);
+            let what = format!("{side}_pages_a_round_trip");
+            self.add(large, &what, pages, "pages", &how).at_least(256.0);
+        }
+    }
+
+    fn counts_under_load(&mut self, moves: [&Move; 2]) {
+        let how = "bytes sent during the pause, before TLS and with CRIU's images";
+        self.constant(moves, "pause_bytes", "bytes", how, |one| {
+            one.report.pause_bytes
+        });
+        let how = "the agent's peak resident memory";
+        self.constant(moves, "source_memory", "KiB", how, |one| {
+            one.source.peak_kib
+        });
+        self.constant(moves, "destination_memory", "KiB", how, |one| {
+            one.destination.peak_kib
+        });
+        let how = format!("{COUNT}all bytes sent, before TLS, over those of the enclave's pages");
+        for one in moves {
+            let sent = ratio(one.report.bytes_sent, one.report.enclave_bytes);
+            let row = self.add(one, "bytes_sent", sent, "ratio", &how);
+            if one.report.mode == "post-copy" {
+                row.at_most(1.02);
+            }
+        }
+    }
+
+    fn times(&mut self, one: &Move) -> Result<()> {
+        let client = one.client.as_ref().context("a move has no client")?;
+        let recovery = client.recovery_ms;
+        let times = [
+            ("pause", Some(one.report.pause_ms)),
+            ("pause_of_criu", Some(one.report.criu_ms)),
+            ("total", Some(one.report.total_ms)),
+            ("longest_gap", Some(client.longest_gap_ms)),
+            ("throughput_back", recovery),
+        ];
+        let how = "time on the simulator: it says nothing about hardware";
+        for (what, ms) in times {
+            match ms {
+                Some(ms) => drop(self.add(one, what, ms as f64, "ms", how)),
+                None => eprintln!("{}: the throughput did not come back", one.name()),
+            }
+        }
+        let how = format!(
+            "ratio in one VM: bytes on the link over what {} Mbit/s carries in the total time",
+            one.link_mbit
+        );
+        self.add(one, "link_use", 100.0 * one.link_use(), "%", &how);
+        Ok(())
+    }
+
+    fn saving(&mut self, one: &Move, stop_copy: &Move) {
+        let saved = |pause_ms| 100.0 * (1.0 - ratio(one.report.pause_ms, pause_ms));
+        let how = "ratio in one VM: how far the whole pause is below stop-copy's";
+        let value = saved(stop_copy.report.pause_ms);
+        self.add(one, "pause_saving", value, "%", how)
+            .at_least(96.0);
+    }
+}
+
+pub fn of(moves: &[Move]) -> Result<Vec<Row>> {
+    let mut rows = Rows::default();
+    for one in moves {
+        one.check().with_context(|| one.name())?;
+        let peers = || moves.iter().filter(|other| other.part == one.part);
+        let smaller = peers()
+            .find(|other| other.report.mode == one.report.mode && other.heap_mib < one.heap_mib);
+        match (one.part, smaller) {
+            (Part::Counts, Some(small)) => rows.counts([small, one]),
+            (Part::Times, Some(small)) => rows.counts_under_load([small, one]),
+            _ => {}
+        }
+        if one.part != Part::Counts {
+            rows.times(one)?;
+        }
+        let stop_copy = peers()
+            .find(|other| other.report.mode == "stop-copy" && other.heap_mib == one.heap_mib);
+        if let (Part::Times, true, Some(stop_copy)) = (one.part, one.has_short_pause(), stop_copy) {
+            rows.saving(one, stop_copy);
+        }
+    }
+    Ok(rows.0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use serde_json::json;
+
+    fn a_move(part: &str, mode: &str, mib: u64) -> Move {
+        let probe = json!({ "pause_instructions": 1000, "round_trips": mib, "peak_kib": 9000 });
+        let bytes = mib * MIB;
+        let record = json!({
+            "part": part, "workload": "btree", "heap_mib": mib,
+            "link_mbit": 1000, "link_bytes": 2 * bytes, "source": probe, "destination": probe,
+            "client": { "steps_a_second": 80, "longest_gap_ms": 1, "recovery_ms": 2 },
+            "report": {
+                "mode": mode, "enclave_bytes": bytes, "bytes_sent": bytes, "pages_sent": mib * 256,
+                "pause_ms": 100, "criu_ms": 50, "total_ms": 50 * mib, "pause_bytes": 1000,
+            },
+        });
+        serde_json::from_value(record).unwrap()
+    }
+
+    /// The goals that the larger of two moves misses after the change.
+    fn missed(part: &str, change: fn(&mut Move)) -> Vec<String> {
+        let mut moves = [64, 1024].map(|mib| a_move(part, "post-copy", mib));
+        change(&mut moves[1]);
+        let rows = of(&moves).unwrap().into_iter();
+        let what = |row: Row| row.name.split('.').nth(1).unwrap().to_owned();
+        rows.filter(Row::is_missed_count).map(what).collect()
+    }
+
+    #[test]
+    fn each_count_can_miss_its_goal() {
+        assert!(missed("counts", |_| ()).is_empty() && missed("times", |_| ()).is_empty());
+        let found = [
+            missed("counts", |one| one.destination.pause_instructions += 201),
+            missed("counts", |one| one.source.round_trips += 1),
+            missed("times", |one| one.report.pause_bytes += 101),
+            missed("times", |one| one.report.bytes_sent += 21 * MIB),
+            missed("times", |one| one.destination.peak_kib += 901),
+        ];
+        let expected = [
+            ["pause_instructions_growth"],
+            ["source_pages_a_round_trip"],
+            ["pause_bytes_growth"],
+            ["bytes_sent"],
+            ["destination_memory_growth"],
+        ];
+        assert_eq!(found, expected);
+    }
+
+    #[test]
+    fn a_slow_pause_misses_its_goal_and_fails_nothing() {
+        let mut moves = ["stop-copy", "hybrid"].map(|mode| a_move("times", mode, 1024));
+        moves[0].report.pause_ms = 2000;
+        let saving = of(&moves).unwrap().pop().unwrap();
+        assert_eq!((saving.value, saving.met), (95.0, Some(false)));
+        assert!(!saving.is_missed_count());
+    }
+
+    #[test]
+    fn a_record_that_cannot_be_true_is_refused() {
+        let changes: [fn(&mut Move); 4] = [
+            |one| one.report.bytes_sent -= 1,
+            |one| one.link_bytes = MIB,
+            |one| one.link_mbit = 100,
+            |one| one.source.pause_instructions = 0,
+        ];
+        for change in changes {
+            let mut one = a_move("counts", "hybrid", 64);
+            change(&mut one);
+            assert!(of(&[one]).is_err());
+        }
+    }
+}
