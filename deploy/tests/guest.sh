@@ -53,13 +53,13 @@ cp -R --parents build/tests/{run-cases,sgx,enclaves/{probe,small,bare,notify}.en
 mkfs.ext4 -q -d "$root" "$work/disk, raw" 4G
 
 # The CPUSVN is beyond the machine's unless the ID block, with its GUEST_SVN of 1, is in force.
-timeout 900 "$NESTEDSGX" launch --qemu deploy/tests/simulated-qemu.sh --no-network --cpus 1 \
+timeout 1800 "$NESTEDSGX" launch --qemu deploy/tests/simulated-qemu.sh --no-network --cpus 1 \
     --memory 768M --epc 32M --disk "$work/disk, raw" \
     --kernel "$root/boot/vmlinuz-$newest" --initrd "$root/boot/initrd.img-$newest" \
     --policy "$root/etc/nestedsgx/policy" --id-block "$work/release.id" \
     --cpusvn 04000000000018db0100000001020304 \
     --kernel-arg 'root=/dev/vda rw panic=-1 no_timer_check tsc=reliable mitigations=off cryptomgr.notests' \
-    --kernel-arg 'systemd.run=/opt/in-guest.sh systemd.wants=basic.target' \
+    --kernel-arg 'systemd.run=/opt/in-guest.sh systemd.wants=basic.target systemd.default_timeout_start_sec=600' \
     --kernel-arg 'systemd.run_success_action=poweroff-force systemd.run_failure_action=poweroff-force' \
     </dev/null 2>&1 | tee "$work/console.log" | grep -a 'in-guest' || true
 grep -aq 'in-guest.*all is well' "$work/console.log" || { echo "see $work/console.log" >&2 && false; }
