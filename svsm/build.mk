@@ -5,15 +5,17 @@ SVSM_CARGO = $(CARGO) $(1) --locked --manifest-path svsm/Cargo.toml --target-dir
 # One package at a time, so that no image gets a feature that only another package wants.
 SVSM_PACKAGES := nestedsgx-svsm nestedsgx-stub nestedsgx-ghcb nestedsgx-svsm-core nestedsgx-igvm
 # Nothing in the user's environment or Cargo configuration may change the images.
-SVSM_IMAGE = RUSTC_WRAPPER='$(CURDIR)/svsm/rustc.sh' CARGO_ENCODED_RUSTFLAGS= \
+# The C compiler is for `ring`.
+SVSM_IMAGE = env -u CFLAGS -u HOST_CFLAGS -u TARGET_CFLAGS CC=gcc \
+	RUSTC_WRAPPER='$(CURDIR)/svsm/rustc.sh' CARGO_ENCODED_RUSTFLAGS= \
 	$(call SVSM_CARGO,build) --profile firmware -p
 
 APT_PACKAGES += binutils
 BUILD_TARGETS += $(LIB)/svsm.igvm
 LINT_TARGETS += lint-svsm
-UNIT_TARGETS += unit-svsm reproducible-svsm
+UNIT_TARGETS += unit-svsm reproducible-svsm instructions-svsm
 
-.PHONY: lint-svsm unit-svsm reproducible-svsm
+.PHONY: lint-svsm unit-svsm reproducible-svsm instructions-svsm
 
 $(SVSM_TARGET)/firmware/svsm $(SVSM_TARGET)/firmware/stub: FORCE
 	$(SVSM_IMAGE) nestedsgx-$(@F)
@@ -40,3 +42,6 @@ unit-svsm:
 
 reproducible-svsm: $(LIB)/svsm.bin $(LIB)/stub.bin
 	svsm/reproduce.sh $(LIB)
+
+instructions-svsm: $(LIB)/svsm.bin
+	svsm/instructions.sh $<

@@ -15,6 +15,7 @@ SECTIONS {
     image_data = .;
     .data : { *(.data .data.*) *(.bss .bss.*) . = ALIGN(4096); }
     image_end = .;
+    ASSERT(launch_entry == 0xffffffff80803000, "the image does not begin with its entry point")
     ASSERT(. <= 0xffffffff80c00000, "the firmware does not fit in launch::IMAGE")
     /DISCARD/ : { *(.eh_frame .eh_frame_hdr .gcc_except_table* .note.* .comment) }
 }

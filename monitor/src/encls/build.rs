@@ -16,21 +16,27 @@ use nestedsgx_abi::sgx::{
 };
 use sha2::{Digest, Sha256};
 use spin::RwLockWriteGuard;
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 const GP: Refusal = Refusal::GeneralProtection;
 const CHUNK: usize = 256;
 
-/// Adds one 64-byte record to MRENCLAVE: the leaf's name, its operands, then zeros.
-fn measure(hash: &mut Sha256, leaf: &[u8; 8], operands: [&[u8]; 2]) {
+/// What a leaf adds to MRENCLAVE: its name, its operands, then zeros.
+type Record = [u8; 64];
+
+fn record(leaf: &[u8; 8], operands: [&[u8]; 2]) -> Record {
     let mut record = [0; 64];
     let mut at = 0;
     for part in [leaf, operands[0], operands[1]] {
         record[at..at + part.len()].copy_from_slice(part);
         at += part.len();
     }
-    hash.update(record);
+    record
 }
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Extension(Record, [u8; CHUNK]);
 
 /// A page can be written only if it can be read.
 pub(crate) fn is_coherent(flags: SecInfoFlags) -> bool {
@@ -91,7 +97,7 @@ impl<'a, P: Platform> Machine<'a, P> {
         enclave.identity.configid = secs.configid;
         enclave.identity.configsvn = secs.configsvn;
         let operands = [secs.ssa_frame_size.as_bytes(), secs.size.as_bytes()];
-        measure(&mut enclave.measurement, b"ECREATE\0", operands);
+        enclave.measurement.update(record(b"ECREATE\0", operands));
         Ok(enclave.id)
     }
 
@@ -145,13 +151,18 @@ impl<P: Platform> Batch<'_, P> {
 
         let Enclave { measurement, .. } = &mut *self.enclave;
         let operands = [op.offset, flags.bits()];
-        measure(measurement, b"EADD\0\0\0\0", [operands.as_bytes(), &[]]);
-        for (index, chunk) in content.chunks_exact(CHUNK).enumerate() {
-            if chunks >> index & 1 == 1 {
-                let offset = op.offset + (index * CHUNK) as u64;
-                measure(measurement, b"EEXTEND\0", [offset.as_bytes(), &[]]);
-                measurement.update(chunk);
+        measurement.update(record(b"EADD\0\0\0\0", [operands.as_bytes(), &[]]));
+        if chunks != 0 {
+            // Gathered, since SHA-NI is faster on one long input than on 32 short ones.
+            let mut stream: [Extension; 16] = FromZeros::new_zeroed();
+            let chosen = (0..).zip(content.chunks_exact(CHUNK));
+            let chosen = chosen.filter(|(index, _)| chunks >> index & 1 == 1);
+            for (extension, (index, chunk)) in stream.iter_mut().zip(chosen) {
+                let offset = op.offset + index * CHUNK as u64;
+                extension.0 = record(b"EEXTEND\0", [offset.as_bytes(), &[]]);
+                extension.1.copy_from_slice(chunk);
             }
+            measurement.update(stream[..chunks.count_ones() as usize].as_bytes());
         }
         Ok(())
     }
