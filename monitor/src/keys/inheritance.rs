@@ -129,7 +129,7 @@ impl Keys {
         let in_range = |record: &Record| !CpuSvn(record.cpusvn).is_beyond(platform.cpusvn());
         let in_range = bequest.records().iter().all(in_range);
         require(in_range, Refusal::Migration(PEER_CPUSVN))?;
-        let mut keyring = self.keyring.write();
+        let mut keyring = self.change_keyring();
         let sheet = match &mut *keyring {
             Some(sheet) => sheet,
             none => none.insert(Sheet::new()?),
@@ -149,7 +149,7 @@ impl Keys {
 
     /// Puts what `session` brought in force, or else forgets it.
     pub(crate) fn settle(&self, session: u64, committed: bool) {
-        let Some(sheet) = &mut *self.keyring.write() else {
+        let Some(sheet) = &mut *self.change_keyring() else {
             return;
         };
         let is_pending = |record: &Record| record.pending == session;
@@ -195,7 +195,7 @@ impl Keys {
         };
         let sound = stored.records().iter().all(sound);
         require(sound, Refusal::Migration(NOT_AUTHENTIC))?;
-        let mut keyring = self.keyring.write();
+        let mut keyring = self.change_keyring();
         append(&keyring, &mut stored)?;
         *keyring = Some(stored);
         Ok(())

@@ -8,10 +8,9 @@ use alloc::boxed::Box;
 use nestedsgx_abi::sgx::{AttributeFlags, ReportBody};
 use sha2::{Digest, Sha256};
 use zerocopy::IntoBytes;
-use zeroize::Zeroizing;
 
 use super::CpuSvn;
-use super::seal::{self, Details, Scope};
+use super::seal::{Details, Leaves, Scope};
 use super::sheet::{Record, Sheet};
 
 /// It takes no memory until the first key arrives.
@@ -71,7 +70,7 @@ impl<'a> View<'a> {
         first.map_or(asked, |record| CpuSvn(record.arrived_at))
     }
 
-    pub fn key(self, scope: &Scope, details: &Details) -> Option<Zeroizing<[u8; 16]>> {
+    pub fn leaves(self, scope: &Scope, details: &Details) -> Option<Leaves> {
         if self.records.is_empty() {
             return None;
         }
@@ -80,6 +79,6 @@ impl<'a> View<'a> {
                 && record.isv.covers(details.isvsvn)
                 && record.config.covers(details.configsvn)
         })?;
-        Some(seal::key(&record.isv, &record.config, details))
+        Some(Leaves::under(&record.isv, &record.config, details))
     }
 }

@@ -1,17 +1,18 @@
 //! Local attestation. Its keys come from a secret that is new at each launch, so a report proves
 //! that an enclave runs in this very VM, and no key of an older firmware or TCB can forge one.
 
-use aes::Aes128;
+use aes::Aes128Enc;
 use cmac::{Cmac, Mac};
+use hkdf::Hkdf;
 use nestedsgx_abi::sgx::{Report, ReportBody, TargetInfo};
+use sha2::Sha256;
 use zerocopy::{FromZeros, IntoBytes};
 use zeroize::Zeroizing;
 
-use super::expand;
 use crate::platform::{NoEntropy, Platform};
 
 pub(super) struct Secret {
-    root: Zeroizing<[u8; 32]>,
+    root: Hkdf<Sha256>,
     /// The SDM's `CR_REPORT_KEYID`.
     keyid: [u8; 32],
 }
@@ -39,13 +40,13 @@ pub(super) fn as_target(enclave: &ReportBody) -> TargetInfo {
 
 impl Secret {
     pub fn new(platform: &impl Platform) -> Result<Self, NoEntropy> {
-        let mut secret = Self {
-            root: Zeroizing::new([0; 32]),
-            keyid: [0; 32],
-        };
-        platform.random(&mut *secret.root)?;
-        platform.random(&mut secret.keyid)?;
-        Ok(secret)
+        let (mut root, mut keyid) = (Zeroizing::new([0; 32]), [0; 32]);
+        platform.random(&mut *root)?;
+        platform.random(&mut keyid)?;
+        Ok(Self {
+            root: Hkdf::new(None, &*root),
+            keyid,
+        })
     }
 
     pub fn report_key(&self, target: &TargetInfo, keyid: &[u8; 32]) -> Zeroizing<[u8; 16]> {
@@ -57,7 +58,9 @@ impl Secret {
             &target.configid,
             target.configsvn.as_bytes(),
         ];
-        expand(&self.root, &dependencies)
+        let mut key = Zeroizing::new([0; 16]);
+        (self.root.expand_multi_info(&dependencies, &mut *key)).expect("the key is short");
+        key
     }
 
     /// A restored enclave's reports have a KEYID of their own. That chooses the MAC's key, so it cannot
@@ -84,8 +87,8 @@ impl Secret {
         report.keyid != self.keyid
     }
 
-    fn mac(&self, body: &ReportBody, target: &TargetInfo, keyid: &[u8; 32]) -> Cmac<Aes128> {
+    fn mac(&self, body: &ReportBody, target: &TargetInfo, keyid: &[u8; 32]) -> Cmac<Aes128Enc> {
         let key = self.report_key(target, keyid);
-        Cmac::<Aes128>::new((&*key).into()).chain_update(body.as_bytes())
+        Cmac::<Aes128Enc>::new((&*key).into()).chain_update(body.as_bytes())
     }
 }

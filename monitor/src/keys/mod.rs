@@ -12,6 +12,7 @@ mod keyring;
 mod local;
 mod policy;
 mod quote;
+mod recent;
 mod request;
 mod roots;
 mod seal;
@@ -20,11 +21,13 @@ mod sheet;
 #[cfg(test)]
 pub(crate) mod tests;
 
+use core::sync::atomic::{AtomicU64, Ordering};
+
 use nestedsgx_abi::sgx::{ErrorCode, KeyRequest, Report, ReportBody, TargetInfo};
 use nestedsgx_abi::snp_report::AttestationReport;
 use nestedsgx_abi::snp_request::{INVALID_PARAM, KeySelection, RequestError};
 use nestedsgx_attest_core::policy::Policy;
-use spin::{Mutex, Once, RwLock};
+use spin::{Mutex, Once, RwLock, RwLockWriteGuard};
 use zeroize::Zeroizing;
 
 use crate::error::require;
@@ -36,6 +39,7 @@ pub(crate) use inheritance::Bequest;
 use keyring::View;
 pub(crate) use local::{is_restored, mark_restored};
 use request::Wanted;
+use seal::{Details, Leaves, Scope};
 pub use services::attest;
 
 /// Room for the host's certificate table.
@@ -100,6 +104,9 @@ pub struct Keys {
     roots: roots::Roots,
     enrolled: Once<enrolment::Enrolled>,
     keyring: RwLock<keyring::Keyring>,
+    /// Raised, under the keyring's write lock, whenever the records that count may change.
+    keyring_changes: AtomicU64,
+    recent: recent::Recent,
     quoting: Mutex<quote::Quoting>,
     policy: Mutex<Option<policy::InForce>>,
 }
@@ -140,18 +147,55 @@ impl Keys {
                 let own = local::as_target(identity);
                 Ok(self.local(platform)?.report_key(&own, &request.keyid))
             }
-            Wanted::Lasting(mut scope, details) => {
-                let keyring = self.keyring.read();
-                let view = View::new(&keyring, platform.cpusvn());
-                if let Some(inherited) = view.key(&scope, &details) {
-                    return Ok(inherited);
-                }
-                scope.cpusvn = view.local_version(identity, CpuSvn(scope.cpusvn)).0;
-                drop(keyring);
-                let (isv, config) = scope.trees(&*self.root(platform, CpuSvn(scope.cpusvn))?);
-                Ok(seal::key(&isv, &config, &details))
-            }
+            Wanted::Lasting(scope, details) => Ok(self
+                .leaves(platform, identity, scope, &details)?
+                .key(&details)),
         }
+    }
+
+    fn leaves<P: Platform>(
+        &self,
+        platform: &P,
+        identity: &ReportBody,
+        scope: Scope,
+        details: &Details,
+    ) -> Result<Leaves, KeyError> {
+        let keyring = self.keyring.read();
+        let view = View::new(&keyring, platform.cpusvn());
+        let local = view.local_version(identity, CpuSvn(scope.cpusvn));
+        let path = recent::Path {
+            keyring: self.keyring_changes.load(Ordering::Relaxed),
+            scope,
+            local: local.0,
+            isvsvn: details.isvsvn,
+            configsvn: details.configsvn,
+            reserved: 0,
+        };
+        if let Some(leaves) = self.recent.get(&path) {
+            return Ok(leaves);
+        }
+        let inherited = view.leaves(&scope, details);
+        drop(keyring);
+        let leaves = match inherited {
+            Some(leaves) => leaves,
+            None => {
+                let scope = Scope {
+                    cpusvn: local.0,
+                    ..scope
+                };
+                let (isv, config) = scope.trees(&*self.root(platform, local)?);
+                Leaves::under(&isv, &config, details)
+            }
+        };
+        self.recent.put(path, leaves.clone());
+        Ok(leaves)
+    }
+
+    /// The only way to change the keyring.
+    fn change_keyring(&self) -> RwLockWriteGuard<'_, keyring::Keyring> {
+        let keyring = self.keyring.write();
+        self.keyring_changes.fetch_add(1, Ordering::Relaxed);
+        keyring
     }
 
     fn root<P: Platform>(

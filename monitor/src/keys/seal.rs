@@ -20,7 +20,7 @@ use zeroize::{Zeroize, Zeroizing};
 use super::expand;
 
 /// Who may have a key. Fields that the key name or policy leaves out are zero.
-#[derive(IntoBytes, Immutable)]
+#[derive(Clone, Copy, IntoBytes, Immutable)]
 #[repr(C)]
 pub(super) struct Scope {
     pub cpusvn: [u8; 16],
@@ -132,8 +132,26 @@ impl Drop for Node {
     }
 }
 
-/// `isv` and `config` must cover the versions in `details`.
-pub(super) fn key(isv: &Node, config: &Node, details: &Details) -> Zeroizing<[u8; 16]> {
-    let (isv, config) = (isv.leaf(details.isvsvn), config.leaf(details.configsvn));
-    expand(&isv.value, &[b"key", &config.value, details.as_bytes()])
+/// The secrets of one ISVSVN and one CONFIGSVN.
+#[derive(Clone)]
+pub(super) struct Leaves {
+    isv: Node,
+    config: Node,
+}
+
+impl Leaves {
+    /// `isv` and `config` must cover the versions in `details`.
+    pub fn under(isv: &Node, config: &Node, details: &Details) -> Self {
+        Self {
+            isv: isv.leaf(details.isvsvn),
+            config: config.leaf(details.configsvn),
+        }
+    }
+
+    pub fn key(&self, details: &Details) -> Zeroizing<[u8; 16]> {
+        expand(
+            &self.isv.value,
+            &[b"key", &self.config.value, details.as_bytes()],
+        )
+    }
 }
