@@ -9,6 +9,7 @@ mod access;
 mod build;
 mod debug;
 mod entry;
+mod epcm_model;
 mod exits;
 mod hostile;
 mod key_leaves;
