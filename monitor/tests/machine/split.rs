@@ -1,6 +1,6 @@
 //! `SPILL`, `RECALL` and `SAMPLE_USE`, and the enclave's mark for integrity only.
 
-use crate::migration::{Host, Move, form, step};
+use crate::rig::moving::{Host, Move, form, step};
 use crate::rig::split::call::{RECALL, SAMPLE_USE, SPILL};
 use crate::rig::split::{HAS_COPY, SAMPLE_PAGES};
 use crate::rig::*;

@@ -53,6 +53,12 @@ impl Hardware {
         action(&mut self.memory.lock().unwrap()[at as usize..][..length])
     }
 
+    /// All of memory, past the lock.
+    #[allow(dead_code, reason = "it is for the benchmark")]
+    pub fn raw(&self) -> *mut [u8] {
+        &raw mut self.memory.lock().unwrap()[..]
+    }
+
     /// How often anyone has touched memory.
     pub fn accesses(&self) -> u64 {
         self.accesses.load(SeqCst)

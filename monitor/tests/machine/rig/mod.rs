@@ -6,6 +6,7 @@ pub mod chip;
 mod cpu;
 mod hardware;
 mod loader;
+pub mod moving;
 
 pub use cpu::*;
 pub use hardware::*;
