@@ -5,8 +5,8 @@
 mod agent;
 mod audit;
 mod backup;
-mod bundle;
 mod bench;
+mod bundle;
 mod doctor;
 mod evacuate;
 mod fields;
