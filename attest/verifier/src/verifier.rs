@@ -1,7 +1,7 @@
 //! From bytes to a verdict.
 
 use nestedsgx_abi::snp_report::AttestationReport;
-use nestedsgx_attest_core::cert_table::CertTable;
+use nestedsgx_attest_core::cert_table::{self, CertTable};
 use nestedsgx_attest_core::policy::Policy;
 use nestedsgx_attest_core::quote::{self, Quote};
 use nestedsgx_attest_core::verify::{
@@ -113,8 +113,9 @@ impl Verifier {
     fn judge(&self, evidence: &Evidence<'_>, table: &CertTable<'_>) -> Verdict {
         let (report, now) = (evidence.snp_report(), self.at.unwrap_or_else(crate::now));
         let mut collateral = self.collateral.clone();
+        let has_entries = cert_table::KNOWN.iter().any(|id| table.get(id).is_some());
         // The operator's certificates are the cure for a host that supplies bad ones.
-        if !has_signer(&collateral, &report) {
+        if has_entries && !has_signer(&collateral, &report) {
             match Collateral::from_table(table) {
                 Ok(more) => collateral.extend(more),
                 Err(error) => {
