@@ -41,3 +41,35 @@ $(patsubst %,$(LIB)/bench/%.enclave,small heap compute): $(LIB)/bench/%: $(BENCH
 
 $(LIB)/bench/hotcalls.enclave: $(BENCH_HOT)/enclave.enclave
 	install -D -m 644 $< $@
+
+# A real report with its certificates: report.bin, ark.pem, ask.pem and vcek.der.
+SNP_REPORT ?= ../shared/snp-reports/milan-v2-virtee
+BENCH_VERIFY := $(if $(wildcard $(SNP_REPORT)),$(BENCH)/verify-openssl.json $(BENCH)/verify-rustcrypto.json)
+BENCH_PARTS = $(BENCH)/platform.json $(BENCH)/monitor.json $(BENCH_VERIFY) \
+	$(if $(OCCLUM_HOT_INSTANCE),$(COMPAT)/workloads.json)
+
+TEST_APT_PACKAGES += pyflakes3
+LINT_TARGETS += lint-chart
+.PHONY: bench bench-verify bench-chart lint-chart
+
+# One part after another, so that none is timed beside a build.
+bench: all
+	$(NESTEDSGX) bench --json >$(BENCH)/platform.json
+	@$(MAKE) -j1 bench-monitor bench-verify compat-workloads
+	$(NESTEDSGX) bench --json --merge $(BENCH_PARTS) >$(BENCH)/results.json
+	@$(NESTEDSGX) bench --merge $(BENCH)/results.json
+
+bench-verify: $(BENCH_VERIFY)
+	$(if $^,,@echo "SKIP: verifying evidence: SNP_REPORT names no folder")
+
+$(BENCH)/verify-%.json: FORCE
+	@mkdir -p $(@D)
+	$(CARGO) run --locked --quiet --release -p nestedsgx-bench-verify --features $* -- '$(SNP_REPORT)' >$@
+
+# From the last `make bench`.
+bench-chart:
+	@vm/setup.sh packages python3-matplotlib
+	/usr/bin/python3 bench/chart.py $(BENCH)/results.json docs/performance.svg
+
+lint-chart:
+	pyflakes3 bench/chart.py

@@ -15,7 +15,7 @@ static long get_seal_keys(long count)
 	request.keyname = KEY_SEAL;
 	request.keypolicy = POLICY_MRENCLAVE;
 	memcpy(request.cpusvn, report.cpusvn, sizeof(request.cpusvn));
-	/* Each key is another, so that no cache of keys can answer. */
+	/* A new KEYID each time, as when data is sealed. */
 	while (count-- && !status) {
 		memcpy(request.keyid, key, sizeof(key));
 		status = enclu(EGETKEY, &request, key, NULL);

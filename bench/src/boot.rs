@@ -66,7 +66,7 @@ fn available_gib() -> Result<u64> {
 
 pub fn measure(installation: &Installation) -> Result<Report> {
     let mut report = Report::default();
-    report.results.extend(rows(installation, 1, 5, "")?);
+    report.results.extend(rows(installation, 1, 3, "")?);
     if available_gib()? >= LARGE_GIB + SPARE_GIB {
         report
             .results

@@ -23,7 +23,15 @@ pub use report::{Omission, Parts, Report, Row};
 pub const GROUPS: [&str; 6] = ["calls", "leaves", "compute", "hotcalls", "threads", "boot"];
 
 /// Two vCPUs that take turns, under a clock that advances by one for each instruction of either.
-const COUNTING_CLOCK: &[&str] = &["--cpus=2", "--qemu-arg=-icount", "--qemu-arg=shift=0"];
+const COUNTING_CLOCK: &[&str] = &[
+    "--cpus=2",
+    "--qemu-arg=-icount",
+    "--qemu-arg=shift=0",
+    "--kernel-arg=tsc_early_khz=1000000",
+    LITTLE_MEMORY,
+];
+/// Under such a clock, clearing memory is the slowest part of a boot.
+const LITTLE_MEMORY: &str = "--memory=512M";
 
 #[derive(Clone, Copy)]
 enum Clock {
@@ -34,10 +42,9 @@ enum Clock {
 /// What a sample can be trusted to hold.
 #[derive(Clone, Copy)]
 enum Meter {
-    Exits,
-    /// Exits too.
+    /// With switches and other exits.
     InstructionsByLevel,
-    /// Exits too. The simulator cannot tell levels apart on more than one vCPU.
+    /// The same, but all levels and the simulator together: it parts them only on one vCPU.
     InstructionsOfMachine,
     Time(Clock),
 }
@@ -58,9 +65,9 @@ const ON_HOST: [(&[&str], Pass); 3] = [
     (
         &["calls", "leaves", "compute"],
         simulated(
-            &["--count-instructions"],
+            &["--count-instructions", LITTLE_MEMORY],
             Meter::InstructionsByLevel,
-            [3, 1],
+            [2, 1],
         ),
     ),
     (
@@ -165,9 +172,9 @@ pub fn measure(
     Ok(report)
 }
 
-/// Only the switches and other exits of calls, leaves and HotCalls, at the usual size, from one
-/// boot of the simulator. Its clock counts instructions, so the host's load does not matter.
-pub fn count_exits(installation: &Installation) -> Result<Report> {
-    simulated(COUNTING_CLOCK, Meter::Exits, [2, 0])
+/// The counts of calls, leaves and HotCalls at the usual size, from one boot of the simulator. Its
+/// clock counts instructions, so the host's load does not matter.
+pub fn count_briefly(installation: &Installation) -> Result<Report> {
+    simulated(COUNTING_CLOCK, Meter::InstructionsOfMachine, [2, 0])
         .run(installation, &["calls", "leaves", "hotcalls"])
 }

@@ -213,7 +213,6 @@ pub fn rows(samples: &Samples, meter: Meter) -> Vec<Row> {
         for series in samples.of(operation.subject) {
             let figures = Figures { operation, series };
             match meter {
-                Meter::Exits => rows.extend(figures.exits()),
                 Meter::InstructionsByLevel => {
                     rows.extend(figures.exits());
                     rows.extend(figures.instructions_by_level());

@@ -74,10 +74,10 @@ fn microseconds(reports: usize, mut verify: impl FnMut() -> Result<()>) -> Resul
 fn compare(evidence: &Evidence, reports: usize, suffix: &str) -> Result<Value> {
     let mut verifier = Verifier::new();
     verifier.at = Some(evidence.at);
-    let mut times = [[0.0; ROUNDS]; 2];
-    for round in 0..ROUNDS {
-        times[0][round] = microseconds(reports, || ours(&mut verifier, evidence))?;
-        times[1][round] = microseconds(reports, || theirs(evidence))?;
+    let mut times = [Vec::new(), Vec::new()];
+    for _ in 0..ROUNDS {
+        times[0].push(microseconds(reports, || ours(&mut verifier, evidence))?);
+        times[1].push(microseconds(reports, || theirs(evidence))?);
     }
     let [ours, theirs] = times.map(|mut times| {
         times.sort_by(f64::total_cmp);
