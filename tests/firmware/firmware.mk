@@ -31,7 +31,7 @@ firmware-vcpus:
 
 # Both sizes of host page, most RAM above 4 GiB, and a BIOS that gives PCI devices no addresses.
 firmware-memory:
-	CASES=high_memory,core_calls,tsc_frequency \
+	CASES=the_boot,high_memory,core_calls,tsc_frequency \
 	$(RUN_CASES) $(FIRMWARE_APP) -- --memory 1G --epc 8M --sim host-pages=mixed \
 		--qemu-arg=-machine --qemu-arg=max-ram-below-4g=192M --kernel-arg swiotlb=8192 \
 		--qemu-arg=-bios --qemu-arg=qboot.rom --watchdog 300 $(RUN_FLAGS)

@@ -108,6 +108,13 @@ static long unaccepted_kib(void)
 	return kib;
 }
 
+/* Linux makes about 1,100 whatever the size, for 2 MiB that it shares a page at a time. */
+CASE(the_boot_makes_no_switch_for_each_page)
+{
+	printf("%lu VMPL switches\n", vmpl_switches());
+	COMPARE(vmpl_switches(), <, 5000);
+}
+
 CASE(high_memory_is_validated_on_first_use)
 {
 	struct enclave *e = load("probe");

@@ -238,9 +238,14 @@ impl Builder {
         });
         let tsc = format!("tsc_early_khz={}", tsc::kilohertz());
         // With -icount the guest's counter is not the host's.
-        if is_on(machine, COUNT_INSTRUCTIONS) {
+        let counts = is_on(machine, COUNT_INSTRUCTIONS);
+        if counts {
             arguments.push("tsc_early_khz=1000000");
-        } else if !machine.qemu_arguments.iter().any(|word| word == "-icount") {
+        }
+        if counts || machine.qemu_arguments.iter().any(|word| word == "-icount") {
+            // Validating memory on first use would show in the counts of whatever uses it.
+            arguments.push("accept_memory=eager");
+        } else {
             arguments.push(&tsc);
         }
         arguments.extend(machine.kernel_arguments.iter().map(String::as_str));

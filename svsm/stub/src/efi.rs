@@ -11,8 +11,8 @@ use zerocopy::{FromZeros, Immutable, IntoBytes};
 
 pub const COMMAND_LINE: &[u8] = b"efi=noruntime ";
 
-/// The stub puts nothing above this, so that is where waiting begins.
-const LAZY_START: u64 = 4 << 30;
+/// Below this there is room for a kernel to unpack itself, and to start.
+const LAZY_START: u64 = 192 << 20;
 
 /// `LINUX_EFI_UNACCEPTED_MEM_TABLE_GUID`.
 const UNACCEPTED_GUID: [u8; 16] =
@@ -47,8 +47,9 @@ struct Tables {
     bitmap_bytes: u64,
 }
 
-/// The whole large pages of `ram` that can wait.
-pub fn lazy_part(ram: &MemoryMap) -> MemoryMap {
+/// The whole large pages of `ram` that can wait, if the stub has `files` bytes to load.
+pub fn lazy_part(ram: &MemoryMap, files: u64) -> MemoryMap {
+    let start = LAZY_START + files;
     // Linux puts its page descriptors and other early tables at the top of RAM, at a time when it
     // can validate only 4 KiB with each call.
     let early = ram.bytes() / 32 + (32 << 20);
@@ -58,11 +59,16 @@ pub fn lazy_part(ram: &MemoryMap) -> MemoryMap {
         .ranges()
     {
         lazy.push(
-            range.start.max(LAZY_START).next_multiple_of(LARGE_PAGE)
+            range.start.max(start).next_multiple_of(LARGE_PAGE)
                 ..range.end / LARGE_PAGE * LARGE_PAGE,
         );
     }
     lazy
+}
+
+/// The rest of `ram`.
+pub fn ready_part(ram: &MemoryMap, lazy: &MemoryMap) -> MemoryMap {
+    (lazy.ranges()).fold(ram.clone(), |ram, range| ram.without(&range))
 }
 
 fn bitmap_bytes(lazy: &MemoryMap) -> u64 {
@@ -91,6 +97,9 @@ pub fn write(memory: &mut [u8], base: u64, ram: &MemoryMap, lazy: &MemoryMap) ->
         bitmap_bytes: bitmap_bytes(lazy),
         ..Tables::new_zeroed()
     };
+    // The kernel picks a random place for itself from this map, and would validate that a page at a
+    // time. It takes its RAM from the other map.
+    let ram = ready_part(ram, lazy);
     for (descriptor, range) in tables.memory_map.iter_mut().zip(ram.ranges()) {
         *descriptor = [
             CONVENTIONAL_MEMORY,
@@ -132,16 +141,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_whole_large_pages_above_4_gib_wait() {
+    fn only_whole_large_pages_in_the_middle_wait() {
         let mut ram = MemoryMap::default();
-        ram.push(0..2 << 30);
-        assert_eq!(lazy_part(&ram).bytes(), 0);
+        ram.push(0..LAZY_START - PAGE);
+        assert_eq!(lazy_part(&ram, 0).bytes(), 0);
 
         ram.push(LAZY_START..LAZY_START + 2 * LARGE_PAGE + PAGE);
         ram.push(LAZY_START + 8 * LARGE_PAGE + PAGE..LAZY_START + 10 * LARGE_PAGE);
         ram.push(5 << 30..6 << 30);
-        let lazy = lazy_part(&ram);
-        assert!(((6 << 30) - (132 << 20)..=(6 << 30) - (128 << 20)).contains(&lazy.end()));
+        let lazy = lazy_part(&ram, 0);
+        assert!(((6 << 30) - (74 << 20)..=(6 << 30) - (70 << 20)).contains(&lazy.end()));
+        let first = lazy_part(&ram, 1).ranges().next().unwrap();
+        assert_eq!(first.start, LAZY_START + LARGE_PAGE);
         let mut memory = vec![0; bytes_needed(&lazy)];
         write(&mut memory, 0x1000, &ram, &lazy);
         assert_eq!(

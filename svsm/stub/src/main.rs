@@ -26,7 +26,6 @@ use nestedsgx_stub::linux::{self, BootParams, ConfidentialComputingBlob, E820};
 use nestedsgx_stub::{acpi, efi};
 use nestedsgx_svsm_core::cpuid;
 use nestedsgx_svsm_core::launch::{self, Handover};
-use nestedsgx_svsm_core::memory_map::MemoryMap;
 use zerocopy::IntoBytes;
 
 const KERNEL: &str = "opt/org.nestedsgx/kernel";
@@ -46,15 +45,13 @@ extern "C" fn main() -> ! {
     };
     memory::share();
     chipset::set_up();
-    let lazy = efi::lazy_part(&handover.ram);
-    memory::validate_all(&handover.ram, &lazy);
 
     // Runtimes such as Gramine read the time inside an enclave only if this leaf tells them how.
     if let Some(kilohertz) = chipset::tsc_kilohertz() {
         let _ = cpuid::add(cpuid_page, cpuid::TSC_FREQUENCY, 0, [1, 1000, kilohertz, 0]);
     }
 
-    let (entry, params) = load(handover, &lazy).unwrap_or_else(|error| fatal!("{error}"));
+    let (entry, params) = load(handover).unwrap_or_else(|error| fatal!("{error}"));
     memory::stop_sharing();
     // SAFETY: the machine is as Linux's boot protocol asks, and the stub has finished.
     unsafe { asm!("jmp {}", in(reg) entry, in("rsi") params, options(noreturn)) }
@@ -65,9 +62,17 @@ fn range_of(bytes: &[u8]) -> Range<u64> {
 }
 
 /// Gives the kernel's entry point and the address of its parameters.
-fn load(handover: &Handover, lazy: &MemoryMap) -> Result<(u64, u64), DeviceError> {
+fn load(handover: &Handover) -> Result<(u64, u64), DeviceError> {
     let device = FwCfg::new(GHCB, memory::BUFFER)?;
-    let mut allocator = Allocator::new(&handover.ram);
+    let size = |name: &str| {
+        Ok(device
+            .find(name.as_bytes())?
+            .map_or(0, |file| file.size as u64))
+    };
+    let lazy = &efi::lazy_part(&handover.ram, size(INITRD)? + size(KERNEL)?);
+    let ready = efi::ready_part(&handover.ram, lazy);
+    memory::validate_all(&ready);
+    let mut allocator = Allocator::new(&ready);
     let (mut params, kernel) = load_kernel(&device, &mut allocator)?;
 
     let tables = allocator.highest("the ACPI tables", ACPI_BYTES + efi::bytes_needed(lazy));

@@ -57,11 +57,7 @@ pub fn stop_sharing() {
     }
 }
 
-/// Validates all of `ram` but what is `lazy`.
-pub fn validate_all(ram: &MemoryMap, lazy: &MemoryMap) {
-    let ram = lazy
-        .ranges()
-        .fold(ram.clone(), |ram, range| ram.without(&range));
+pub fn validate_all(ram: &MemoryMap) {
     for range in ram
         .without(&VIDEO)
         .without(&GUEST_BOOT)
