@@ -1,6 +1,7 @@
 fn main() {
     println!("cargo::rerun-if-changed=link.ld");
-    let script = concat!("-T", env!("CARGO_MANIFEST_DIR"), "/link.ld");
+    let folder = std::env::var("CARGO_MANIFEST_DIR").expect("Cargo sets it");
+    let script = format!("-T{folder}/link.ld");
     // `ring` depends on the `libc` crate, which asks for these. Empty ones are found first, so nothing
     // of the host's can enter the image.
     let out = std::env::var("OUT_DIR").expect("Cargo sets it");
@@ -13,7 +14,7 @@ fn main() {
         "-static",
         "-no-pie",
         "-Wl,--build-id=none,-z,norelro",
-        script,
+        &script,
     ] {
         println!("cargo::rustc-link-arg-bins={argument}");
     }

@@ -10,6 +10,7 @@ SECTIONS {
     .text : { KEEP(*(.text.entry)) *(.text .text.*) }
     . = ALIGN(4096);
     image_rodata = .;
+    .guards : { guards = .; KEEP(*(.guards)) guards_end = .; }
     .rodata : { *(.rodata .rodata.*) *(.data.rel.ro .data.rel.ro.*) *(.got .got.*) }
     . = ALIGN(4096);
     image_data = .;

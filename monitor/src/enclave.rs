@@ -3,6 +3,7 @@
 use crate::Refusal;
 use crate::encls::seal::PageSealer;
 use crate::error::require;
+use crate::lease::{EnclaveLock, Exclusive, Leased, Seats, Shared};
 use crate::memory::epcm::Page;
 use crate::memory::shootdown::Shootdown;
 use crate::memory::tree::Tree;
@@ -15,7 +16,6 @@ use core::ops::Range;
 use core::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering, fence};
 use nestedsgx_abi::sgx::{AttributeFlags, PAGE_SIZE, ReportBody};
 use sha2::{Digest, Sha256};
-use spin::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 use zerocopy::FromZeros;
 
 pub(crate) const MAX_ENCLAVES: usize = 4096;
@@ -31,6 +31,8 @@ pub(crate) enum Count {
     ShadowFill,
     Eviction,
 }
+
+pub(crate) const COUNTS: usize = Count::Eviction as usize + 1;
 
 pub(crate) struct Enclave {
     /// Zero while the slot is vacant.
@@ -54,7 +56,7 @@ pub(crate) struct Enclave {
     pub inbound: Option<Inbound>,
     /// Once `DESTROY` has begun, the page at which it goes on.
     pub teardown: Option<u64>,
-    counts: [AtomicU64; 8],
+    counts: [AtomicU64; COUNTS],
 }
 
 impl Enclave {
@@ -126,11 +128,19 @@ impl Enclave {
         self.counts[event as usize].fetch_add(1, Ordering::Relaxed);
     }
 
+    pub fn add_counts(&self, counts: &[u64; COUNTS]) {
+        for (total, &more) in self.counts.iter().zip(counts).filter(|it| *it.1 != 0) {
+            total.fetch_add(more, Ordering::Relaxed);
+        }
+    }
+
+    /// It is whole only under the write lock.
     pub fn counted(&self, event: Count) -> u64 {
         self.counts[event as usize].load(Ordering::Relaxed)
     }
 
-    fn answers_to(&self, id: u64) -> Result<(), Refusal> {
+    #[inline]
+    pub fn answers_to(&self, id: u64) -> Result<(), Refusal> {
         let live = id != 0 && self.id == id && self.teardown.is_none();
         require(live, Refusal::NoEnclave)
     }
@@ -140,34 +150,40 @@ impl Enclave {
 const NO_SPACE: u64 = 2;
 const MANY_SPACES: u64 = 4;
 
-/// Entry and exit take the lock for reading. No lock is held while an enclave runs, and no code
-/// holds two slots' locks.
+/// Entry and exit hold a lease in place of the lock. Neither is held while an enclave runs, and no
+/// code holds two slots' locks.
 pub(crate) struct Slot {
     taken: AtomicBool,
     /// Whose views the enclave has, so that one process's TLB flush need not wait for the lock of
     /// another's enclave.
     spaces: AtomicU64,
-    enclave: RwLock<Enclave>,
+    enclave: EnclaveLock,
 }
 
 impl Slot {
-    pub fn read(&self, id: u64) -> Result<RwLockReadGuard<'_, Enclave>, Refusal> {
+    pub fn read(&self, id: u64) -> Result<Shared<'_>, Refusal> {
         let enclave = self.share();
         enclave.answers_to(id).map(|()| enclave)
     }
 
-    pub fn write(&self, id: u64) -> Result<RwLockWriteGuard<'_, Enclave>, Refusal> {
+    pub fn write(&self, id: u64) -> Result<Exclusive<'_>, Refusal> {
         let enclave = self.lock();
         enclave.answers_to(id).map(|()| enclave)
     }
 
     /// Whichever enclave is in the slot. It cannot change under a thread that is inside it.
-    pub fn share(&self) -> RwLockReadGuard<'_, Enclave> {
+    pub fn share(&self) -> Shared<'_> {
         self.enclave.read()
     }
 
-    pub fn lock(&self) -> RwLockWriteGuard<'_, Enclave> {
+    pub fn lock(&self) -> Exclusive<'_> {
         self.enclave.write()
+    }
+
+    /// As good as [`share`](Self::share). No lock may be taken while it is held.
+    #[inline(always)]
+    pub fn lease(&self, platform: &impl Platform) -> Leased<'_> {
+        self.enclave.lease(platform.vcpu())
     }
 
     /// Call it under the write lock, after any change to the list of views.
@@ -181,7 +197,7 @@ impl Slot {
         self.spaces.store(spaces, Ordering::SeqCst);
     }
 
-    pub fn vacate(&self, mut enclave: RwLockWriteGuard<'_, Enclave>) {
+    pub fn vacate(&self, mut enclave: Exclusive<'_>) {
         *enclave = Enclave::vacant();
         self.taken.store(false, Ordering::Release);
     }
@@ -196,16 +212,21 @@ pub(crate) struct Enclaves {
 }
 
 impl Enclaves {
+    /// With room for each allocation's counts and padding.
+    pub const HEAP_BYTES: usize =
+        MAX_ENCLAVES * (size_of::<Slot>() + size_of::<Enclave>() + 64) + size_of::<Seats>() + 128;
+
     pub fn new() -> Result<Self, Refusal> {
         let mut slots = Vec::new();
         slots
             .try_reserve_exact(MAX_ENCLAVES)
             .map_err(|_| Refusal::NoMemory)?;
-        slots.resize_with(MAX_ENCLAVES, || Slot {
+        let seats = Seats::new();
+        slots.extend((0..MAX_ENCLAVES).map(|number| Slot {
             taken: AtomicBool::new(false),
             spaces: AtomicU64::new(NO_SPACE),
-            enclave: RwLock::new(Enclave::vacant()),
-        });
+            enclave: EnclaveLock::new(number, seats.clone()),
+        }));
         Ok(Self {
             slots,
             high_water: AtomicUsize::new(0),

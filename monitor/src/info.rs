@@ -27,7 +27,8 @@ impl<P: Platform> Machine<'_, P> {
     }
 
     pub(crate) fn enclave_info(self, id: u64, to: GuestAddress) -> Result<(), Refusal> {
-        let enclave = self.monitor.enclaves.slot(id).read(id)?;
+        // The write lock gathers the counts of the vCPUs.
+        let enclave = self.monitor.enclaves.slot(id).write(id)?;
         let info = EnclaveInfo {
             mrenclave: enclave.identity.mrenclave,
             mrsigner: enclave.identity.mrsigner,

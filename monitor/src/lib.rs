@@ -13,6 +13,7 @@ mod encls;
 mod error;
 mod info;
 pub mod keys;
+mod lease;
 mod memory;
 pub mod migration;
 pub mod platform;
@@ -24,7 +25,7 @@ pub use platform::{Arguments, Platform};
 pub use processor::Processor;
 
 use core::ops::Range;
-use enclave::{Enclaves, MAX_ENCLAVES, Slot};
+use enclave::Enclaves;
 use encls::Batch;
 use encls::debug::Direction;
 use encls::paging::Paging;
@@ -71,12 +72,12 @@ pub struct Monitor {
     sessions: migration::Sessions,
 }
 
-const _: () = assert!(size_of::<Slot>() * MAX_ENCLAVES <= Monitor::HEAP_BYTES);
+const _: () = assert!(Enclaves::HEAP_BYTES <= Monitor::HEAP_BYTES);
 
 impl Monitor {
     /// At most what [`new`](Self::new) takes from the heap. After that, no call keeps any of the
     /// heap for an enclave.
-    pub const HEAP_BYTES: usize = 4 << 20;
+    pub const HEAP_BYTES: usize = 6 << 20;
 
     pub fn new(processor: Processor, layout: Layout) -> Result<Self, Refusal> {
         /// Enough shadow tables for every page that one instruction can touch.
@@ -99,8 +100,14 @@ impl Monitor {
     }
 
     /// Returns the status for RAX. `arguments` goes back to the guest whatever the status.
+    #[inline]
     pub fn call<P: Platform>(&self, platform: &P, number: u32, arguments: &mut Arguments) -> u32 {
-        Refusal::status_of(self.on(platform).call(number, arguments))
+        let (machine, Arguments { rcx, rdx, r8, .. }) = (self.on(platform), *arguments);
+        // An entry is spared the stack frame of all the other calls.
+        Refusal::status_of(match number {
+            call::ENTER => machine.enter(rcx, GuestAddress(rdx), r8),
+            _ => machine.call(number, arguments),
+        })
     }
 
     /// Takes the guest's pages at these addresses out of every shadow table and every TLB. See
@@ -132,13 +139,13 @@ impl<P> Clone for Machine<'_, P> {
 impl<P> Copy for Machine<'_, P> {}
 
 impl<P: Platform> Machine<'_, P> {
+    #[inline(never)]
     fn call(self, number: u32, arguments: &mut Arguments) -> Result<(), Refusal> {
         let Arguments { rcx, rdx, r8, r9 } = *arguments;
         let batch = |arguments: &mut Arguments| Batch::open(self, arguments);
         let key_call =
             |arguments: &mut Arguments| self.monitor.keys.call(self.platform, number, arguments);
         match number {
-            call::ENTER => self.enter(rcx, GuestAddress(rdx), r8),
             call::MACHINE_INFO => self.machine_info(GuestAddress(rcx)),
             call::ENCLAVE_INFO => self.enclave_info(rcx, GuestAddress(rdx)),
             call::ECREATE => self.ecreate(GuestAddress(rcx)).map(|id| arguments.rcx = id),

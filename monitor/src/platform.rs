@@ -1,7 +1,8 @@
 //! All that the monitor needs from the firmware that it is linked into.
 
-use nestedsgx_abi::protocol::{Context, XSAVE_BYTES};
-use zerocopy::{FromBytes, IntoBytes};
+use core::mem::offset_of;
+use nestedsgx_abi::protocol::{self, Context, Exit, XSAVE_BYTES};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 /// An address that the guest gave us. It is a claim until the [`Platform`] has checked it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,8 +36,24 @@ pub struct Arguments {
 }
 
 /// Vector state in the standard `XSAVE` format.
+#[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C, align(64))]
 pub struct XsaveArea(pub [u8; XSAVE_BYTES]);
+
+/// The monitor's copy of the guest's [`protocol::Thread`].
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct ThreadArea {
+    pub(crate) context: Context,
+    pub(crate) exit: Exit,
+    reserved: [u8; 320],
+    pub(crate) xsave: XsaveArea,
+}
+
+const _: () = assert!(
+    offset_of!(ThreadArea, exit) == offset_of!(protocol::Thread, exit)
+        && offset_of!(ThreadArea, xsave) == offset_of!(protocol::Thread, xsave)
+);
 
 /// Why ring 3 stopped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -116,6 +133,18 @@ pub trait Platform: crate::keys::SecureProcessor {
 
     fn random(&self, bytes: &mut [u8]) -> Result<(), NoEntropy>;
 
+    /// The number of this vCPU. vCPUs that give the same number are slower, and no less safe.
+    fn vcpu(&self) -> usize {
+        0
+    }
+
+    /// Lends an area for one entry, so that none has to be cleared each time. It holds enclaves'
+    /// registers afterwards, and what it holds before does not matter.
+    fn with_thread_area<T>(&self, enter: impl FnOnce(&mut ThreadArea) -> T) -> T {
+        enter(&mut ThreadArea::new_zeroed())
+    }
+
+    #[inline(always)]
     fn value<T: FromBytes + IntoBytes>(&self, from: PrivateAddress) -> T {
         let mut value = T::new_zeroed();
         self.read(from, value.as_mut_bytes());

@@ -109,9 +109,9 @@ extern "C" fn main() -> ! {
         PageState::Shared,
     );
     shared.unwrap_or_else(|refusal| fatal!("cannot share memory with the host: {refusal}"));
-    let cpu = Cpu::new();
+    let mut cpu = Cpu::new();
     let firmware = FIRMWARE.call_once(|| set_up(&cpu, guest_features));
-    dispatch::run(&cpu, firmware)
+    dispatch::run(&mut cpu, firmware)
 }
 
 /// Gives the `SEV_FEATURES` for the guest.

@@ -1,14 +1,17 @@
 //! One vCPU at VMPL0: its set-up, and how it starts another.
 
+use crate::private::PrivateMemory;
 use crate::timer::Timer;
 use crate::{area, boot, dispatch, exception, host, machine, paging, ring3};
 use core::arch::asm;
+use core::cell::RefCell;
 use core::sync::atomic::{AtomicBool, Ordering};
 use nestedsgx_abi::snp::PageSize;
 use nestedsgx_abi::snp::vmsa::{EFER_SVME, Vmsa, feature};
 use nestedsgx_ghcb::{Ghcb, HostRefused, msr};
-use nestedsgx_svsm_core::cpuid;
+use nestedsgx_monitor::platform::ThreadArea;
 use nestedsgx_svsm_core::machine::{Access, Failure};
+use zerocopy::FromZeros;
 
 /// PE, MP, ET, NE, WP, AM and PG.
 pub const CR0: u64 = 0x8005_0033;
@@ -20,6 +23,9 @@ const CR4: u64 = BASIC_CR4 | (1 << 11) | (1 << 16) | (1 << 18) | (0b111 << 20);
 pub const EFER: u64 = EFER_SVME | (1 << 8) | (1 << 11);
 const EFER_LMA: u64 = 1 << 10;
 
+/// x87, SSE and AVX, which every processor with SEV-SNP has, whatever the host's CPUID page says.
+pub const XCR0: u64 = 0b111;
+
 static RUNNING: [AtomicBool; host::MAX_VCPUS] = [const { AtomicBool::new(false) }; host::MAX_VCPUS];
 
 /// It lives on its vCPU's stack, and never leaves that vCPU.
@@ -27,8 +33,8 @@ pub struct Cpu {
     pub index: usize,
     pub ghcb: Ghcb,
     pub timer: Timer,
-    /// XCR0 while the firmware's code runs.
-    pub xcr0: u64,
+    pub private: PrivateMemory,
+    pub thread_area: RefCell<ThreadArea>,
 }
 
 /// `SEV_FEATURES`, as the processor reports them.
@@ -57,19 +63,18 @@ pub fn take_control() {
 
 impl Cpu {
     pub fn new() -> Self {
-        const X87_SSE_AVX: u64 = 0b111;
-        let xcr0 = cpuid::supported_xcr0(boot::cpuid_page()) & X87_SSE_AVX | 0b11;
         // SAFETY: the boot has checked that the processor has these features.
         unsafe {
             asm!("mov cr4, {}", in(reg) CR4, options(nostack, preserves_flags));
-            ring3::set_xcr0(xcr0);
-            asm!("xrstor64 [{}]", in(reg) &ring3::INITIAL_STATE, in("eax") xcr0 as u32, in("edx") 0, clobber_abi("C"));
+            ring3::set_xcr0(XCR0);
+            asm!("xrstor64 [{}]", in(reg) &ring3::INITIAL_STATE, in("eax") XCR0 as u32, in("edx") 0, clobber_abi("C"));
         }
         Self {
             index: area::current(),
             ghcb: host::ghcb(),
             timer: Timer::new(),
-            xcr0,
+            private: PrivateMemory::NONE,
+            thread_area: RefCell::new(ThreadArea::new_zeroed()),
         }
     }
 
@@ -114,8 +119,8 @@ extern "C" fn later_vcpu() -> ! {
     // The host can run this VMSA as soon as it exists.
     let firmware = boot::FIRMWARE.wait();
     take_control();
-    let cpu = Cpu::new();
+    let mut cpu = Cpu::new();
     RUNNING[cpu.index].store(true, Ordering::Release);
     dispatch::await_guest(&cpu, firmware);
-    dispatch::run(&cpu, firmware)
+    dispatch::run(&mut cpu, firmware)
 }

@@ -2,6 +2,7 @@
 
 use crate::boot::Firmware;
 use crate::cpu::Cpu;
+use crate::private::PrivateMemory;
 use nestedsgx_abi::snp::ghcb::exit;
 use nestedsgx_abi::snp::svsm::{CORE_PROTOCOL, status};
 use nestedsgx_abi::{protocol, svsm_attestation};
@@ -14,18 +15,36 @@ const PROTOCOLS: &[(u32, u32)] = &[
     (protocol::PROTOCOL, protocol::VERSION),
 ];
 
+#[inline(always)]
 fn answer(cpu: &Cpu, firmware: &Firmware, call: &mut Call) -> u32 {
+    if call.protocol != protocol::PROTOCOL {
+        return answer_other(cpu, firmware, call);
+    }
+    let number = call.number;
+    with_arguments(call, |arguments| {
+        firmware.monitor.call(cpu, number, arguments)
+    })
+}
+
+#[inline(never)]
+fn answer_other(cpu: &Cpu, firmware: &Firmware, call: &mut Call) -> u32 {
+    let number = call.number;
+    match call.protocol {
+        CORE_PROTOCOL => firmware.guest.core_call(cpu, cpu.index, PROTOCOLS, call),
+        svsm_attestation::PROTOCOL => with_arguments(call, |arguments| {
+            keys::attest(cpu, number, arguments).map_or_else(Refusal::status, |()| status::SUCCESS)
+        }),
+        _ => status::UNSUPPORTED_PROTOCOL,
+    }
+}
+
+#[inline(always)]
+fn with_arguments(call: &mut Call, answer: impl FnOnce(&mut Arguments) -> u32) -> u32 {
     let Call {
         rcx, rdx, r8, r9, ..
     } = *call;
     let mut arguments = Arguments { rcx, rdx, r8, r9 };
-    let status = match call.protocol {
-        CORE_PROTOCOL => return firmware.guest.core_call(cpu, cpu.index, PROTOCOLS, call),
-        svsm_attestation::PROTOCOL => keys::attest(cpu, call.number, &mut arguments)
-            .map_or_else(Refusal::status, |()| status::SUCCESS),
-        protocol::PROTOCOL => firmware.monitor.call(cpu, call.number, &mut arguments),
-        _ => status::UNSUPPORTED_PROTOCOL,
-    };
+    let status = answer(&mut arguments);
     Arguments {
         rcx: call.rcx,
         rdx: call.rdx,
@@ -36,6 +55,7 @@ fn answer(cpu: &Cpu, firmware: &Firmware, call: &mut Call) -> u32 {
 }
 
 /// Waits until there is a guest to go back to. The guest itself asks the host to start a VMSA.
+#[inline(never)]
 pub fn await_guest(cpu: &Cpu, firmware: &Firmware) {
     // A `HLT` that comes just after that request ends only at the next tick, and the request may
     // have reset the APIC. Linux makes it at once, so spinning for about 0.1 s outlasts it.
@@ -48,8 +68,9 @@ pub fn await_guest(cpu: &Cpu, firmware: &Firmware) {
     }
 }
 
-pub fn run(cpu: &Cpu, firmware: &Firmware) -> ! {
-    let guest = &firmware.guest;
+pub fn run(cpu: &mut Cpu, firmware: &'static Firmware) -> ! {
+    cpu.private = PrivateMemory::of(&firmware.layout);
+    let (cpu, guest) = (&*cpu, &firmware.guest);
     loop {
         guest.serve(cpu, cpu.index, |call| answer(cpu, firmware, call));
         // A host may keep VMPL0 running for as long as it has an event to take.

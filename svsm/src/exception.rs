@@ -89,7 +89,7 @@ extern "C" fn in_ring0(frame: &mut Frame) {
         frame.abcd = own_cpuid(frame.abcd[0] as u32, frame.abcd[2] as u32).map(u64::from);
         frame.rip += 2;
     } else if let Some(recovery) = guarded::recovery(rip) {
-        frame.rip = recovery;
+        (frame.rip, frame.abcd[3]) = (recovery, guarded::FAULTED);
     } else if vector == vector::PF.into() {
         fatal!(
             "page fault at {rip:#x} on {:#x} (error code {error_code:#x})",

@@ -5,41 +5,16 @@
 // The host can also cause a fault between two instructions, by upsetting the delivery of a #HV.
 // So only the access itself is guarded: a `PVALIDATE` that has run must never be reported as failed.
 
-.pushsection .rodata.guarded, "a"
-.balign 8
-guarded_ranges:
-.popsection
-
 // Guards the code from label 8 to here.
 .macro guard
 9:
-.pushsection .rodata.guarded, "a"
-    .quad 8b, 9b
+.pushsection .guards, "a"
+    .quad 8b, 9b, guarded_fault
 .popsection
 .endm
 
 .pushsection .text.guarded, "ax"
-.globl guarded_ranges, guarded_ranges_end, guarded_fault, guarded_copy, guarded_zero
-.globl guarded_load, guarded_store, guarded_exchange, guarded_pvalidate, guarded_rmpadjust
-
-guarded_load:
-8:  mov rax, [rdi]
-    guard
-    xor edx, edx
-    ret
-
-guarded_store:
-8:  mov [rdi], rsi
-    guard
-    xor edx, edx
-    ret
-
-guarded_exchange:
-    mov rax, rsi
-8:  lock cmpxchg [rdi], rdx
-    guard
-    xor edx, edx
-    ret
+.globl guarded_copy, guarded_zero, guarded_pvalidate, guarded_rmpadjust
 
 guarded_pvalidate:
     mov rax, rdi
@@ -58,24 +33,40 @@ guarded_rmpadjust:
     xor edx, edx
     ret
 
+// The firmware's XCR0 has AVX. It goes downwards, and the first 32 bytes may overlap those after
+// them, so a byte that changes meanwhile has one of its values.
 guarded_copy:
 8:  cmp rdx, 32
-    jb 3f
-2:  movups xmm0, [rsi]
-    movups xmm1, [rsi + 16]
-    movups [rdi], xmm0
-    movups [rdi + 16], xmm1
-    add rsi, 32
-    add rdi, 32
+    jb 5f
     sub rdx, 32
-    cmp rdx, 32
+    vmovups ymm1, [rsi + rdx]
+    vmovups [rdi + rdx], ymm1
+    sub rdx, 256
+    jb 3f
+2:
+.irp n, 7, 6, 5, 4, 3, 2, 1, 0
+    vmovups ymm0, [rsi + rdx + 32 * \n]
+    vmovups [rdi + rdx + 32 * \n], ymm0
+.endr
+    sub rdx, 256
     jae 2b
-3:  cmp rdx, 8
-    jb 4f
+3:  add rdx, 256 - 32
+    jle 41f
+4:  vmovups ymm0, [rsi + rdx]
+    vmovups [rdi + rdx], ymm0
+    sub rdx, 32
+    jg 4b
+41: vmovups ymm0, [rsi]
+    vmovups [rdi], ymm0
+    vzeroupper
+    xor edx, edx
+    ret
+5:  cmp rdx, 8
+    jb 6f
     movsq                       // A page-table entry is read in one piece.
     sub rdx, 8
-    jmp 3b
-4:  mov rcx, rdx
+    jmp 5b
+6:  mov rcx, rdx
     rep movsb
     guard
     xor edx, edx
@@ -96,10 +87,5 @@ guarded_zero:
     ret
 
 guarded_fault:
-    mov edx, {faulted}
     ret
-.popsection
-
-.pushsection .rodata.guarded, "a"
-guarded_ranges_end:
 .popsection

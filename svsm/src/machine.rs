@@ -56,6 +56,7 @@ impl Machine for Cpu {
         unsafe { rmpadjust(page, size, vmpl, access) }
     }
 
+    #[inline(always)]
     fn read(&self, from: u64, to: &mut [u8]) -> Result<(), Fault> {
         // SAFETY: the source is the guest's, and the slice has that length.
         unsafe { guarded_copy(to.as_mut_ptr() as u64, direct(from), to.len()) }
@@ -63,6 +64,7 @@ impl Machine for Cpu {
             .map(drop)
     }
 
+    #[inline(always)]
     fn write(&self, to: u64, from: &[u8]) -> Result<(), Fault> {
         // SAFETY: the destination is the guest's, and the slice has that length.
         unsafe { guarded_copy(direct(to), from.as_ptr() as u64, from.len()) }
@@ -77,21 +79,22 @@ impl Machine for Cpu {
             .map(drop)
     }
 
+    #[inline(always)]
     fn load(&self, at: u64) -> Result<u64, Fault> {
         // SAFETY: the word is the guest's.
-        unsafe { guarded_load(direct(at)) }.value()
+        unsafe { guarded_load(direct(at)) }
     }
 
+    #[inline(always)]
     fn store(&self, at: u64, value: u64) -> Result<(), Fault> {
         // SAFETY: the word is the guest's.
         unsafe { guarded_store(direct(at), value) }
-            .value()
-            .map(drop)
     }
 
+    #[inline(always)]
     fn compare_exchange(&self, at: u64, old: u64, new: u64) -> Result<u64, Fault> {
         // SAFETY: the word is the guest's.
-        unsafe { guarded_exchange(direct(at), old, new) }.value()
+        unsafe { guarded_exchange(direct(at), old, new) }
     }
 
     fn flush_tlbs(&self) {

@@ -29,6 +29,7 @@ mod machine;
 mod paging;
 mod parameters;
 mod platform;
+mod private;
 mod ring3;
 mod timer;
 

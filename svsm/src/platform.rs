@@ -3,29 +3,12 @@
 use crate::boot::firmware;
 use crate::cpu::Cpu;
 use crate::{paging, ring3};
-use core::sync::atomic::{AtomicU64, Ordering};
+use core::sync::atomic::Ordering;
 use nestedsgx_abi::protocol::Context;
-use nestedsgx_abi::snp::PAGE;
-use nestedsgx_ghcb::opaque_copy;
 use nestedsgx_monitor::Platform;
 use nestedsgx_monitor::platform::{
-    Event, GuestAddress, NoEntropy, NotGuestMemory, PrivateAddress, XsaveArea,
+    Event, GuestAddress, NoEntropy, NotGuestMemory, PrivateAddress, ThreadArea, XsaveArea,
 };
-
-/// The monitor has no `unsafe` code. This check keeps its mistakes inside its own regions too.
-fn private(at: PrivateAddress, length: usize) -> *mut u8 {
-    let layout = &firmware().layout;
-    let inside = (layout.tables.start..=layout.epc.end).contains(&at.0)
-        && length as u64 <= layout.epc.end - at.0;
-    assert!(inside, "the monitor reached outside its memory");
-    paging::direct(at.0) as *mut u8
-}
-
-fn word(at: PrivateAddress) -> &'static AtomicU64 {
-    assert!(at.0 % 8 == 0);
-    // SAFETY: the word is aligned, mapped for good, and part of no Rust object.
-    unsafe { AtomicU64::from_ptr(private(at, 8).cast()) }
-}
 
 /// `RDRAND` may run dry for a moment. AMD and Intel both advise ten tries.
 fn random_word() -> Option<u64> {
@@ -37,39 +20,57 @@ fn random_word() -> Option<u64> {
 }
 
 impl Platform for Cpu {
+    #[inline(always)]
     fn read(&self, from: PrivateAddress, to: &mut [u8]) {
-        // SAFETY: both sides have that length, and the copy reads each byte once.
-        unsafe { opaque_copy(to.as_mut_ptr(), private(from, to.len()), to.len()) };
+        self.private.read(from, to);
     }
 
+    #[inline(always)]
     fn write(&self, to: PrivateAddress, from: &[u8]) {
-        // SAFETY: both sides have that length, and the destination is part of no Rust object.
-        unsafe { opaque_copy(private(to, from.len()), from.as_ptr(), from.len()) };
+        self.private.write(to, from);
     }
 
     fn zero_page(&self, page: PrivateAddress) {
-        // SAFETY: the page is part of no Rust object.
-        unsafe { private(page, PAGE as usize).write_bytes(0, PAGE as usize) };
+        self.private.zero_page(page);
     }
 
+    #[inline(always)]
     fn load(&self, at: PrivateAddress) -> u64 {
-        word(at).load(Ordering::Acquire)
+        self.private.word(at).load(Ordering::Acquire)
     }
 
+    #[inline(always)]
     fn store(&self, at: PrivateAddress, value: u64) {
-        word(at).store(value, Ordering::Release);
+        self.private.word(at).store(value, Ordering::Release);
     }
 
     fn compare_exchange(&self, at: PrivateAddress, old: u64, new: u64) -> bool {
-        word(at)
+        (self.private.word(at))
             .compare_exchange(old, new, Ordering::SeqCst, Ordering::SeqCst)
             .is_ok()
+    }
+
+    #[inline(always)]
+    fn update(&self, at: PrivateAddress, change: impl Fn(u64) -> Option<u64>) -> bool {
+        (self.private.word(at))
+            .fetch_update(Ordering::SeqCst, Ordering::Acquire, change)
+            .is_ok()
+    }
+
+    fn vcpu(&self) -> usize {
+        self.index
+    }
+
+    #[inline(always)]
+    fn with_thread_area<T>(&self, enter: impl FnOnce(&mut ThreadArea) -> T) -> T {
+        enter(&mut self.thread_area.borrow_mut())
     }
 
     fn guest_owns(&self, page: GuestAddress) -> bool {
         firmware().guest.owns(page.0)
     }
 
+    #[inline(always)]
     fn read_guest(&self, from: GuestAddress, to: &mut [u8]) -> Result<(), NotGuestMemory> {
         firmware()
             .guest
@@ -77,6 +78,7 @@ impl Platform for Cpu {
             .or(Err(NotGuestMemory))
     }
 
+    #[inline(always)]
     fn write_guest(&self, to: GuestAddress, from: &[u8]) -> Result<(), NotGuestMemory> {
         firmware()
             .guest
@@ -110,11 +112,13 @@ impl Platform for Cpu {
         paging::flush_all();
     }
 
+    #[inline(always)]
     fn begin_slice(&self) {
         self.timer
             .begin_slice(firmware().guest.vcpu(self.index).generation());
     }
 
+    #[inline(always)]
     fn run(
         &self,
         root: PrivateAddress,
@@ -124,7 +128,7 @@ impl Platform for Cpu {
     ) -> Event {
         // SAFETY: the monitor began the table with `map_firmware`, and fills its lower half only
         // with the EPC and with pages that the guest owns.
-        unsafe { ring3::run(&self.timer, self.xcr0, root.0, xfrm, context, xsave) }
+        unsafe { ring3::run(&self.timer, root.0, xfrm, context, xsave) }
     }
 
     fn random(&self, bytes: &mut [u8]) -> Result<(), NoEntropy> {

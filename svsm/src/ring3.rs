@@ -1,5 +1,6 @@
 //! Running an enclave's code.
 
+use crate::cpu::XCR0;
 use crate::exception::{self, HV};
 use crate::paging;
 use crate::timer::Timer;
@@ -48,9 +49,9 @@ pub unsafe fn set_xcr0(value: u64) {
 ///
 /// # Safety
 /// `root` must map the firmware, and give ring 3 nothing of the firmware's.
+#[inline(always)]
 pub unsafe fn run(
     timer: &Timer,
-    own_xcr0: u64,
     root: u64,
     xfrm: u64,
     context: &mut Context,
@@ -60,7 +61,7 @@ pub unsafe fn run(
     // registers, nor their bases, nor PKRU, and this function is compiled for SSE alone.
     unsafe {
         paging::switch_to(root | paging::encryption_mask());
-        if xfrm != own_xcr0 {
+        if xfrm != XCR0 {
             set_xcr0(xfrm);
         }
         asm!(
@@ -106,8 +107,8 @@ pub unsafe fn run(
             out(reg) context.fs_base, out(reg) context.gs_base,
             out("eax") context.pkru, in("ecx") 0, out("edx") _, options(nostack, preserves_flags),
         );
-        if xfrm != own_xcr0 {
-            set_xcr0(own_xcr0);
+        if xfrm != XCR0 {
+            set_xcr0(XCR0);
         }
         paging::switch_to(paging::root());
     }

@@ -63,6 +63,7 @@ impl Timer {
         timer
     }
 
+    #[cold]
     fn set_up(&self) {
         const SET_PAGE: u64 = 1;
         must(
@@ -87,11 +88,15 @@ impl Timer {
     }
 
     /// Takes whatever waits in the doorbell page, and says whether it was an interrupt.
+    #[inline(always)]
     pub fn acknowledge(&self) -> bool {
+        self.doorbell.word(0).load(Relaxed) as u16 != 0 && self.take_events()
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn take_events(&self) -> bool {
         let word = self.doorbell.word(0);
-        if word.load(Relaxed) as u16 == 0 {
-            return false;
-        }
         let events = word.fetch_and(!0xffff, SeqCst) as u16;
         if events & doorbell::MACHINE_CHECK != 0 {
             fatal!("the host reports a machine check");
@@ -107,15 +112,19 @@ impl Timer {
         true
     }
 
+    #[cold]
+    #[inline(never)]
     fn arm(&self) {
         must(self.ghcb.write_msr(INITIAL_COUNT, SLICE_PERIOD));
         self.state.set(State::FromThisSlice);
     }
 
     /// `generation` changes when the guest restarts this vCPU, at which KVM resets the APIC.
+    #[inline(always)]
     pub fn begin_slice(&self, generation: u32) {
         self.acknowledge();
-        if self.generation.replace(Some(generation)) != Some(generation) {
+        if self.generation.get() != Some(generation) {
+            self.generation.set(Some(generation));
             self.set_up();
             self.state.set(State::Stopped);
         }
@@ -126,6 +135,8 @@ impl Timer {
     }
 
     /// Answers a #HV.
+    #[cold]
+    #[inline(never)]
     pub fn slice_is_over(&self) -> bool {
         let before = self.state.get();
         if !self.acknowledge() {

@@ -3,6 +3,7 @@
 use super::{Batch, PageBytes, guest_page, sigstruct};
 use crate::enclave::Enclave;
 use crate::error::{is_zero, require};
+use crate::lease::Exclusive;
 use crate::memory::USER_END;
 use crate::memory::epcm::{Page, Place};
 use crate::memory::tree::Tree;
@@ -15,7 +16,6 @@ use nestedsgx_abi::sgx::{
     Tcs, TcsFlags,
 };
 use sha2::{Digest, Sha256};
-use spin::RwLockWriteGuard;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 const GP: Refusal = Refusal::GeneralProtection;
@@ -50,7 +50,7 @@ impl<'a, P: Platform> Machine<'a, P> {
         base: u64,
         size: u64,
         ssa_frame_bytes: u64,
-    ) -> Result<RwLockWriteGuard<'a, Enclave>, Refusal> {
+    ) -> Result<Exclusive<'a>, Refusal> {
         // One page holds the state of any XFRM that the processor accepts.
         require(ssa_frame_bytes != 0 && ssa_frame_bytes % PAGE_SIZE == 0, GP)?;
         require((2 * PAGE_SIZE..=MAX_ENCLAVE_SIZE).contains(&size), GP)?;

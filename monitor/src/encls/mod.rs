@@ -9,8 +9,8 @@ pub(crate) mod seal;
 mod sigstruct;
 mod usage;
 
-use crate::enclave::Enclave;
 use crate::error::require;
+use crate::lease::Exclusive;
 use crate::memory::shootdown::Shootdown;
 use crate::platform::{Arguments, GuestAddress, Platform};
 use crate::{Machine, Refusal};
@@ -18,7 +18,6 @@ use core::ops::Deref;
 use nestedsgx_abi::protocol::{MAX_BATCH, PageOp};
 use nestedsgx_abi::sgx::PAGE_SIZE;
 use paging::RUN;
-use spin::RwLockWriteGuard;
 use zerocopy::IntoBytes;
 
 pub(crate) type PageBytes = [u8; PAGE_SIZE as usize];
@@ -68,7 +67,7 @@ impl OpList {
 pub(crate) struct Batch<'a, P: Platform> {
     // Fields are dropped in this order, so the TLBs are flushed before the lock is released.
     pub shootdown: Shootdown<'a, P>,
-    pub enclave: RwLockWriteGuard<'a, Enclave>,
+    pub enclave: Exclusive<'a>,
     machine: Machine<'a, P>,
     list: OpList,
 }

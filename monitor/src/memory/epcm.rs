@@ -181,20 +181,33 @@ impl Page {
         platform.store(self.at, 0);
     }
 
-    /// Keeps a resident page in its frame and of its type. A TCS takes one pin, which is what
-    /// makes it busy. Needs the enclave's lock, for reading at least.
-    pub fn pin<P: Platform>(self, platform: &P) -> Option<Pin> {
-        let frame = self.frame()?;
-        let limit = if self.is(PageType::Tcs) {
-            ONE_PIN
-        } else {
-            PINS
-        };
-        platform
-            .update(self.at, |word| {
-                (word & PINS < limit).then(|| (word + ONE_PIN) | USED)
-            })
-            .then_some(Pin { at: self.at, frame })
+    /// `None` unless it is resident.
+    pub fn pinnable(self) -> Option<Pinnable> {
+        let is_tcs = self.is(PageType::Tcs);
+        Some(Pinnable {
+            at: self.at,
+            frame: self.frame()?,
+            limit: if is_tcs { ONE_PIN } else { PINS },
+        })
+    }
+}
+
+/// A resident page, until the enclave's write lock is next taken.
+#[derive(Clone, Copy)]
+pub(crate) struct Pinnable {
+    at: PrivateAddress,
+    pub frame: PrivateAddress,
+    limit: u64,
+}
+
+impl Pinnable {
+    /// Keeps the page in its frame and of its type. A TCS takes one pin, which is what makes it
+    /// busy. Needs the enclave's lock, for reading at least.
+    #[inline(always)]
+    pub fn pin(self, platform: &impl Platform) -> Option<Pin> {
+        let Self { at, frame, limit } = self;
+        let pinned = |word: u64| (word & PINS < limit).then(|| (word + ONE_PIN) | USED);
+        platform.update(at, pinned).then_some(Pin { at, frame })
     }
 }
 
@@ -206,6 +219,7 @@ pub(crate) struct Pin {
 
 impl Pin {
     /// Needs the enclave's lock, for reading at least.
+    #[inline(always)]
     pub fn release(self, platform: &impl Platform) {
         platform.update(self.at, |word| Some(word - ONE_PIN));
     }

@@ -9,13 +9,12 @@ use crate::{Machine, Refusal};
 use core::ops::Range;
 use nestedsgx_abi::sgx::{PAGE_SIZE, SecInfoFlags};
 
-/// The words at the start of a view's frame. The grants follow, two words each.
+/// The words at the start of a view's frame. The grants follow, two words each, then the threads.
 #[derive(Clone, Copy)]
 enum Field {
     Space,
     Next,
     Root,
-    Threads,
     GrantCount,
     /// The grant that makes room next.
     Victim,
@@ -25,7 +24,10 @@ enum Field {
 }
 
 const GRANTS_AT: u64 = 64;
-const MAX_GRANTS: u64 = (PAGE_SIZE - GRANTS_AT) / 16;
+const MAX_GRANTS: u64 = (THREADS_AT - GRANTS_AT) / 16;
+/// The count of threads is the sum of this many words, each in a cache line of its own.
+const THREAD_COUNTS: u64 = 16;
+const THREADS_AT: u64 = PAGE_SIZE - 64 * THREAD_COUNTS;
 
 /// Reading needs the enclave's lock. Changing needs its write lock, but for the thread count.
 pub(crate) struct View<'a, P> {
@@ -40,6 +42,17 @@ impl<P> Clone for View<'_, P> {
 }
 
 impl<P> Copy for View<'_, P> {}
+
+/// Names a view until the enclave's write lock is next taken.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct ViewId(PrivateAddress);
+
+impl ViewId {
+    pub fn on<P>(self, platform: &P) -> View<'_, P> {
+        let Self(frame) = self;
+        View { platform, frame }
+    }
+}
 
 /// An enclave's views.
 #[derive(Clone, Copy)]
@@ -114,22 +127,34 @@ impl<P: Platform> View<'_, P> {
         self.set(Field::Next, next.map_or(0, |frame| frame.0 + 1));
     }
 
+    pub fn id(self) -> ViewId {
+        ViewId(self.frame)
+    }
+
     pub fn space(self) -> u64 {
         self.get(Field::Space)
     }
 
+    #[inline(always)]
     pub fn shadow(self) -> Tree {
         Tree::new(PrivateAddress(self.get(Field::Root)), USER_END / PAGE_SIZE)
     }
 
-    pub fn threads(self) -> u64 {
-        self.get(Field::Threads)
+    fn thread_count(self, vcpu: u64) -> PrivateAddress {
+        self.frame.plus(THREADS_AT + 64 * (vcpu % THREAD_COUNTS))
     }
 
+    /// Needs the enclave's write lock.
+    pub fn threads(self) -> u64 {
+        (0..THREAD_COUNTS)
+            .map(|vcpu| self.platform.load(self.thread_count(vcpu)))
+            .fold(0, u64::wrapping_add)
+    }
+
+    #[inline(always)]
     pub fn count_thread(self, change: i64) {
-        self.platform.update(self.at(Field::Threads), |threads| {
-            Some(threads.wrapping_add_signed(change))
-        });
+        let at = self.thread_count(self.platform.vcpu() as u64);
+        (self.platform).update(at, |threads| Some(threads.wrapping_add_signed(change)));
     }
 
     /// Removes the shadow entries for these linear pages.

@@ -1,9 +1,11 @@
 //! Just enough decoding to tell why an instruction in an enclave faulted.
 
+use super::Recent;
 use crate::enclave::Enclave;
 use crate::error::{Fault, require};
 use crate::memory::access::{Access, Target};
-use crate::platform::Platform;
+use crate::platform::{Platform, PrivateAddress};
+use nestedsgx_abi::sgx::{ENCLU, PAGE_SIZE};
 
 const MAX_LENGTH: u64 = 15;
 
@@ -18,6 +20,34 @@ pub(super) enum Instruction {
     Other,
 }
 
+/// Whether it is an `ENCLU` with no prefix, well inside a page: the usual case, told quickly.
+#[inline(always)]
+pub(super) fn is_plain_enclu(
+    platform: &impl Platform,
+    enclave: &Enclave,
+    recent: &mut Recent,
+    rip: u64,
+) -> bool {
+    let offset = rip % PAGE_SIZE;
+    let find = |page| frame_of(platform, enclave, page);
+    let Ok(frame) = recent.code.or_find(rip - offset, find) else {
+        return false;
+    };
+    let [a, b, c] = ENCLU;
+    offset <= PAGE_SIZE - 4
+        && platform.value::<u32>(frame.plus(offset)) << 8 == u32::from_le_bytes([0, a, b, c])
+}
+
+fn frame_of(
+    platform: &impl Platform,
+    enclave: &Enclave,
+    address: u64,
+) -> Result<PrivateAddress, Fault> {
+    require(enclave.contains(address), Fault::GP)?;
+    let target = Target::unmapped(platform, enclave, address, Access::Fetch)?;
+    target.permitted()?.resident()
+}
+
 /// Reads no byte past the instruction's own, which may end at the last executable byte.
 pub(super) fn at(
     platform: &impl Platform,
@@ -27,10 +57,9 @@ pub(super) fn at(
     let mut length = 0;
     let mut next = || -> Result<u8, Fault> {
         let address = rip.wrapping_add(length);
-        require(length < MAX_LENGTH && enclave.contains(address), Fault::GP)?;
+        require(length < MAX_LENGTH, Fault::GP)?;
         length += 1;
-        let target = Target::unmapped(platform, enclave, address, Access::Fetch)?;
-        Ok(platform.value(target.permitted()?.resident()?))
+        Ok(platform.value(frame_of(platform, enclave, address)?))
     };
     let extension = |modrm: u8| modrm >> 3 & 7;
 

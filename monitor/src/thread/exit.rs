@@ -12,36 +12,42 @@ use nestedsgx_abi::sgx::{PAGE_SIZE, Registers, enclu};
 use zerocopy::IntoBytes;
 
 impl<P: Platform> Thread<'_, P> {
-    /// Returns the registers that the guest may see, and leaves its vector state in `vectors`.
-    pub(super) fn leave(mut self, stop: Stop, vectors: &mut VectorState) -> (Context, Exit) {
+    /// Leaves in the context and in `vectors` what the guest may see.
+    #[inline(always)]
+    pub(super) fn leave(mut self, stop: Stop, vectors: &mut VectorState) -> Exit {
         let platform = self.machine.platform;
-        let enclave = self.slot.share();
+        let mut lease = self.slot.lease(platform);
+        let (enclave, notes) = lease.parts();
+        platform.write(self.tcs_page.frame, self.rights().as_bytes());
         let only = |cause| Exit {
             cause,
             ..Exit::default()
         };
-        let (count, context, exit) = match stop {
-            Stop::Eexit => (Count::Eexit, self.eexit(vectors), only(cause::EEXIT)),
+        let exit = match stop {
+            Stop::Eexit => {
+                self.eexit(vectors);
+                notes.count(Count::Eexit);
+                only(cause::EEXIT)
+            }
             Stop::Interrupt => {
-                let context = self.aex(&enclave, None, vectors);
-                (Count::Interrupt, context, only(cause::INTERRUPT))
+                self.aex(enclave, None, vectors);
+                notes.count(Count::Interrupt);
+                only(cause::INTERRUPT)
             }
             Stop::Exception(mut fault) => {
-                let context = self.aex(&enclave, Some(fault), vectors);
+                self.aex(enclave, Some(fault), vectors);
                 fault.address -= fault.address % PAGE_SIZE;
-                let count = match fault.vector {
+                notes.count(match fault.vector {
                     vector::PF => Count::PageFault,
                     _ => Count::Exception,
-                };
-                (count, context, fault.exit(cause::EXCEPTION))
+                });
+                fault.exit(cause::EXCEPTION)
             }
         };
-        enclave.count(count);
-        platform.write(self.tcs_page.frame, self.rights().as_bytes());
         self.ssa.release(platform);
         self.tcs_page.release(platform);
         self.view.count_thread(-1);
-        (context, exit)
+        exit
     }
 
     fn rights(&self) -> Rights {
@@ -52,36 +58,28 @@ impl<P: Platform> Thread<'_, P> {
     }
 
     /// As on Intel, clearing the registers is the enclave's task.
-    fn eexit(&self, vectors: &mut VectorState) -> Context {
+    #[inline(always)]
+    fn eexit(&mut self, vectors: &mut VectorState) {
         vectors.drop_stale_bytes();
-        let (inside, outside) = (&self.context.registers, &self.outside.registers);
+        let (context, outside) = (&mut *self.context, &self.outside);
         let own_flags = rflags::USER & !rflags::RF | if self.opted_in { rflags::TF } else { 0 };
-        Context {
-            registers: Registers {
-                rip: inside.rbx,
-                rcx: outside.rcx,
-                rflags: inside.rflags & own_flags | outside.rflags & !own_flags & !rflags::RF,
-                ..*inside
-            },
-            pkru: match self.key_generation {
-                0 => self.context.pkru,
-                _ => self.outside.pkru,
-            },
-            ..self.outside
+        let registers = &mut context.registers;
+        registers.rip = registers.rbx;
+        registers.rcx = outside.aep;
+        registers.rflags = registers.rflags & own_flags | outside.rflags & !own_flags & !rflags::RF;
+        (context.fs_base, context.gs_base) = (outside.fs_base, outside.gs_base);
+        if self.key_generation != 0 {
+            context.pkru = outside.pkru;
         }
     }
 
-    /// What it returns is made of what came in and of the outside stack pointers, and so of
-    /// nothing that was in the enclave's registers.
-    fn aex(
-        &mut self,
-        enclave: &Enclave,
-        fault: Option<Fault>,
-        vectors: &mut VectorState,
-    ) -> Context {
+    /// The context that it leaves is made of what came in and of the outside stack pointers, and
+    /// so of nothing that was in the enclave's registers.
+    #[inline(never)]
+    fn aex(&mut self, enclave: &Enclave, fault: Option<Fault>, vectors: &mut VectorState) {
         let Machine { platform, monitor } = self.machine;
         self.context.registers.rflags &= !rflags::TF;
-        self.ssa.save_registers(platform, &self.context);
+        self.ssa.save_registers(platform, self.context);
         (self.ssa).save_vectors(
             platform,
             &monitor.processor,
@@ -91,23 +89,26 @@ impl<P: Platform> Thread<'_, P> {
         );
         (self.ssa).save_cause(platform, enclave.identity.miscselect, fault);
         // Every way in leaves CSSA below some value of its type.
-        self.set_cssa(self.tcs.cssa + 1);
+        self.set_cssa(self.cssa + 1);
 
         vectors.synthesize(fault.map(|fault| fault.vector));
-        let outside = &self.outside.registers;
+        let outside = &self.outside;
         let [rsp, rbp] = self.ssa.outside_stack(platform);
-        Context {
+        *self.context = Context {
             registers: Registers {
                 rax: enclu::ERESUME.into(),
-                rbx: outside.rbx,
-                rcx: outside.rcx,
-                rip: outside.rcx,
+                rbx: outside.tcs,
+                rcx: outside.aep,
+                rip: outside.aep,
                 rsp,
                 rbp,
                 rflags: outside.rflags & !(rflags::STATUS | rflags::RF),
                 ..Registers::default()
             },
-            ..self.outside
-        }
+            fs_base: outside.fs_base,
+            gs_base: outside.gs_base,
+            pkru: outside.pkru,
+            reserved: self.context.reserved,
+        };
     }
 }

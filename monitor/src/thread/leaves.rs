@@ -26,18 +26,26 @@ impl From<KeyError> for Stop {
 }
 
 impl<P: Platform> Thread<'_, P> {
+    #[inline(always)]
     pub(super) fn enclu(&mut self, length: u64) -> Result<(), Stop> {
-        let slot = self.slot;
         let Registers { rax, rbx, .. } = self.context.registers;
-        let outcome = match rax as u32 {
-            enclu::EEXIT if is_canonical(rbx) => return Err(Stop::Eexit),
+        match rax as u32 {
+            enclu::EEXIT if is_canonical(rbx) => Err(Stop::Eexit),
+            leaf => self.leaf_that_returns(leaf, length),
+        }
+    }
+
+    #[inline(never)]
+    fn leaf_that_returns(&mut self, leaf: u32, length: u64) -> Result<(), Stop> {
+        let slot = self.slot;
+        let outcome = match leaf {
             enclu::EREPORT => self.ereport().map(|()| None)?,
             enclu::EGETKEY => Some(self.egetkey()?),
             enclu::EACCEPT => Some(self.eaccept(&mut slot.lock())?),
             enclu::EACCEPTCOPY => Some(self.eacceptcopy(&mut slot.lock())?),
             enclu::EMODPE => self.emodpe(&mut slot.lock()).map(|()| None)?,
             enclu::EDECCSSA => self.edeccssa(&slot.share()).map(|()| None)?,
-            leaf @ (pkey::ENABLE..=pkey::MPROTECT | protection::SET) => {
+            pkey::ENABLE..=pkey::MPROTECT | protection::SET => {
                 let mut enclave = slot.lock();
                 // These leaves may look at any page. After a migration they wait for the EPCM.
                 require(enclave.is_wholly_known(), Stop::Interrupt)?;

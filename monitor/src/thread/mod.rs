@@ -7,6 +7,7 @@ mod exit;
 mod leaves;
 pub(crate) mod pkey;
 mod protection;
+mod recent;
 mod ssa;
 mod xstate;
 
@@ -16,15 +17,17 @@ use crate::memory::access::{Access, NoShadowTable};
 use crate::memory::epcm::Pin;
 use crate::memory::is_canonical;
 use crate::memory::view::View;
-use crate::platform::{Event, GuestAddress, Platform};
+use crate::platform::{Event, GuestAddress, Platform, ThreadArea};
 use crate::{Machine, Refusal};
 use core::mem::offset_of;
 use decode::Instruction;
-use nestedsgx_abi::protocol::{self, Context, Exit, cause, need, page_fault, vector};
-use nestedsgx_abi::sgx::{PAGE_SIZE, Tcs};
-use ssa::SsaFrame;
+use nestedsgx_abi::protocol::{Context, Exit, cause, need, page_fault, vector};
+use nestedsgx_abi::sgx::{ENCLU, PAGE_SIZE, Tcs};
+use ssa::{FramePages, SsaFrame};
 use xstate::VectorState;
 use zerocopy::IntoBytes;
+
+pub(crate) use recent::Recent;
 
 mod rflags {
     pub const ZF: u64 = 1 << 6;
@@ -43,17 +46,41 @@ struct Thread<'a, P> {
     slot: &'a Slot,
     view: View<'a, P>,
     xfrm: u64,
-    context: Context,
-    /// The registers at the `ENCLU` that came in.
-    outside: Context,
-    /// A copy, whose CSSA is current.
-    tcs: Tcs,
+    context: &'a mut Context,
+    outside: Outside,
+    /// Copies of the TCS's fields.
+    ossa: u64,
+    cssa: u32,
     tcs_page: Pin,
     ssa: SsaFrame,
     /// Whether a debugger may see single steps and breakpoints.
     opted_in: bool,
     /// The generation of protection keys that `context.pkru` speaks of.
     key_generation: u32,
+}
+
+/// What an exit needs of the registers at the `ENCLU` that came in.
+#[derive(Clone, Copy)]
+struct Outside {
+    tcs: u64,
+    aep: u64,
+    rflags: u64,
+    fs_base: u64,
+    gs_base: u64,
+    pkru: u32,
+}
+
+impl Outside {
+    const fn of(context: &Context) -> Self {
+        Self {
+            tcs: context.registers.rbx,
+            aep: context.registers.rcx,
+            rflags: context.registers.rflags,
+            fs_base: context.fs_base,
+            gs_base: context.gs_base,
+            pkru: context.pkru,
+        }
+    }
 }
 
 /// Why a thread leaves.
@@ -87,38 +114,57 @@ impl Fault {
 }
 
 impl<P: Platform> Machine<'_, P> {
+    #[inline(never)]
     pub(crate) fn enter(self, id: u64, page: GuestAddress, space: u64) -> Result<(), Refusal> {
-        let platform = self.platform;
         require(page.0 % PAGE_SIZE == 0, Refusal::InvalidParameter)?;
-        let field = |offset: usize| GuestAddress(page.0 + offset as u64);
-        let exit_field = field(offset_of!(protocol::Thread, exit));
-        let xsave_field = field(offset_of!(protocol::Thread, xsave));
-        let outside: Context = platform.guest_value(page)?;
+        (self.platform).with_thread_area(|area| self.enter_with(area, id, page, space))
+    }
 
+    /// The functions on this path are inlined by force, and change the one copy of the thread's
+    /// registers in place. Moving it between them would cost more than all the checks.
+    #[inline(always)]
+    fn enter_with(
+        self,
+        area: &mut ThreadArea,
+        id: u64,
+        page: GuestAddress,
+        space: u64,
+    ) -> Result<(), Refusal> {
+        let (platform, processor) = (self.platform, &self.monitor.processor);
         let slot = self.monitor.enclaves.slot(id);
-        let enclave = slot.read(id)?;
-        let mut vectors =
-            VectorState::new(&self.monitor.processor, enclave.identity.attributes.xfrm);
-        platform.read_guest(xsave_field, vectors.bytes())?;
+        let mut lease = slot.lease(platform);
+        let (enclave, notes) = lease.parts();
+        enclave.answers_to(id)?;
+        let xfrm = enclave.identity.attributes.xfrm;
+        let size = VectorState::size(processor, xfrm);
+        // All that goes back to the guest comes from it now, so nothing of an earlier thread's can.
+        let used = offset_of!(ThreadArea, xsave) + size;
+        platform.read_guest(page, &mut area.as_mut_bytes()[..used])?;
+        let mut vectors = VectorState::new(&mut area.xsave, size, processor, xfrm);
         require(vectors.make_restorable(), Refusal::InvalidParameter)?;
-        let entered = Thread::enter(self, slot, &enclave, space, &outside, &mut vectors);
-        drop(enclave);
 
-        let exit = match entered {
+        let context = &mut area.context;
+        match Thread::enter(self, slot, (enclave, notes), space, context, &mut vectors) {
             Ok((mut thread, pending)) => {
-                let stop = pending.unwrap_or_else(|| thread.run(&mut vectors));
-                let (context, exit) = thread.leave(stop, &mut vectors);
-                platform.write_guest(page, context.as_bytes())?;
-                platform.write_guest(xsave_field, vectors.bytes())?;
-                exit
+                drop(lease);
+                let stop = match pending {
+                    Some(stop) => stop,
+                    None => thread.run(&mut vectors),
+                };
+                area.exit = thread.leave(stop, &mut vectors);
+                Ok(platform.write_guest(page, &area.as_bytes()[..used])?)
             }
-            Err(fault) => fault.exit(cause::FAULT),
-        };
-        Ok(platform.write_guest(exit_field, exit.as_bytes())?)
+            Err(fault) => {
+                drop(lease);
+                let field = GuestAddress(page.0 + offset_of!(ThreadArea, exit) as u64);
+                Ok(platform.write_guest(field, fault.exit(cause::FAULT).as_bytes())?)
+            }
+        }
     }
 }
 
 impl<P: Platform> Thread<'_, P> {
+    #[inline(always)]
     fn run(&mut self, vectors: &mut VectorState) -> Stop {
         let platform = self.machine.platform;
         let root = self.view.shadow().root();
@@ -129,8 +175,11 @@ impl<P: Platform> Thread<'_, P> {
                 return Fault::GP.into();
             }
             registers.rflags &= rflags::USER | if self.opted_in { rflags::TF } else { 0 };
-            let served = match platform.run(root, self.xfrm, &mut self.context, &mut vectors.area) {
+            let served = match platform.run(root, self.xfrm, self.context, vectors.area) {
                 Event::Timer => Err(Stop::Interrupt),
+                Event::Exception { vector, .. } if vector == vector::UD && self.is_at_enclu() => {
+                    self.enclu(ENCLU.len() as u64)
+                }
                 Event::Exception {
                     vector,
                     error_code,
@@ -143,7 +192,16 @@ impl<P: Platform> Thread<'_, P> {
         }
     }
 
+    #[inline(always)]
+    fn is_at_enclu(&self) -> bool {
+        let (platform, rip) = (self.machine.platform, self.context.registers.rip);
+        let mut lease = self.slot.lease(platform);
+        let (enclave, notes) = lease.parts();
+        decode::is_plain_enclu(platform, enclave, &mut notes.recent, rip)
+    }
+
     /// Does what an SGX processor would have done in the place of this exception.
+    #[inline(never)]
     fn serve(&mut self, raised: u8, error_code: u64, address: u64) -> Result<(), Stop> {
         /// The #VC codes of exceptions that the host intercepts.
         const INTERCEPTED: u64 = 0x40;
@@ -209,8 +267,9 @@ impl<P: Platform> Thread<'_, P> {
         Ok(())
     }
 
+    #[inline(always)]
     fn set_cssa(&mut self, cssa: u32) {
-        self.tcs.cssa = cssa;
+        self.cssa = cssa;
         let at = self.tcs_page.frame.plus(offset_of!(Tcs, cssa) as u64);
         self.machine.platform.write(at, cssa.as_bytes());
     }
@@ -218,8 +277,9 @@ impl<P: Platform> Thread<'_, P> {
     /// `EDECCSSA`: makes the frame below the current one.
     fn edeccssa(&mut self, enclave: &Enclave) -> Result<(), Fault> {
         let platform = self.machine.platform;
-        let cssa = self.tcs.cssa.checked_sub(1).ok_or(Fault::GP)?;
-        let frame = ssa::FramePages::find(platform, enclave, self.view, &self.tcs, cssa)?;
+        let cssa = self.cssa.checked_sub(1).ok_or(Fault::GP)?;
+        let start = FramePages::address(enclave, self.ossa, cssa);
+        let frame = FramePages::find(platform, enclave, self.view, start)?;
         core::mem::replace(&mut self.ssa, frame.pin(platform)?).release(platform);
         self.set_cssa(cssa);
         Ok(())

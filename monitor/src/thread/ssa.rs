@@ -5,13 +5,13 @@ use super::xstate::{UNUSED, VectorState, XSTATE_BV};
 use crate::enclave::Enclave;
 use crate::error::{Fault, require};
 use crate::memory::access::{Access, Target};
-use crate::memory::epcm::Pin;
+use crate::memory::epcm::{Pin, Pinnable};
 use crate::memory::view::View;
 use crate::platform::{Platform, PrivateAddress};
 use crate::processor::Processor;
 use core::mem::offset_of;
 use nestedsgx_abi::protocol::{Context, vector};
-use nestedsgx_abi::sgx::{ExInfo, GprSgx, MISC_EXINFO, PAGE_SIZE, Registers, Tcs, xfrm};
+use nestedsgx_abi::sgx::{ExInfo, GprSgx, MISC_EXINFO, PAGE_SIZE, Registers, xfrm};
 use zerocopy::IntoBytes;
 
 const GPR_AT: u64 = PAGE_SIZE - size_of::<GprSgx>() as u64;
@@ -22,53 +22,50 @@ const RIGHTS_MARK: u64 = u64::from_le_bytes(*b"NSGXpkru");
 /// A frame's first page, with the XSAVE area, and its last, with the general registers.
 #[derive(Clone, Copy)]
 pub(super) struct FramePages {
-    first: Target,
-    last: Target,
-    gpr: PrivateAddress,
-    xsave: PrivateAddress,
+    first: Pinnable,
+    last: Pinnable,
 }
 
 impl FramePages {
+    pub const fn address(enclave: &Enclave, ossa: u64, index: u32) -> u64 {
+        (enclave.base.wrapping_add(ossa))
+            .wrapping_add(enclave.ssa_frame_bytes.wrapping_mul(index as u64))
+    }
+
     pub fn find<P: Platform>(
         platform: &P,
         enclave: &Enclave,
         view: View<P>,
-        tcs: &Tcs,
-        index: u32,
+        start: u64,
     ) -> Result<Self, Fault> {
-        let start = (enclave.base.wrapping_add(tcs.ossa))
-            .wrapping_add(enclave.ssa_frame_bytes.wrapping_mul(index.into()));
         let page = |address| {
-            Target::mapped(platform, enclave, Some(view), address, Access::Write)?.permitted()
+            let target = Target::mapped(platform, enclave, Some(view), address, Access::Write)?;
+            target.permitted()?.resident()?;
+            target.page.pinnable().ok_or(Fault::GP)
         };
         let first = page(start)?;
-        let xsave = first.resident()?;
         let last = match enclave.ssa_frame_bytes - PAGE_SIZE {
             0 => first,
             more => page(start.wrapping_add(more))?,
         };
-        Ok(Self {
-            first,
-            last,
-            xsave,
-            gpr: last.resident()?.plus(GPR_AT),
-        })
+        Ok(Self { first, last })
     }
 
-    pub fn gpr(&self, platform: &impl Platform) -> GprSgx {
-        platform.value(self.gpr)
+    #[inline(always)]
+    pub fn gpr(self, platform: &impl Platform) -> GprSgx {
+        platform.value(self.last.frame.plus(GPR_AT))
     }
 
     /// Loads the vector state, and returns the thread's PKRU if the frame still has it. The
     /// checks are made on the copy, since another thread can write to the frame.
     pub fn restore(
-        &self,
+        self,
         platform: &impl Platform,
         processor: &Processor,
         xcr0: u64,
         state: &mut VectorState,
     ) -> Result<Option<Rights>, Fault> {
-        platform.read(self.xsave, state.bytes());
+        platform.read(self.first.frame, state.bytes());
         require(state.has_valid_header(xcr0), Fault::GP)?;
         let has_pkru = state.get::<u64>(XSTATE_BV) & xfrm::PKRU != 0;
         require(state.make_restorable(), Fault::GP)?;
@@ -76,39 +73,52 @@ impl FramePages {
         let (mark, mut rights): (u64, Rights) =
             (state.get(UNUSED.start), state.get(UNUSED.start + 8));
         if let Some(component) = processor.components(xcr0 & xfrm::PKRU).next() {
-            let at = self.xsave.plus(component.start as u64);
+            let at = self.first.frame.plus(component.start as u64);
             rights.pkru = if has_pkru { platform.value(at) } else { 0 };
         }
         Ok((mark == RIGHTS_MARK).then_some(rights))
     }
 
-    /// Fails only if dozens of threads share the frame.
+    /// Fails only if more than a dozen threads share the frame.
+    #[inline(always)]
     pub fn pin(self, platform: &impl Platform) -> Result<SsaFrame, Fault> {
-        let first = self.first.page.pin(platform).ok_or(Fault::GP)?;
-        match self.last.page.pin(platform) {
-            Some(last) => Ok(SsaFrame { first, last }),
-            None => {
-                first.release(platform);
-                Err(Fault::GP)
+        let mut frame = SsaFrame {
+            first: self.first.pin(platform).ok_or(Fault::GP)?,
+            last: None,
+        };
+        if self.last.frame != self.first.frame {
+            frame.last = self.last.pin(platform);
+            if frame.last.is_none() {
+                frame.release(platform);
+                return Err(Fault::GP);
             }
         }
+        Ok(frame)
     }
 }
 
 /// The frame that a running thread's next AEX will use.
 pub(super) struct SsaFrame {
     first: Pin,
-    last: Pin,
+    /// If it is another page.
+    last: Option<Pin>,
 }
 
 impl SsaFrame {
-    fn gpr_field(&self, offset: usize) -> PrivateAddress {
-        self.last.frame.plus(GPR_AT + offset as u64)
+    #[inline(always)]
+    fn last_frame(&self) -> PrivateAddress {
+        self.last.as_ref().unwrap_or(&self.first).frame
     }
 
+    #[inline(always)]
+    fn gpr_field(&self, offset: usize) -> PrivateAddress {
+        self.last_frame().plus(GPR_AT + offset as u64)
+    }
+
+    #[inline(always)]
     pub fn set_outside_stack(&self, platform: &impl Platform, outside: &Registers) {
-        platform.store(self.gpr_field(offset_of!(GprSgx, ursp)), outside.rsp);
-        platform.store(self.gpr_field(offset_of!(GprSgx, urbp)), outside.rbp);
+        let at = self.gpr_field(offset_of!(GprSgx, ursp));
+        platform.write(at, [outside.rsp, outside.rbp].as_bytes());
     }
 
     /// RSP and RBP as they now stand: the enclave may have moved them to protect an OCALL's
@@ -159,7 +169,7 @@ impl SsaFrame {
                     errcd: fault.error_code,
                     reserved: 0,
                 };
-                let at = self.last.frame.plus(GPR_AT - size_of::<ExInfo>() as u64);
+                let at = self.last_frame().plus(GPR_AT - size_of::<ExInfo>() as u64);
                 platform.write(at, exinfo.as_bytes());
                 HARDWARE | u32::from(fault.vector)
             }
@@ -171,8 +181,11 @@ impl SsaFrame {
         );
     }
 
+    #[inline(always)]
     pub fn release(self, platform: &impl Platform) {
         self.first.release(platform);
-        self.last.release(platform);
+        if let Some(last) = self.last {
+            last.release(platform);
+        }
     }
 }

@@ -4,7 +4,7 @@ use crate::error::is_zero;
 use crate::platform::XsaveArea;
 use crate::processor::Processor;
 use core::ops::Range;
-use nestedsgx_abi::protocol::{XSAVE_BYTES, vector};
+use nestedsgx_abi::protocol::vector;
 use nestedsgx_abi::sgx::xfrm;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -22,7 +22,7 @@ const HEADER_REST: Range<usize> = 520..576;
 const HEADER_CHECKED: Range<usize> = 520..536;
 
 pub(super) struct VectorState<'a> {
-    pub area: XsaveArea,
+    pub area: &'a mut XsaveArea,
     processor: &'a Processor,
     /// The enclave's XFRM, less PKRU.
     mask: u64,
@@ -30,13 +30,23 @@ pub(super) struct VectorState<'a> {
 }
 
 impl<'a> VectorState<'a> {
-    pub fn new(processor: &'a Processor, enclave_xfrm: u64) -> Self {
-        let mask = enclave_xfrm & !xfrm::PKRU;
+    /// How much of an area the state of such an enclave takes. Nothing uses the rest.
+    #[inline(always)]
+    pub fn size(processor: &Processor, enclave_xfrm: u64) -> usize {
+        processor.xsave_size(enclave_xfrm & !xfrm::PKRU)
+    }
+
+    pub const fn new(
+        area: &'a mut XsaveArea,
+        size: usize,
+        processor: &'a Processor,
+        enclave_xfrm: u64,
+    ) -> Self {
         Self {
-            area: XsaveArea([0; XSAVE_BYTES]),
+            area,
             processor,
-            mask,
-            size: processor.xsave_size(mask),
+            mask: enclave_xfrm & !xfrm::PKRU,
+            size,
         }
     }
 
@@ -60,6 +70,7 @@ impl<'a> VectorState<'a> {
     }
 
     /// Makes the header one that `XRSTOR` takes. Returns whether it takes MXCSR too.
+    #[inline(always)]
     pub fn make_restorable(&mut self) -> bool {
         self.set(XSTATE_BV, self.get::<u64>(XSTATE_BV) & self.mask);
         self.area.0[HEADER_REST].fill(0);
@@ -68,8 +79,16 @@ impl<'a> VectorState<'a> {
 
     /// Clears whatever `XSAVE` may have left alone. It could hold registers that the enclave has
     /// since cleared, from the SSA frame that it was resumed from.
+    #[inline(always)]
     pub fn drop_stale_bytes(&mut self) {
-        let initial = self.mask & !self.get::<u64>(XSTATE_BV);
+        self.area.0[UNUSED].fill(0);
+        match self.mask & !self.get::<u64>(XSTATE_BV) {
+            0 => {}
+            initial => self.reset(initial),
+        }
+    }
+
+    fn reset(&mut self, initial: u64) {
         if initial & xfrm::X87 != 0 {
             self.area.0[X87_CONTROL].fill(0);
             self.area.0[X87_REGISTERS].fill(0);
@@ -78,7 +97,6 @@ impl<'a> VectorState<'a> {
         if initial & xfrm::SSE != 0 {
             self.area.0[XMM_REGISTERS].fill(0);
         }
-        self.area.0[UNUSED].fill(0);
         for component in self.processor.components(initial) {
             self.area.0[component].fill(0);
         }

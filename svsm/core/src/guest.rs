@@ -86,27 +86,36 @@ impl<'a> Guest<'a> {
     }
 
     pub fn owns(&self, address: u64) -> bool {
-        self.record.role(address) == Role::Guest
+        self.record.has_role(address, Role::Guest)
     }
 
     /// Calls `copy` for each page's share of `length` bytes, while that page is pinned.
+    #[inline(always)]
     fn each_page(
         &self,
         address: u64,
         length: usize,
         mut copy: impl FnMut(u64, Range<usize>) -> Result<(), Fault>,
     ) -> Result<(), NotGuestMemory> {
+        let room = |at: u64| (PAGE - at % PAGE) as usize;
+        let mut part = |at: u64, bytes: Range<usize>| {
+            let _pin = self.record.pin(at).ok_or(NotGuestMemory)?;
+            Ok(copy(at, bytes)?)
+        };
+        if (1..=room(address)).contains(&length) {
+            return part(address, 0..length);
+        }
         let mut done = 0;
         while done < length {
             let at = address.checked_add(done as u64).ok_or(NotGuestMemory)?;
-            let end = length.min(done + (PAGE - at % PAGE) as usize);
-            let _pin = self.record.pin(at).ok_or(NotGuestMemory)?;
-            copy(at, done..end)?;
+            let end = length.min(done + room(at));
+            part(at, done..end)?;
             done = end;
         }
         Ok(())
     }
 
+    #[inline(always)]
     pub fn read(
         &self,
         machine: &impl Machine,
@@ -116,6 +125,7 @@ impl<'a> Guest<'a> {
         self.each_page(from, to.len(), |at, part| machine.read(at, &mut to[part]))
     }
 
+    #[inline(always)]
     pub fn write(
         &self,
         machine: &impl Machine,
@@ -259,6 +269,7 @@ impl<'a> Guest<'a> {
 }
 
 /// `VMRUN` refuses a VMSA whose `EFER.SVME` is clear.
+#[inline(always)]
 pub(crate) fn set_runnable(machine: &impl Machine, vmsa: u64, runnable: bool) -> Result<(), Fault> {
     let at = vmsa + offset_of!(Vmsa, efer) as u64;
     let mut old = machine.load(at)?;

@@ -72,7 +72,14 @@ impl<'a> Record<'a> {
             .map_or(Role::Foreign, |word| Role::of(word.load(SeqCst)))
     }
 
+    #[inline(always)]
+    pub(crate) fn has_role(&self, address: u64, role: Role) -> bool {
+        let word = self.word(address).map(|word| word.load(SeqCst));
+        word.unwrap_or(Role::Foreign as u16) & !PINS == role as u16
+    }
+
     /// Keeps a page the guest's. Nothing may wait while it holds a pin.
+    #[inline(always)]
     pub(crate) fn pin(&self, address: u64) -> Option<Pin<'a>> {
         let word = self.word(address)?;
         let pinned = |old: u16| (old & !PINS == Role::Guest as u16).then(|| old + 1);
@@ -83,9 +90,11 @@ impl<'a> Record<'a> {
 
     /// Takes sole hold of pages that all have `role`, once no access to them is in progress.
     /// Otherwise gives the role of a page that has another.
+    #[inline(always)]
     pub(crate) fn hold(&self, page: u64, bytes: u64, role: Role) -> Result<Hold<'a>, Role> {
-        let end = page.checked_add(bytes).ok_or(Role::Foreign)?;
-        let words = self.words(&(page..end)).ok_or(Role::Foreign)?;
+        let rest = self.0.get((page / PAGE) as usize..);
+        let words = rest.and_then(|rest| rest.get(..(bytes / PAGE) as usize));
+        let words = words.ok_or(Role::Foreign)?;
         let held =
             |old: u16| (old & !PINS == role as u16).then_some(old & PINS | Role::Held as u16);
         let mut hold = Hold { words: &[], role };
@@ -115,6 +124,7 @@ pub(crate) struct Hold<'a> {
 }
 
 impl Drop for Hold<'_> {
+    #[inline(always)]
     fn drop(&mut self) {
         for word in self.words {
             word.store(self.role as u16, core::sync::atomic::Ordering::Release);

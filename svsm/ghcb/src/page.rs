@@ -45,36 +45,41 @@ impl Ghcb {
     }
 
     /// Exits to the host. The error is `EXIT_INFO_2`, when `EXIT_INFO_1` reports one.
-    #[inline]
+    #[inline(always)]
     pub fn request(
         &self,
         code: u64,
         info: [u64; 2],
         fields: &[(usize, u64)],
     ) -> Result<(), HostRefused> {
+        // With its size known, no access below needs a check of its own.
+        let page = Self(self.0.pages(0, 1));
         let common = [
             (field::EXIT_CODE, code),
             (field::EXIT_INFO_1, info[0]),
             (field::EXIT_INFO_2, info[1]),
         ];
         let mut valid = [0u64; 2];
-        for &(field, value) in common.iter().chain(fields) {
-            self.0.word(field).store(value, Relaxed);
+        let mut put = |&(field, value): &(usize, u64)| {
+            page.0.word(field).store(value, Relaxed);
             valid[field / 512] |= 1 << (field / 8 % 64);
-        }
-        self.set_valid(valid);
-        self.0
+        };
+        common.iter().for_each(&mut put);
+        fields.iter().for_each(put);
+        page.set_valid(valid);
+        page.0
             .word(field::VERSION_AND_USAGE)
             .store(u64::from(VERSION) << 16, Relaxed);
-        msr::exit(self.0.physical());
+        msr::exit(page.0.physical());
         // Ring 3 can run `VMGEXIT` too. That must not repeat this request.
-        self.set_valid([0; 2]);
-        match self.get(field::EXIT_INFO_1) as u32 {
+        page.set_valid([0; 2]);
+        match page.get(field::EXIT_INFO_1) as u32 {
             0 => Ok(()),
-            _ => Err(HostRefused(self.get(field::EXIT_INFO_2))),
+            _ => Err(HostRefused(page.get(field::EXIT_INFO_2))),
         }
     }
 
+    #[inline(always)]
     fn set_valid(&self, bitmap: [u64; 2]) {
         self.0.word(field::VALID_BITMAP).store(bitmap[0], Relaxed);
         self.0
