@@ -4,15 +4,14 @@
 
 service4=10.0.4.50 service6=fd00:4::50
 
-# Prints the commands for `ip -batch` that put a new interface on the subnet, as this host.
+# host_number NUMBER INTERFACE: prints the commands for `ip -batch` that put it on the subnet.
 host_number() {
-    printf '%s\n' "address add 10.0.4.$1/24 dev service" "address add fd00:4::$1/64 dev service nodad" \
-        'link set service up'
+    printf '%s\n' "address add 10.0.4.$1/24 dev $2" "address add fd00:4::$1/64 dev $2 nodad" "link set $2 up"
 }
 
 join_subnet() {
     modprobe macvlan && ip link add service link eth1 mtu 1500 type macvlan mode bridge &&
-        host_number "$number" | ip -batch -
+        host_number "$number" service | ip -batch -
 }
 
 take_service_addresses() {
@@ -28,10 +27,10 @@ start_neighbour() {
     unshare --net sleep infinity </dev/null &>/dev/null &
     neighbour=$!
     while [[ /proc/$neighbour/ns/net -ef /proc/self/ns/net ]]; do sleep 0.1; done
-    ip link add link eth1 name service mtu 1500 netns $neighbour type macvlan mode bridge &&
-        host_number 9 | nsenter --net -t "$neighbour" ip -batch - &&
+    ip link add link eth1 name cable mtu 1500 netns $neighbour type macvlan mode bridge &&
+        host_number 9 cable | nsenter --net -t "$neighbour" ip -batch - &&
         # It never asks again where an address is, so it finds a moved one only if it is told.
-        nsenter --net -t "$neighbour" tee /proc/sys/net/ipv{4,6}/neigh/service/base_reachable_time_ms <<<9000000
+        nsenter --net -t "$neighbour" tee /proc/sys/net/ipv{4,6}/neigh/cable/base_reachable_time_ms <<<9000000
 }
 
 # count_up ADDRESS KEY: one connection, which must answer each write with the one before.
