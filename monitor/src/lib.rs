@@ -159,12 +159,9 @@ impl<P: Platform> Machine<'_, P> {
             call::EAUG => batch(arguments)?.each(&mut arguments.rcx, Batch::eaug),
             call::EMODPR => batch(arguments)?.each(&mut arguments.rcx, Batch::emodpr),
             call::EMODT => batch(arguments)?.each(&mut arguments.rcx, Batch::emodt),
-            call::EWB => batch(arguments)?.evict(None, &mut arguments.rcx),
+            call::EWB => batch(arguments)?.evict(Paging::Plain, &mut arguments.rcx),
             call::ELDU => batch(arguments)?.load(Paging::Plain, &mut arguments.rcx),
-            SPILL => {
-                let forms = self.spill_forms();
-                batch(arguments)?.evict(Some(forms), &mut arguments.rcx)
-            }
+            SPILL => batch(arguments)?.evict(Paging::Split, &mut arguments.rcx),
             RECALL => batch(arguments)?.load(Paging::Split, &mut arguments.rcx),
             SAMPLE_USE => self.sample_use(rcx, rdx, GuestAddress(r8)),
             call::EDBGRD => self.edbg(Direction::Read, arguments),

@@ -47,7 +47,7 @@ bitflags::bitflags! {
         const BACKUP = 1 << 2;
         /// Sealing roots may be left with the key service.
         const ESCROW = 1 << 3;
-        /// Zero pages may be left out of a transfer, which shows where they are.
+        /// Zero pages may be left out of a transfer or a store, which shows the guest where they are.
         const SKIP_ZERO_PAGES = 1 << 4;
     }
 }

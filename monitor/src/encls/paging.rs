@@ -17,7 +17,6 @@ use nestedsgx_abi::protocol::page_flag::ONLY_IDLE;
 use nestedsgx_abi::protocol::split::HAS_COPY;
 use nestedsgx_abi::protocol::{PageOp, status};
 use nestedsgx_abi::sgx::{ErrorCode, PAGE_SIZE};
-use nestedsgx_attest_core::policy::Permissions;
 
 /// How many pages share a TLB flush.
 pub(crate) const RUN: usize = 64;
@@ -76,23 +75,11 @@ impl Opener {
     }
 }
 
-impl<P: Platform> Machine<'_, P> {
-    /// Ask before taking an enclave's lock: `VERIFY` holds the policy's for long.
-    pub(crate) fn spill_forms(self) -> Forms {
-        let permissions = self.monitor.keys.terms().permissions;
-        Forms {
-            zero: permissions.contains(Permissions::SKIP_ZERO_PAGES),
-            clear: true,
-        }
-    }
-}
-
 impl<P: Platform> Batch<'_, P> {
-    /// `SPILL` if it has `forms`, and else `EWB`.
-    pub(crate) fn evict(mut self, forms: Option<Forms>, evicted: &mut u64) -> Result<(), Refusal> {
+    pub(crate) fn evict(mut self, paging: Paging, evicted: &mut u64) -> Result<(), Refusal> {
         let platform = self.platform;
         let cipher = self.enclave.sealer.cipher(platform)?;
-        let flags = ONLY_IDLE | forms.map_or(0, |_| HAS_COPY);
+        let flags = ONLY_IDLE | if paging == Paging::Split { HAS_COPY } else { 0 };
         let mut scratch = Scratch::new();
         let list = self.list;
         list.in_runs(platform, |ops| {
@@ -102,8 +89,8 @@ impl<P: Platform> Batch<'_, P> {
             }
             self.shootdown.complete();
             for op in ops.iter_mut().filter(|op| op.result == status::SUCCESS) {
-                let form = self.write_back(op, forms.unwrap_or_default(), &cipher, &mut scratch);
-                if let (Some(_), Ok(form)) = (forms, form) {
+                let form = self.write_back(op, paging, &cipher, &mut scratch);
+                if let (Paging::Split, Ok(form)) = (paging, form) {
                     op.flags = form;
                 }
                 op.result = Refusal::status_of(form.map(drop));
@@ -131,7 +118,7 @@ impl<P: Platform> Batch<'_, P> {
     fn write_back(
         &mut self,
         op: &mut PageOp,
-        forms: Forms,
+        paging: Paging,
         cipher: &Cipher,
         scratch: &mut Scratch,
     ) -> Result<u64, Refusal> {
@@ -145,6 +132,11 @@ impl<P: Platform> Batch<'_, P> {
             (page.with_place_of(home), KEPT)
         } else {
             platform.read(frame, scratch.content());
+            // Asked after the page is read, so that no call outlasts the policy that allowed it.
+            let forms = Forms {
+                zero: paging == Paging::Split && monitor.keys.shows_zero_pages(),
+                clear: paging == Paging::Split,
+            };
             let form = forms.choose(page, scratch.content());
             let version = next_version(&mut self.enclave.sealer.last_version)?;
             let tag = cipher.seal(Binding::new(page.number, version, form), scratch)?;

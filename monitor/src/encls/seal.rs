@@ -56,7 +56,7 @@ impl PageSealer {
 }
 
 /// The cheaper forms that a copy may take.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub(crate) struct Forms {
     pub zero: bool,
     pub clear: bool,

@@ -1,7 +1,10 @@
 //! The guest's calls for quotes and the policy. [`call`] describes each.
 
+use core::sync::atomic::Ordering;
+
 use nestedsgx_abi::protocol::keys::{call, policy_refusal};
 use nestedsgx_abi::sgx::Report;
+use nestedsgx_attest_core::policy::Permissions;
 use nestedsgx_attest_core::{policy::MAX_SIZE as MAX_POLICY, quote::MAX_SIZE as MAX_QUOTE};
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -54,7 +57,11 @@ impl Keys {
             let mut bytes = bytes.or(Err(Refusal::NoMemory))?;
             platform.read_guest(GuestAddress(args.rcx), &mut bytes)?;
             let launch = self.roots.launch(platform).map_err(KeyError::from)?;
-            policy::replace(&mut self.policy.lock(), bytes, &launch.host_data)
+            let mut in_force = self.policy.lock();
+            policy::replace(&mut in_force, bytes, &launch.host_data).map(|terms| {
+                let shows = terms.permissions.contains(Permissions::SKIP_ZERO_PAGES);
+                self.shows_zero_pages.store(shows, Ordering::SeqCst);
+            })
         } else {
             Err(policy_refusal::UNREADABLE)
         };

@@ -21,7 +21,7 @@ mod sheet;
 #[cfg(test)]
 pub(crate) mod tests;
 
-use core::sync::atomic::{AtomicU64, Ordering};
+use core::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use nestedsgx_abi::sgx::{ErrorCode, KeyRequest, Report, ReportBody, TargetInfo};
 use nestedsgx_abi::snp_report::AttestationReport;
@@ -38,6 +38,7 @@ pub(crate) use enrolment::vouch_for;
 pub(crate) use inheritance::Bequest;
 use keyring::View;
 pub(crate) use local::{is_restored, mark_restored};
+pub(crate) use quote::target as quoting_target;
 use request::Wanted;
 use seal::{Details, Leaves, Scope};
 pub use services::attest;
@@ -109,6 +110,8 @@ pub struct Keys {
     recent: recent::Recent,
     quoting: Mutex<quote::Quoting>,
     policy: Mutex<Option<policy::InForce>>,
+    /// The policy's word on that, for callers that hold an enclave's lock.
+    shows_zero_pages: AtomicBool,
 }
 
 impl Keys {
@@ -217,6 +220,10 @@ impl Keys {
     /// What the policy in force says of this machine, without the cost of reading it again.
     pub(crate) fn terms(&self) -> policy::Terms {
         (self.policy.lock().as_ref()).map_or_else(Default::default, |policy| policy.terms)
+    }
+
+    pub(crate) fn shows_zero_pages(&self) -> bool {
+        self.shows_zero_pages.load(Ordering::SeqCst)
     }
 
     fn local<P: Platform>(&self, platform: &P) -> Result<&local::Secret, NoEntropy> {

@@ -25,7 +25,7 @@ pub(super) fn replace(
     in_force: &mut Option<InForce>,
     bytes: Box<[u8]>,
     host_data: &[u8; 32],
-) -> Result<(), u64> {
+) -> Result<Terms, u64> {
     let policy = Policy::verify(&bytes, host_data).map_err(|error| match error {
         Error::Signature => policy_refusal::BAD_SIGNATURE,
         Error::OtherOwner => policy_refusal::OTHER_OWNER,
@@ -41,5 +41,5 @@ pub(super) fn replace(
         return Err(policy_refusal::SUPERSEDED);
     }
     *in_force = Some(InForce { bytes, terms });
-    Ok(())
+    Ok(terms)
 }

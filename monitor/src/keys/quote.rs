@@ -14,8 +14,8 @@ use crate::error::require;
 use crate::{Platform, Refusal};
 
 /// Stands for Intel's quoting enclave. An enclave could get its report key only by finding a
-/// SHA-256 preimage of this text.
-pub(super) fn target() -> TargetInfo {
+/// SHA-256 preimage of this text, since `ADOPT` refuses it.
+pub(crate) fn target() -> TargetInfo {
     TargetInfo {
         measurement: *b"NestedSGX quoting target, v1\0\0\0\0",
         attributes: Attributes {

@@ -7,14 +7,16 @@ use super::{Session, Transfer};
 use crate::enclave::Enclave;
 use crate::encls::seal::Forms;
 use crate::error::require;
-use crate::keys::{is_restored, mark_restored};
+use crate::keys::{is_restored, mark_restored, quoting_target};
 use crate::memory::shootdown::Shootdown;
 use crate::memory::tree::Tree;
 use crate::platform::{GuestAddress, Platform};
 use crate::thread::pkey::ProtectionKeys;
 use crate::{Machine, Refusal};
 use nestedsgx_abi::protocol::migration::feature::RESTORES_AND_CLEAR_PAGES;
-use nestedsgx_abi::protocol::migration::refusal::{MIGRATING, MISSING_FEATURE, WRONG_STATE};
+use nestedsgx_abi::protocol::migration::refusal::{
+    MIGRATING, MISSING_FEATURE, NOT_AUTHENTIC, WRONG_STATE,
+};
 use nestedsgx_abi::protocol::migration::{Frozen, FrozenEnclave, Manifest, Token};
 use nestedsgx_abi::sgx::{AttributeFlags, ErrorCode, PAGE_SIZE};
 use zerocopy::{FromZeros, IntoBytes};
@@ -117,6 +119,9 @@ impl<P: Platform> Machine<'_, P> {
         }
 
         let (identity, processor) = (&manifest.identity, &monitor.processor);
+        // A key service can write any manifest. This identity's report key would forge every quote.
+        let measurable = identity.mrenclave != quoting_target().measurement;
+        require(measurable, Refusal::Migration(NOT_AUTHENTIC))?;
         let attributes = &identity.attributes;
         let offered = processor.attributes().flags | AttributeFlags::INIT.bits();
         let alike = processor.accepts_xfrm(attributes.xfrm)

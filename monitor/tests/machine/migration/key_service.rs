@@ -330,3 +330,36 @@ fn closing_an_escrow_does_not_thaw_an_enclave_that_has_left() {
     assert_eq!(escrow.status(step::CLOSE, &()), OK);
     assert!(is_held(&from, id));
 }
+
+#[test]
+fn a_service_that_forges_a_backup_cannot_pose_as_the_quoting_target() {
+    use hkdf::Hkdf;
+    use hkdf::hmac::{Hmac, Mac};
+    use sha2::Sha256;
+
+    let stored = backup_and_restore();
+    let (rig, hello) = (stored.to(), stored.source.hello);
+    let salt = Hkdf::<Sha256>::extract(Some(hello.as_bytes()), &[]).0;
+    let mut key = [0; 32];
+    let secret = Hkdf::<Sha256>::new(Some(&salt), &[SHARE; 32]);
+    secret
+        .expand(b"manifest\0\0\0\0\0\0\0\0", &mut key)
+        .unwrap();
+    let adopt = |mrenclave| {
+        let mut manifest = stored.source.offer(stored.old).unwrap();
+        manifest.identity.mrenclave = mrenclave;
+        let mac = Hmac::<Sha256>::new_from_slice(&key).unwrap();
+        let body = &manifest.as_bytes()[..size_of::<Manifest>() - 32];
+        manifest.mac = mac.chain_update(body).finalize().into_bytes().into();
+        let side = taking(rig, role::RESTORE, &hello).unwrap();
+        unlock(&side, SHARE);
+        side.adopt(&manifest).map(drop)
+    };
+    let at = rig.page();
+    assert_eq!(rig.call(keys::call::QUOTING_TARGET, [at, 0, 0, 0]).0, OK);
+    assert_eq!(adopt([1; 32]), Ok(()));
+    assert_eq!(
+        adopt(rig.get::<TargetInfo>(at).measurement),
+        Err(NOT_AUTHENTIC)
+    );
+}

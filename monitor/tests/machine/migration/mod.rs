@@ -7,12 +7,11 @@ mod pages;
 mod peers;
 mod seal_keys;
 
-use crate::rig::chip::LAUNCH;
 use crate::rig::moving::*;
 use crate::rig::*;
 use nestedsgx_abi::snp_report::AttestationReport;
 use nestedsgx_attest_core::policy::{Permissions, Platform, Rule};
-use nestedsgx_attest_core::product::{Product, Tcb};
+use nestedsgx_attest_core::product::Product;
 use nestedsgx_monitor::Processor;
 use nestedsgx_monitor::keys::SecureProcessor;
 use p384::ecdsa::SigningKey;
