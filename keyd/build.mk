@@ -1,0 +1,48 @@
+# The key service's demo, tests and benchmark. The service itself is part of the command.
+
+HSM_PACKAGES := libbearssl-dev libp11-kit-dev softhsm2
+TEST_APT_PACKAGES += $(HSM_PACKAGES) opensc
+VM_TARGETS += keyd-guests
+
+HSM := $(BUILD)/keyd/demo
+HSM_PROGRAMS := $(addprefix $(HSM)/,teller.app counter.enclave other.enclave)
+UNSTEADY_TOKEN := $(BUILD)/keyd/unsteady_token.so
+
+.PHONY: hsm-setup demo-hsm bench-hsm keyd-guests keyd-faults
+
+$(HSM)/teller.app $(HSM)/counter.elf: KIT_CFLAGS += -Iexamples/provision -Iguest-driver/include
+$(HSM)/teller.app: keyd/demo/counter.h $(wildcard guest-driver/include/*.h)
+
+$(HSM)/counter.elf: keyd/demo/counter.c keyd/demo/counter.h \
+		$(addprefix examples/provision/,channel.c channel.h hardening.c) $(KIT_ENCLAVE)
+	@mkdir -p $(@D)
+	$(LINK_ENCLAVE) -l:libbearssl.a
+
+# Another product, whose sealing keys do not travel with the first.
+$(HSM)/other.enclave: SIGN_FLAGS := --product 2
+$(HSM)/other.enclave: $(HSM)/counter.elf $(KIT_SIGNER) $(KIT_KEY)
+	$(SIGN_ENCLAVE)
+
+$(UNSTEADY_TOKEN): keyd/tests/unsteady_token.c
+	@mkdir -p $(@D)
+	$(CC) -std=gnu11 -D_GNU_SOURCE -O2 -Wall -Wextra -Werror -shared -fPIC -o $@ $<
+
+unit-workspace: $(UNSTEADY_TOKEN)
+
+hsm-setup: all
+	@vm/setup.sh packages $(HSM_PACKAGES)
+	@$(MAKE) -s $(HSM_PROGRAMS) $(UNSTEADY_TOKEN)
+
+demo-hsm: hsm-setup
+	@keyd/demo/demo.sh $(HSM)
+
+bench-hsm: hsm-setup
+	@keyd/demo/bench.sh $(HSM) $(abspath $(UNSTEADY_TOKEN)) $(BUILD)/keyd/bench.json
+
+keyd-guests: $(HSM_PROGRAMS)
+	keyd/tests/guests.sh $(HSM)
+
+# It is too slow for `make test`.
+keyd-faults: hsm-setup
+	@$(MAKE) -s $(MIGRATE_DEMO)
+	keyd/tests/faults.sh $(HSM) $(abspath $(MIGRATE))

@@ -1,0 +1,189 @@
+//! What a monitor does towards a key service.
+
+use std::sync::{LazyLock, Mutex};
+
+use nestedsgx_abi::protocol::key_service::{
+    AttestedEnrolment, Enrolment, Petition, REQUEST_MAGIC, Request,
+};
+use nestedsgx_abi::protocol::migration::{Hello, VERSION, role};
+use nestedsgx_amd_sp::{AmdSp, Launch, PAGE_SIZE, Settings};
+use nestedsgx_attest_core::key_service::{self, key_id, point};
+use nestedsgx_attest_core::policy::{PublicKey, key_digest};
+use nestedsgx_attest_core::report_data::Purpose;
+use nestedsgx_guest_message::{CERTIFICATES_SIZE, Channel, Host};
+use nestedsgx_keyd::protocol::{Evidence, Hex};
+use p384::SecretKey;
+use p384::ecdsa::signature::Signer;
+use p384::ecdsa::{Signature, SigningKey};
+use p384::elliptic_curve::rand_core::OsRng;
+use p384::pkcs8::EncodePublicKey;
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
+
+pub const FIRMWARE: [u8; 48] = [0x4d; 48];
+
+pub fn owner() -> SecretKey {
+    SecretKey::from_slice(&[7; 48]).unwrap()
+}
+
+struct Relay(AmdSp);
+
+impl Host for Relay {
+    fn guest_request(
+        &mut self,
+        request: &[u8],
+        response: &mut [u8],
+        table: Option<&mut [u8; CERTIFICATES_SIZE]>,
+    ) -> u64 {
+        let mut page = [0; PAGE_SIZE];
+        page[..request.len()].copy_from_slice(request);
+        let answer = (self.0).extended_guest_request(&page, response.try_into().unwrap(), 4);
+        table.unwrap()[..answer.certificates.len()].copy_from_slice(answer.certificates);
+        answer.exit_info_2
+    }
+}
+
+/// Tests share these, because a chip's certificate takes long to make.
+type Chip = LazyLock<Mutex<(Channel, Relay)>>;
+static CHIP: Chip = LazyLock::new(|| launch(FIRMWARE));
+static CHIP_WITH_OTHER_FIRMWARE: Chip = LazyLock::new(|| launch([0x66; 48]));
+
+fn launch(measurement: [u8; 48]) -> Mutex<(Channel, Relay)> {
+    let settings = Settings {
+        host_data: key_digest(owner().public_key().to_public_key_der().unwrap().as_bytes()),
+        ..Settings::new([1; 32])
+    };
+    let launch = Launch {
+        measurement,
+        policy: 0x30000,
+        entropy: [9; 32],
+    };
+    let sp = AmdSp::launch(settings, &launch).unwrap();
+    Mutex::new((Channel::new(&sp.vmpck(0)), Relay(sp)))
+}
+
+#[derive(Clone)]
+pub struct Machine {
+    chip: &'static Chip,
+    signing: SecretKey,
+    encryption: SecretKey,
+    pub enrolment: Enrolment,
+    pub policy_number: u64,
+}
+
+/// One session of a machine's, and its petition.
+#[derive(Clone)]
+pub struct Session {
+    machine: Machine,
+    request: Request,
+    pub petition: Evidence,
+}
+
+impl Machine {
+    pub fn new() -> Self {
+        let [signing, encryption] = [(); 2].map(|()| SecretKey::random(&mut OsRng));
+        Self {
+            chip: &CHIP,
+            enrolment: key_service::enrolment(&signing, &encryption),
+            signing,
+            encryption,
+            policy_number: 1,
+        }
+    }
+
+    pub fn with_other_firmware(&self) -> Self {
+        Self {
+            chip: &CHIP_WITH_OTHER_FIRMWARE,
+            ..self.clone()
+        }
+    }
+
+    /// A report on `body`, and the certificate table.
+    fn vouch(&self, body: &[u8]) -> ([u8; 1184], Vec<u8>) {
+        let (channel, relay) = &mut *self.chip.lock().unwrap();
+        let mut table = [0; CERTIFICATES_SIZE];
+        let report = channel.report(
+            relay,
+            &Purpose::KeyService.report_data(body),
+            Some(&mut table),
+        );
+        (zerocopy::transmute!(report.unwrap()), table.into())
+    }
+
+    pub fn attested_enrolment(&self) -> Evidence {
+        let (enrolment, (report, table)) = (self.enrolment, self.vouch(self.enrolment.as_bytes()));
+        Evidence::new(AttestedEnrolment { enrolment, report }.as_bytes(), &table)
+    }
+
+    pub fn hello(&self, role: u32) -> Hello {
+        Hello {
+            version: VERSION,
+            role,
+            policy_number: self.policy_number,
+            key: point(&SecretKey::random(&mut OsRng).public_key()),
+            ..Hello::new_zeroed()
+        }
+    }
+
+    /// Unlike a monitor, it signs any pair of hellos.
+    pub fn session(&self, own: Hello, peer: Hello) -> Session {
+        let request = Request {
+            magic: REQUEST_MAGIC,
+            own,
+            peer,
+            enrolment: self.enrolment,
+        };
+        let signature: Signature = SigningKey::from(&self.signing).sign(request.as_bytes());
+        let (report, table) = self.vouch(request.as_bytes());
+        let petition = Petition {
+            request,
+            signature: signature.to_vec().try_into().unwrap(),
+            report,
+        };
+        Session {
+            machine: self.clone(),
+            request,
+            petition: Evidence::new(petition.as_bytes(), &table),
+        }
+    }
+
+    /// A backup or an escrow.
+    pub fn stores(&self, role: u32) -> Session {
+        self.session(self.hello(role), Hello::new_zeroed())
+    }
+
+    /// A restore or a recovery of what `stored` made.
+    pub fn opens(&self, stored: &Session) -> Session {
+        let role = match stored.hello().role {
+            role::ESCROW => role::RECOVER,
+            _ => role::RESTORE,
+        };
+        self.session(self.hello(role), stored.hello())
+    }
+
+    /// The session with the hello `own` and a new one on `destination`.
+    pub fn pairs(&self, own: Hello, destination: &Self) -> [Session; 2] {
+        let peer = destination.hello(role::DESTINATION);
+        [self.session(own, peer), destination.session(peer, own)]
+    }
+
+    pub fn sends_to(&self, destination: &Self) -> [Session; 2] {
+        self.pairs(self.hello(role::SOURCE), destination)
+    }
+}
+
+impl Session {
+    pub fn hello(&self) -> Hello {
+        self.request.own
+    }
+
+    /// The key that this session's hello names.
+    pub fn key(&self) -> String {
+        Hex::of(key_id(&self.request.own)).to_string()
+    }
+
+    pub fn open(&self, grant: &Hex, service: &PublicKey) -> Option<[u8; 32]> {
+        let grant = FromBytes::read_from_bytes(&grant.0).ok()?;
+        let share = key_service::open(&grant, &self.request, service, &self.machine.encryption);
+        share.ok().map(|share| *share)
+    }
+}
