@@ -66,6 +66,7 @@ $(MIGRATE)/sdk: migrate/tests/sdk.c $(BUILD)/compat/Calls_u_hot.c
 endif
 
 include migrate/bench/bench.mk
+include migrate/split/split.mk
 
 ifdef GRAMINE
 migrate-runtimes: $(MIGRATE)/gramine/gramine.sig

@@ -18,6 +18,7 @@ mod list;
 mod manual;
 mod measure;
 mod migrate;
+mod pager;
 mod policy;
 mod run;
 mod verify;
@@ -76,6 +77,8 @@ enum Command {
     /// Write the manual pages
     #[command(hide = true)]
     Manual(manual::Pages),
+    /// Show, gather and restart the enclaves whose pages rest on sub-hosts
+    Pager(pager::Args),
 }
 
 fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
@@ -95,6 +98,7 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         Command::Backup(args) => backup::backup(args),
         Command::Restore(args) => backup::restore(args),
         Command::WatchBackup(args) => backup::watch(args),
+        Command::Pager(args) => pager::run(args),
         Command::Doctor(args) => doctor::run(args),
         Command::List(args) => list::run(args),
         Command::Hotcalls(args) => hotcalls::run(args),

@@ -91,6 +91,8 @@ pub struct Args {
     #[arg(long, requires = "cancel", conflicts_with_all = ["pid", "status", "resume"], help_heading = "Recovery")]
     force: bool,
     #[command(flatten)]
+    spill: crate::pager::Spill,
+    #[command(flatten)]
     tls: Tls,
 }
 
@@ -170,6 +172,7 @@ fn act(args: Args) -> Result<()> {
     options.key_service = args.key_service;
     options.keep_tcp = args.keep_tcp;
     options.move_addresses = args.move_address;
+    options.split = args.spill.options()?;
     let migration = match (args.cancel, args.resume) {
         (Some(id), _) => return Migration::find(&here, id)?.cancel(args.force),
         (_, Some(id)) => Migration::find(&here, id)?,

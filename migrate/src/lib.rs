@@ -16,6 +16,7 @@ mod link;
 mod message;
 mod network;
 pub mod source;
+pub mod split;
 mod tls;
 mod tree;
 

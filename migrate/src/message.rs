@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::journal::Id;
 use crate::network::Ties;
+use crate::split::Order;
 
 pub const VERSION: u32 = 1;
 
@@ -23,8 +24,10 @@ pub mod feature {
     pub const KEEP_TCP: &str = "keep-tcp";
     /// It answers `Petition` and `Unlock`.
     pub const KEY_SERVICE: &str = "key-service";
+    /// It takes `Spill`, and then pages that rest on sub-hosts.
+    pub const SPLIT: &str = "split";
 
-    pub const ALL: &[&str] = &[KEY_SERVICE, KEEP_TCP];
+    pub const ALL: &[&str] = &[KEY_SERVICE, KEEP_TCP, SPLIT];
 }
 
 /// The first message on each connection.
@@ -77,6 +80,8 @@ pub enum Request {
     Adopt,
     /// Takes the sealing keys, which only the monitor can open.
     Inherit,
+    /// Starts a pager for each enclave, and answers with the number of pages that there is room for.
+    Spill(Order),
     /// Takes CRIU's description of the processor.
     Check(Needs),
     /// Takes a batch of pages. Then moves `load` into the EPC.

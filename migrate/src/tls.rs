@@ -15,7 +15,7 @@ use rustls::{ClientConfig, RootCertStore, ServerConfig, version::TLS13};
     deprecated,
     reason = "it lacks post-quantum key exchange, as do the monitors; the other provider builds for minutes"
 )]
-fn default_provider() -> CryptoProvider {
+pub(crate) fn default_provider() -> CryptoProvider {
     rustls::crypto::ring::default_provider()
 }
 
@@ -35,7 +35,7 @@ fn is_der(bytes: &[u8]) -> bool {
     matches!(bytes, [0x30, 0x81..=0x84, ..] | [0x30, _, 0x02, ..])
 }
 
-fn certificates(path: &Path, option: &str) -> Result<Vec<CertificateDer<'static>>> {
+pub(crate) fn certificates(path: &Path, option: &str) -> Result<Vec<CertificateDer<'static>>> {
     let bytes = read(path, option)?;
     if is_der(&bytes) {
         return Ok(vec![bytes.into()]);
@@ -51,16 +51,20 @@ fn certificates(path: &Path, option: &str) -> Result<Vec<CertificateDer<'static>
     Ok(found)
 }
 
+pub(crate) fn private_key(path: &Path, option: &str) -> Result<PrivateKeyDer<'static>> {
+    let bytes = read(path, option)?;
+    let key = if is_der(&bytes) {
+        PrivateKeyDer::try_from(bytes).ok()
+    } else {
+        PrivateKeyDer::from_pem_slice(input::text(&bytes).as_bytes()).ok()
+    };
+    let name = path.display();
+    key.ok_or_else(|| anyhow!("{name} ({option}) holds no private key without a passphrase"))
+}
+
 impl Credentials {
     fn key(&self) -> Result<PrivateKeyDer<'static>> {
-        let bytes = read(&self.key, "--key")?;
-        let key = if is_der(&bytes) {
-            PrivateKeyDer::try_from(bytes).ok()
-        } else {
-            PrivateKeyDer::from_pem_slice(input::text(&bytes).as_bytes()).ok()
-        };
-        let name = self.key.display();
-        key.ok_or_else(|| anyhow!("{name} (--key) holds no private key without a passphrase"))
+        private_key(&self.key, "--key")
     }
 
     fn roots(&self) -> Result<RootCertStore> {

@@ -56,6 +56,12 @@ impl<'a> Arrival<'a> {
             Request::Unlock(grant) => key_service::unlock(&self.journal.session()?, &grant)?,
             Request::Adopt => drop(self.journal.session()?.adopt(body)?),
             Request::Inherit => step(Step::Inherit)?,
+            Request::Spill(order) => {
+                let _lock = self.journal.lock(true)?;
+                let enclaves = self.journal.session()?.members()?;
+                let room = crate::split::take_on(self.journal.id, &enclaves, &order)?;
+                return Ok((json!(room), Vec::new()));
+            }
             Request::Check(needs) => {
                 let _lock = self.journal.lock(true)?;
                 fs::write(self.journal.folder.join(PROCESSOR), body)?;

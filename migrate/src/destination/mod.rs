@@ -18,7 +18,7 @@ use serde_json::Value;
 use crate::driver::Device;
 use crate::journal::{self, Id, Journal, Role};
 use crate::link::{self, Broken};
-use crate::{Credentials, Criu, certificates};
+use crate::{Credentials, Criu, certificates, split};
 use arrival::Arrival;
 use door::{Door, Stream};
 use keyring::Keyring;
@@ -65,6 +65,9 @@ impl Agent {
         Device::open()?;
         let keyring = Keyring::load(state)?;
         Criu::probe()?;
+        if let Err(error) = split::restart_with(split::Log::Ours) {
+            log(&format!("cannot start a pager again: {error:#}"));
+        }
         let sources = journal::unfinished()?
             .into_iter()
             .filter(|migration| migration.role == Role::Destination)

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use crate::driver::PAGE;
 use crate::message::Needs;
 
-fn available_memory() -> Option<u64> {
+pub fn available_memory() -> Option<u64> {
     let text = fs::read_to_string("/proc/meminfo").ok()?;
     let line = text
         .lines()

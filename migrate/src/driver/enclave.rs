@@ -8,6 +8,7 @@ use nestedsgx_abi::protocol::migration::{Description, GROUP, form};
 use serde::{Deserialize, Serialize};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
+use super::pager::STORED;
 use super::{READ, WRITE, ioctl, judged, refusal};
 
 pub const PAGE: u64 = 4096;
@@ -42,17 +43,17 @@ impl Info {
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Entry {
-    offset: u64,
-    form: u64,
-    tag: [u8; 16],
-    status: u32,
+pub(super) struct Entry {
+    pub offset: u64,
+    pub form: u64,
+    pub tag: [u8; 16],
+    pub status: u32,
     reserved: u32,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C, align(4096))]
-struct Page([u8; PAGE as usize]);
+pub(super) struct Page(pub [u8; PAGE as usize]);
 
 #[derive(FromBytes, IntoBytes)]
 #[repr(C)]
@@ -100,8 +101,10 @@ pub struct Demands {
 
 /// Room for sealed pages: by default, one group's.
 pub struct Batch {
-    entries: Vec<Entry>,
-    pages: Box<[Page]>,
+    pub(super) entries: Vec<Entry>,
+    pub(super) pages: Box<[Page]>,
+    /// Pages that their enclave has marked as needing integrity only are exported unencrypted.
+    pub may_be_clear: bool,
 }
 
 impl Default for Batch {
@@ -114,6 +117,7 @@ impl Batch {
     pub fn of_groups(groups: usize) -> Self {
         Self {
             entries: Vec::new(),
+            may_be_clear: false,
             pages: std::iter::repeat_with(Page::new_zeroed)
                 .take(groups * BATCH_PAGES)
                 .collect(),
@@ -133,7 +137,8 @@ impl Batch {
         self.entries.len().div_ceil(BATCH_PAGES).max(1)
     }
 
-    /// Appends each copy's entry, followed by its page unless that is zero. Gives their number.
+    /// Appends each copy's entry, followed by its page unless that is zero or on a sub-host.
+    /// Gives their number.
     pub fn pack(&self, out: &mut Vec<u8>) -> u64 {
         (0..self.parts())
             .map(|part| self.pack_part(part, out))
@@ -148,7 +153,7 @@ impl Batch {
         for (entry, page) in copies {
             if entry.status == 0 {
                 out.extend_from_slice(entry.as_bytes());
-                if entry.form & form::ZERO == 0 {
+                if entry.form & (form::ZERO | STORED) == 0 {
                     out.extend_from_slice(&page.0);
                 }
                 count += 1;
@@ -166,7 +171,7 @@ impl Batch {
             }
             let (entry, rest) = Entry::read_from_prefix(bytes).ok().context(CUT)?;
             bytes = rest;
-            if entry.form & form::ZERO == 0 {
+            if entry.form & (form::ZERO | STORED) == 0 {
                 let (content, rest) = bytes.split_at_checked(PAGE as usize).context(CUT)?;
                 page.0.copy_from_slice(content);
                 bytes = rest;
@@ -177,12 +182,17 @@ impl Batch {
         Ok(())
     }
 
-    fn transfer(&mut self, file: &OwnedFd, number: u32, range: Option<Range<u64>>) -> Result<u64> {
+    pub(super) fn transfer(
+        &mut self,
+        file: &OwnedFd,
+        number: u32,
+        range: Option<Range<u64>>,
+    ) -> Result<u64> {
         let mut request = Pages {
             entries: self.entries.as_mut_ptr() as u64,
             data: self.pages.as_mut_ptr() as u64,
             count: self.entries.len().min(self.pages.len()) as u32,
-            flags: range.is_some().into(),
+            flags: u32::from(range.is_some()) | u32::from(self.may_be_clear) << 1,
             cursor: range.as_ref().map_or(0, |range| range.start),
             end: range.map_or(0, |range| range.end),
             ..Pages::new_zeroed()

@@ -1,6 +1,7 @@
 //! The ioctls of `nestedsgx_migration.h`.
 
 mod enclave;
+mod pager;
 mod refusal;
 mod session;
 
@@ -14,6 +15,7 @@ use nestedsgx_abi::protocol::key_service::AttestedEnrolment;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 pub use enclave::{Batch, Demands, Enclave, GROUP_BYTES, Missing, PAGE, UNLEARNED};
+pub use pager::{BACKLOG_PAGES, Fetched, Pager, PagerState, SAMPLE_PAGES, Sample};
 pub use session::{Session, Step};
 
 const DEVICE: &str = "/dev/NestedSGX";
@@ -48,6 +50,9 @@ fn judged(result: io::Result<i32>, status: u32) -> Result<i32> {
     result.map_err(|error| match error.raw_os_error() {
         Some(libc::EREMOTEIO) => refusal::explain(status),
         Some(libc::EPERM) => anyhow::anyhow!("only root may move enclaves"),
+        Some(libc::ETIMEDOUT | libc::ENOTRECOVERABLE) => anyhow::anyhow!(
+            "a split enclave's pages do not come back from its sub-hosts: see `nestedsgx pager list`"
+        ),
         _ => error.into(),
     })
 }

@@ -20,6 +20,7 @@ use crate::journal::{Id, Journal, Role};
 use crate::link::{Broken, Route};
 use crate::message::Request;
 use crate::network::{Assignment, Tcp, Ties};
+use crate::split::{self, Spill};
 use crate::tree::{Process, Survey};
 use crate::{Credentials, Criu, certificates};
 
@@ -64,6 +65,8 @@ pub struct Options {
     pub move_addresses: Vec<IpAddr>,
     /// The `HOST:PORT` of the key service, if the policy names one.
     pub key_service: Option<String>,
+    /// Cold pages go to sub-hosts.
+    pub split: Option<split::Options>,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -117,6 +120,9 @@ pub struct Outcome {
     pub report: Report,
     /// TCP connections to other programs that were kept.
     pub connections: usize,
+    /// Those of `pages_sent` whose content went to sub-hosts, if there were any such hosts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub spilled_pages: Option<u64>,
 }
 
 pub enum Event<'a> {
@@ -139,6 +145,7 @@ pub struct Migration<'a> {
     task: Task,
     route: Route,
     pages_sent: AtomicU64,
+    spill: Option<Spill>,
     _lock: File,
 }
 
@@ -188,6 +195,7 @@ impl<'a> Migration<'a> {
         Ok(Self {
             route: Route::new(&task.plan.to, here.credentials.client()?, id)?,
             pages_sent: AtomicU64::new(0),
+            spill: (task.options.split.clone()).map(|options| Spill::new(options, id)),
             here,
             journal,
             task,
@@ -296,10 +304,16 @@ impl<'a> Migration<'a> {
 
     fn call_off(&self) -> Result<()> {
         let had_contact = self.journal.has("contact");
+        let purge = self.spill.as_ref().map(Spill::purge_later);
         // The note goes first: without it, nobody can commit what is called off here.
         self.journal.forget("ready")?;
         Run(&self.journal).release(false);
         self.journal.end()?;
+        if let Some(Err(error)) = purge.map(|purge| purge()) {
+            self.step(&format!(
+                "cannot delete the pages that were sent: {error:#}"
+            ));
+        }
         let tell = || self.route.connect()?.tell(&Request::Cancel, &[]);
         if let Some(Err(error)) = had_contact.then(tell) {
             self.step(&format!(

@@ -12,6 +12,7 @@ use nestedsgx_abi::protocol::migration::GROUP;
 use crate::driver::{Batch, Demands, Enclave, GROUP_BYTES, Missing, PAGE, UNLEARNED};
 use crate::link::Link;
 use crate::message::Request;
+use crate::split::Spill;
 
 /// A demanded page brings along those that are missing in its block of this many.
 const NEIGHBOURS: u64 = 16;
@@ -41,6 +42,7 @@ struct Cursor(usize, u64);
 pub struct Sender<'a> {
     enclaves: &'a [Enclave],
     sizes: Vec<u64>,
+    spill: Option<&'a Spill>,
     /// Is told how many pages were just sent, and fails to end the pass.
     sent: &'a (dyn Fn(u64) -> Result<()> + Sync),
     failed: AtomicBool,
@@ -61,11 +63,22 @@ impl<'a> Sender<'a> {
             enclaves,
             sizes: sizes.collect::<Result<_>>()?,
             sent,
+            spill: None,
             failed: AtomicBool::new(false),
             left: Mutex::default(),
             right_of_way: Mutex::default(),
             batches_since_demand: AtomicU64::new(0),
         })
+    }
+
+    /// Cold pages then go to the sub-hosts, unless a thread waits for them.
+    pub fn spilling(self, spill: Option<&'a Spill>) -> Self {
+        Self { spill, ..self }
+    }
+
+    fn divert(&self, enclave: usize, batch: &mut Batch) -> Result<()> {
+        let divert = |spill: &Spill| spill.divert(enclave, batch, &|| (self.sent)(0));
+        self.spill.map_or(Ok(()), divert)
     }
 
     /// Repeats `work` on every link until it gives false, or fails on any.
@@ -76,6 +89,7 @@ impl<'a> Sender<'a> {
     ) -> Result<()> {
         let stream = |link: &mut Link| {
             let mut batch = Batch::of_groups(GROUPS_A_CALL);
+            batch.may_be_clear = self.spill.is_some();
             let mut has_more = true;
             while has_more && !self.failed.load(Relaxed) {
                 has_more =
@@ -139,6 +153,7 @@ impl<'a> Sender<'a> {
                     cursor.1 = enclave.export_changed(cursor.1..self.sizes[index], batch)?;
                 }
             }
+            self.divert(index, batch)?;
             count.fetch_add(self.send(link, index, batch, None)?, Relaxed);
             Ok(true)
         })?;
@@ -184,6 +199,7 @@ impl<'a> Sender<'a> {
                 offsets.extend(take(&mut missing, group, 0..GROUP));
             }
             self.enclaves[index].export(&offsets, batch)?;
+            self.divert(index, batch)?;
             self.send(link, index, batch, load.then_some(range))?;
             Ok(true)
         })

@@ -64,6 +64,9 @@ impl Migration<'_> {
             self.journal.note("accepted", &())?;
         }
         let enclaves = session.members()?;
+        if let Some(spill) = &self.spill {
+            spill.place(&enclaves, &|| self.go_on())?;
+        }
         let streams = (0..self.task.plan.streams).map(|_| self.route.connect());
         let mut streams: Vec<Link> = streams.collect::<Result<_>>()?;
 
@@ -91,7 +94,9 @@ impl Migration<'_> {
                 self.count(pages);
                 Ok(())
             };
-            counts.demands += Sender::new(&enclaves, &sent)?.complete(&mut link, &mut streams)?;
+            counts.demands += Sender::new(&enclaves, &sent)?
+                .spilling(self.spill.as_ref())
+                .complete(&mut link, &mut streams)?;
             self.journal.note("arrived", &())
         })?;
         drop(streams);
@@ -100,6 +105,7 @@ impl Migration<'_> {
         Ok(Some(Outcome {
             report: self.report(&enclaves, counts)?,
             connections: ties.unwrap_or_default().connections(),
+            spilled_pages: self.spill.as_ref().map(|spill| spill.pages.load(Relaxed)),
         }))
     }
 
@@ -152,6 +158,10 @@ impl Migration<'_> {
             &Request::Inherit,
             &session.step(Step::Bequeath, &bequest(&self.task.plan.earlier_cpusvns))?,
         )?;
+        if let Some(spill) = &self.spill {
+            let most = spill.arrange(link, survey.enclaves.len(), &|text| self.step(text))?;
+            survey.needs.pages = survey.needs.pages.min(most);
+        }
         Criu::processor("dump", &self.journal.folder)?;
         let processor = fs::read(self.journal.folder.join(PROCESSOR))?;
         link.tell(&Request::Check(survey.needs), &processor)
@@ -165,7 +175,7 @@ impl Migration<'_> {
     ) -> Result<()> {
         let plan = &self.task.plan;
         let sent = |pages| self.count_and_go_on(pages);
-        let sender = Sender::new(enclaves, &sent)?;
+        let sender = Sender::new(enclaves, &sent)?.spilling(self.spill.as_ref());
         let mut before = u64::MAX;
         while matches!(plan.mode, Mode::PreCopy | Mode::Hybrid) && counts.rounds < plan.max_rounds {
             self.step(&format!("copying, round {}", counts.rounds + 1));
@@ -223,7 +233,9 @@ impl Migration<'_> {
         }
         if matches!(self.task.plan.mode, Mode::StopCopy | Mode::PreCopy) {
             let sent = |pages| self.count_and_go_on(pages);
-            Sender::new(enclaves, &sent)?.send_missing(streams, false)?;
+            Sender::new(enclaves, &sent)?
+                .spilling(self.spill.as_ref())
+                .send_missing(streams, false)?;
         }
         self.step("restoring");
         let request = Request::Restore {

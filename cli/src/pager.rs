@@ -1,0 +1,138 @@
+//! `nestedsgx pager`, and the options with which `nestedsgx migrate` splits an enclave.
+
+use std::io::{Write, stderr, stdout};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::{ArgGroup, Subcommand, value_parser};
+use nestedsgx_migrate::split::{self, Options, SubHosts, TlsFiles};
+use serde_json::json;
+
+use crate::fields;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Splitting")]
+#[command(group = ArgGroup::new("sub-hosts").multiple(true).requires("pid"))]
+pub struct Spill {
+    /// Send cold pages to this Redis or Valkey server or cluster. Repeatable
+    #[arg(long, value_name = "URL", group = "sub-hosts")]
+    spill: Vec<String>,
+    /// The same, with one URL to a line. It keeps passwords out of the list of processes
+    #[arg(long, value_name = "FILE", group = "sub-hosts")]
+    spill_file: Option<PathBuf>,
+    /// How much goes to the main host [default: 7/8 of its free EPC]
+    #[arg(long, value_name = "SIZE", requires = "sub-hosts", value_parser = size_or_zero)]
+    keep: Option<u64>,
+    /// For how long to watch which pages are in use
+    #[arg(long, value_name = "MS", default_value_t = 1000, requires = "sub-hosts", value_parser = value_parser!(u64).range(..=60_000))]
+    watch: u64,
+    /// End an enclave once a sub-host has answered this long without a good copy of a page
+    #[arg(
+        long,
+        value_name = "SECONDS",
+        default_value_t = 60,
+        requires = "sub-hosts"
+    )]
+    lost_after: u64,
+    /// The authority of the sub-hosts' certificates [default: the system's]
+    #[arg(long, value_name = "FILE", requires = "sub-hosts")]
+    spill_ca: Option<PathBuf>,
+    /// A certificate with which both machines log in to the sub-hosts
+    #[arg(long, value_name = "FILE", requires_all = ["sub-hosts", "spill_key"])]
+    spill_cert: Option<PathBuf>,
+    /// Its private key. The main host gets a copy
+    #[arg(long, value_name = "FILE", requires = "spill_cert")]
+    spill_key: Option<PathBuf>,
+}
+
+fn size_or_zero(text: &str) -> Result<u64> {
+    match text {
+        "0" => Ok(0),
+        size => nestedsgx_vm::parse_size(size),
+    }
+}
+
+impl Spill {
+    /// None for a migration that splits nothing.
+    pub fn options(mut self) -> Result<Option<Options>> {
+        if let Some(path) = &self.spill_file {
+            self.spill.extend(split::urls_in(path)?);
+        }
+        if self.spill.is_empty() {
+            return Ok(None);
+        }
+        let mut files = TlsFiles::default();
+        files.authority = self.spill_ca;
+        files.client = self.spill_cert.zip(self.spill_key);
+        let mut options = Options::new(SubHosts::find(&self.spill, &files)?);
+        options.keep = self.keep;
+        options.watch = Duration::from_millis(self.watch);
+        options.patience = Duration::from_secs(self.lost_after);
+        Ok(Some(options))
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    action: Action,
+    /// Print the result as JSON
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Show this machine's split enclaves, and what holds any of them up
+    List,
+    /// Bring all pages of a process's enclaves here, and delete them from the sub-hosts
+    Gather {
+        #[arg(value_parser = value_parser!(i32).range(1..))]
+        pid: i32,
+    },
+    /// Start each pager that is not running
+    Restart,
+    #[command(hide = true)]
+    Supervise { space: String },
+    #[command(hide = true)]
+    Work { space: String },
+}
+
+fn log(line: &str) {
+    let _ = writeln!(stderr(), "nestedsgx pager: {line}");
+}
+
+fn list() -> Result<()> {
+    for status in split::list()? {
+        let pid = status.pid.map_or("-".into(), |pid| pid.to_string());
+        let (space, state, hosts) = (status.space, status.state, status.sub_hosts.join(" "));
+        let heading = format!("{space}  {state}  process {pid}  {hosts}");
+        writeln!(stdout(), "{}", heading.trim_end())?;
+        if state != "lost" {
+            write!(stdout(), "  ")?;
+            fields::print(&json!({ "pages": status.pages }), false)?;
+        }
+        if let Some(trouble) = status.trouble {
+            writeln!(stdout(), "  {trouble}")?;
+        }
+    }
+    Ok(())
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let done = |()| ExitCode::SUCCESS;
+    let mut result = match args.action {
+        Action::Supervise { space } => return split::supervise(&space, log).map(done),
+        Action::Work { space } => return split::work(&space, log).map(done),
+        Action::List if !args.json => return list().map(done),
+        Action::List => json!({ "enclaves": split::list()? }),
+        Action::Gather { pid } => json!(split::gather(pid, &log)?),
+        Action::Restart => json!({ "started": split::restart()? }),
+    };
+    if args.json {
+        result["version"] = 1.into();
+    }
+    Ok(fields::print(&result, args.json).map(done)?)
+}

@@ -1,0 +1,40 @@
+# Split migration: its demo, its tests and its benchmark.
+
+TEST_APT_PACKAGES += redis-server
+BUILD_TARGETS += $(LIB)/include/enclave_protection.h
+
+$(LIB)/include/enclave_protection.h: sdk-patches/protection/enclave_protection.h
+	install -D -m 644 $< $@
+
+SPLIT := $(BUILD)/migrate/split
+VM_TARGETS += migrate-split
+.PHONY: demo-split migrate-split bench-split split-setup
+
+$(SPLIT)/reader.app $(SPLIT)/book.elf: migrate/split/book.h
+$(SPLIT)/book.elf: sdk-patches/protection/enclave_protection.h
+$(SPLIT)/book.elf: KIT_CFLAGS += -Isdk-patches/protection
+
+$(SPLIT)/small.enclave: SIGN_FLAGS := --threads 2 --heap 256K
+$(SPLIT)/medium.enclave: SIGN_FLAGS := --threads 2 --heap 20M
+$(SPLIT)/bench.enclave: SIGN_FLAGS := --threads 2 --heap 32M
+$(SPLIT)/large.enclave: SIGN_FLAGS := --threads 2 --heap 512M
+$(addprefix $(SPLIT)/,small.enclave medium.enclave bench.enclave large.enclave): \
+		$(SPLIT)/book.elf $(KIT_SIGNER) $(KIT_KEY)
+	$(SIGN_ENCLAVE)
+
+$(SPLIT)/reencrypt: migrate/split/reencrypt.c
+	@mkdir -p $(@D)
+	$(CC) $(KIT_CFLAGS) -pthread -o $@ $< -lssl -lcrypto
+
+# After `all`, so that two runs of apt do not meet.
+split-setup: all
+	@vm/setup.sh packages redis-server
+
+demo-split: split-setup $(SPLIT)/reader.app $(SPLIT)/large.enclave
+	@migrate/split/demo.sh $(SPLIT)
+
+migrate-split: $(SPLIT)/reader.app $(SPLIT)/medium.enclave $(SPLIT)/small.enclave $(SPLIT)/reencrypt
+	migrate/split/tests.sh $(SPLIT)
+
+bench-split: split-setup $(SPLIT)/reader.app $(SPLIT)/bench.enclave $(SPLIT)/reencrypt
+	@migrate/split/bench.sh $(SPLIT)
