@@ -79,6 +79,9 @@ impl Monitor {
     /// heap for an enclave.
     pub const HEAP_BYTES: usize = 6 << 20;
 
+    /// # Panics
+    /// If the heap has less than [`HEAP_BYTES`](Self::HEAP_BYTES) free, this may end in the
+    /// allocator's error handler instead of giving [`Refusal::NoMemory`].
     pub fn new(processor: Processor, layout: Layout) -> Result<Self, Refusal> {
         /// Enough shadow tables for every page that one instruction can touch.
         const LEAST_TABLE_BYTES: u64 = 32 * PAGE_SIZE;

@@ -79,7 +79,7 @@ impl FramePages {
         Ok((mark == RIGHTS_MARK).then_some(rights))
     }
 
-    /// Fails only if more than a dozen threads share the frame.
+    /// Fails only if more than 15 threads share the frame.
     #[inline(always)]
     pub fn pin(self, platform: &impl Platform) -> Result<SsaFrame, Fault> {
         let mut frame = SsaFrame {

@@ -11,7 +11,7 @@ use zerocopy::{FromZeros, Immutable, IntoBytes};
 
 pub const COMMAND_LINE: &[u8] = b"efi=noruntime ";
 
-/// Below this there is room for a kernel to unpack itself, and to start.
+/// No RAM below this waits: Linux needs it to start.
 const LAZY_START: u64 = 192 << 20;
 
 /// `LINUX_EFI_UNACCEPTED_MEM_TABLE_GUID`.
@@ -47,9 +47,19 @@ struct Tables {
     bitmap_bytes: u64,
 }
 
-/// The whole large pages of `ram` that can wait, if the stub has `files` bytes to load.
-pub fn lazy_part(ram: &MemoryMap, files: u64) -> MemoryMap {
-    let start = LAZY_START + files;
+/// The whole large pages of `ram` that can wait, whatever is loaded: those above 4 GiB.
+pub fn lazy_part(ram: &MemoryMap) -> MemoryMap {
+    lazy_above(ram, 4 << 30)
+}
+
+/// The whole large pages of `ram` that can wait, if the kernel's place ends at `kernel_end` and
+/// the stub has `files` bytes to load.
+pub fn lazy_part_after(ram: &MemoryMap, kernel_end: u64, files: u64) -> MemoryMap {
+    let start = LAZY_START.max(kernel_end.saturating_add(64 << 20));
+    lazy_above(ram, start.saturating_add(files).min(ram.end()))
+}
+
+fn lazy_above(ram: &MemoryMap, start: u64) -> MemoryMap {
     // Linux puts its page descriptors and other early tables at the top of RAM, at a time when it
     // can validate only 4 KiB with each call.
     let early = ram.bytes() / 32 + (32 << 20);
@@ -144,15 +154,21 @@ mod tests {
     fn only_whole_large_pages_in_the_middle_wait() {
         let mut ram = MemoryMap::default();
         ram.push(0..LAZY_START - PAGE);
-        assert_eq!(lazy_part(&ram, 0).bytes(), 0);
+        assert_eq!(lazy_part_after(&ram, 0, 0).bytes(), 0);
 
         ram.push(LAZY_START..LAZY_START + 2 * LARGE_PAGE + PAGE);
         ram.push(LAZY_START + 8 * LARGE_PAGE + PAGE..LAZY_START + 10 * LARGE_PAGE);
         ram.push(5 << 30..6 << 30);
-        let lazy = lazy_part(&ram, 0);
+        let lazy = lazy_part_after(&ram, 0, 0);
         assert!(((6 << 30) - (74 << 20)..=(6 << 30) - (70 << 20)).contains(&lazy.end()));
-        let first = lazy_part(&ram, 1).ranges().next().unwrap();
-        assert_eq!(first.start, LAZY_START + LARGE_PAGE);
+        let start = |lazy: MemoryMap| lazy.ranges().next().map(|range| range.start);
+        assert_eq!(
+            start(lazy_part_after(&ram, 0, 1)),
+            Some(LAZY_START + LARGE_PAGE)
+        );
+        assert_eq!(start(lazy_part_after(&ram, 300 << 20, 0)), Some(5 << 30));
+        assert_eq!(start(lazy_part_after(&ram, u64::MAX, 1)), None);
+        assert_eq!(start(lazy_part(&ram)), Some(5 << 30));
         let mut memory = vec![0; bytes_needed(&lazy)];
         write(&mut memory, 0x1000, &ram, &lazy);
         assert_eq!(

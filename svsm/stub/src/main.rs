@@ -64,16 +64,15 @@ fn range_of(bytes: &[u8]) -> Range<u64> {
 /// Gives the kernel's entry point and the address of its parameters.
 fn load(handover: &Handover) -> Result<(u64, u64), DeviceError> {
     let device = FwCfg::new(GHCB, memory::BUFFER)?;
-    let size = |name: &str| {
-        Ok(device
-            .find(name.as_bytes())?
-            .map_or(0, |file| file.size as u64))
-    };
-    let lazy = &efi::lazy_part(&handover.ram, size(INITRD)? + size(KERNEL)?);
+    let (mut params, file, place) = examine_kernel(&device)?;
+    let initrd_bytes = device.find(INITRD.as_bytes())?.map_or(0, |file| file.size);
+    let lazy = &efi::lazy_part_after(&handover.ram, place.end, (initrd_bytes + file.size) as u64);
     let ready = efi::ready_part(&handover.ram, lazy);
     memory::validate_all(&ready);
     let mut allocator = Allocator::new(&ready);
-    let (mut params, kernel) = load_kernel(&device, &mut allocator)?;
+    let kernel = allocator.at("the kernel", place.clone());
+    device.read(file.selector, &mut kernel[..params.setup_bytes()])?;
+    device.read_on(&mut kernel[..file.size - params.setup_bytes()])?;
 
     let tables = allocator.highest("the ACPI tables", ACPI_BYTES + efi::bytes_needed(lazy));
     let tables_range = range_of(tables);
@@ -125,13 +124,11 @@ fn load(handover: &Handover) -> Result<(u64, u64), DeviceError> {
         .chain([launch::GUEST_BOOT, chipset::PCI_CONFIGURATION]);
     reserved.for_each(|range| params.add_memory(range, E820::Reserved));
     page.copy_from_slice(&params.0);
-    Ok((kernel + linux::ENTRY_OFFSET, range_of(page).start))
+    Ok((place.start + linux::ENTRY_OFFSET, range_of(page).start))
 }
 
-fn load_kernel(
-    device: &FwCfg,
-    allocator: &mut Allocator,
-) -> Result<(BootParams, u64), DeviceError> {
+/// Gives the kernel's parameters, its file, and the memory that it needs.
+fn examine_kernel(device: &FwCfg) -> Result<(BootParams, File, Range<u64>), DeviceError> {
     let Some(File { selector, size }) = device.find(KERNEL.as_bytes())? else {
         fatal!("there is no kernel; give a bzImage as the fw_cfg file {KERNEL}");
     };
@@ -139,19 +136,14 @@ fn load_kernel(
     device.read(selector, &mut header)?;
     let params =
         BootParams::from_header(&header).unwrap_or_else(|cause| fatal!("{KERNEL} {cause}"));
-    let (Some(length @ 1..), Some(place)) = (
+    let (Some(1..), Some(place)) = (
         size.checked_sub(params.setup_bytes()),
         params.kernel_place(launch::FIXED.end),
     ) else {
         fatal!("{KERNEL} is damaged");
     };
-    let kernel = allocator.at(
-        "the kernel",
-        place.start..place.end.max(place.start.saturating_add(size as u64)),
-    );
-    device.read(selector, &mut kernel[..params.setup_bytes()])?;
-    device.read_on(&mut kernel[..length])?;
-    Ok((params, place.start))
+    let end = place.end.max(place.start.saturating_add(size as u64));
+    Ok((params, File { selector, size }, place.start..end))
 }
 
 /// A file that is absent is empty. `prefix` comes before its contents, and at least one zero after.
