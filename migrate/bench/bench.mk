@@ -22,7 +22,7 @@ $(WORKLOADS)/checks: $(addprefix migrate/bench/workloads/,checks.c workload.c) $
 migrate-workloads: $(WORKLOADS)/checks
 	$<
 
-TINY_MIB ?= 8
+TINY_MIB ?= 4
 SMALL_MIB ?= 64
 LARGE_MIB ?= 1024
 LINK_MBIT ?= 1000

@@ -19,7 +19,8 @@ fail() {
 
 # start MIB [OPTION...]: machines for an enclave of that size, in the EPC and beside it.
 start() {
-    start_machines --epc "$(($1 + 16))M" --memory "$(($1 * 9 / 4 + 512))M" --watchdog 0 "${@:2}"
+    start_machines --epc "$(($1 + 16))M" --memory "$(($1 * 9 / 4 + 512))M" --watchdog 0 \
+        --kernel-arg accept_memory=eager "${@:2}"
     for machine in 1 2; do
         # A real machine has its programs on a local disk, not across 9p.
         on $machine "mkdir /run/bench && cp $programs/probe.so $programs/workloads/{server.app,*.enclave} /run/bench"
@@ -93,7 +94,7 @@ workloads)
     done
     ;;
 counts)
-    # These counts do not depend on what the pages hold, and zero pages move ten times as fast.
+    # These counts do not depend on what the pages hold, and zero pages move much faster.
     start "$LARGE_MIB" --count-instructions
     for size in "$SMALL_MIB" "$LARGE_MIB"; do
         serve zeros "$size"
@@ -102,10 +103,11 @@ counts)
     ;;
 times)
     start "$LARGE_MIB"
+    modes=${MODES:-stop-copy post-copy hybrid}
     serve key-value "$SMALL_MIB"
-    for mode in post-copy hybrid; do move $mode; done
+    for mode in ${modes/stop-copy/}; do move "$mode"; done
     serve key-value "$LARGE_MIB"
-    for mode in stop-copy post-copy hybrid; do move $mode; done
+    for mode in $modes; do move "$mode"; done
     ;;
 *) fail "there is no part $part" ;;
 esac

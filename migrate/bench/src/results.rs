@@ -44,6 +44,7 @@ struct Report {
     bytes_sent: u64,
     pause_bytes: u64,
     pages_sent: u64,
+    rounds: u32,
 }
 
 /// From probe.c.
@@ -196,7 +197,11 @@ impl Rows {
         for (side, probe) in large.sides() {
             let pages = ratio(large.report.pages_sent, probe.round_trips);
             let what = format!("{side}_pages_a_round_trip");
-            self.add(large, &what, pages, "pages", &how).at_least(256.0);
+            let row = self.add(large, &what, pages, "pages", &how);
+            // Each round of pre-copy asks about every group, in calls that may move no page.
+            if large.report.rounds == 0 || side == "destination" {
+                row.at_least(256.0);
+            }
         }
     }
 
@@ -260,12 +265,15 @@ pub fn of(moves: &[Move]) -> Result<Vec<Row>> {
     let mut rows = Rows::default();
     for one in moves {
         one.check().with_context(|| one.name())?;
-        let peers = || moves.iter().filter(|other| other.part == one.part);
+        let peers = || moves.iter().filter(|other| other.workload == one.workload);
         let smaller = peers()
-            .find(|other| other.report.mode == one.report.mode && other.heap_mib < one.heap_mib);
+            .filter(|other| other.report.mode == one.report.mode && other.heap_mib < one.heap_mib)
+            .max_by_key(|other| other.heap_mib);
         match (one.part, smaller) {
             (Part::Counts, Some(small)) => rows.counts([small, one]),
-            (Part::Times, Some(small)) => rows.counts_under_load([small, one]),
+            (Part::Times, Some(small)) if one.has_short_pause() => {
+                rows.counts_under_load([small, one])
+            }
             _ => {}
         }
         if one.part != Part::Counts {
@@ -294,7 +302,7 @@ mod tests {
             "client": { "steps_a_second": 80, "longest_gap_ms": 1, "recovery_ms": 2 },
             "report": {
                 "mode": mode, "enclave_bytes": bytes, "bytes_sent": bytes, "pages_sent": mib * 256,
-                "pause_ms": 100, "criu_ms": 50, "total_ms": 50 * mib, "pause_bytes": 1000,
+                "rounds": 0, "pause_ms": 100, "criu_ms": 50, "total_ms": 50 * mib, "pause_bytes": 1000,
             },
         });
         serde_json::from_value(record).unwrap()
