@@ -39,6 +39,30 @@ fn take(missing: &mut Missing, group: u64, pages: Range<u64>) -> Vec<u64> {
 #[derive(Default)]
 struct Cursor(usize, u64);
 
+/// What is left of the groups that a demand reached before the background streams did. A group is
+/// named by its enclave and its number.
+#[derive(Default)]
+struct Left {
+    groups: HashMap<(usize, u64), Missing>,
+    /// The streams have taken all before this one, though their pages may still be on the way.
+    next: (usize, u64),
+}
+
+impl Left {
+    fn note(&mut self, group: (usize, u64), missing: Missing) {
+        if group >= self.next {
+            self.groups.entry(group).or_insert(missing);
+        }
+    }
+
+    /// The streams call it in order, and send what it gives.
+    fn take_rest(&mut self, group: (usize, u64), missing: Missing) -> Missing {
+        self.next = (group.0, group.1 + 1);
+        let left = self.groups.remove(&group).unwrap_or(missing);
+        std::array::from_fn(|word| missing[word] & left[word])
+    }
+}
+
 pub struct Sender<'a> {
     enclaves: &'a [Enclave],
     sizes: Vec<u64>,
@@ -46,8 +70,7 @@ pub struct Sender<'a> {
     /// Is told how many pages were just sent, and fails to end the pass.
     sent: &'a (dyn Fn(u64) -> Result<()> + Sync),
     failed: AtomicBool,
-    /// What is left of the groups that a demand reached before the background streams did.
-    left: Mutex<HashMap<(usize, u64), Missing>>,
+    left: Mutex<Left>,
     /// Held while demands are served. The background streams pass through it before each batch.
     right_of_way: Mutex<()>,
     batches_since_demand: AtomicU64,
@@ -182,22 +205,19 @@ impl<'a> Sender<'a> {
             let Some((index, start)) = self.next(&mut cursor) else {
                 return Ok(false);
             };
-            let mut groups = Vec::new();
-            while groups.len() < most && cursor.1 < self.sizes[index] {
+            let mut offsets = Vec::new();
+            for _ in 0..most {
                 let (group, missing) = self.teach(link, index, cursor.1 / GROUP_BYTES)?;
+                let mut rest = lock(&self.left).take_rest((index, group), missing);
+                offsets.extend(take(&mut rest, group, 0..GROUP));
                 cursor.1 = (group + 1) * GROUP_BYTES;
-                groups.push((group, missing));
+                if cursor.1 >= self.sizes[index] {
+                    break;
+                }
             }
             let range = start..cursor.1;
             drop(cursor);
 
-            let mut offsets = Vec::new();
-            for (group, mut missing) in groups {
-                if let Some(left) = lock(&self.left).remove(&(index, group)) {
-                    missing = std::array::from_fn(|word| missing[word] & left[word]);
-                }
-                offsets.extend(take(&mut missing, group, 0..GROUP));
-            }
             self.enclaves[index].export(&offsets, batch)?;
             self.divert(index, batch)?;
             self.send(link, index, batch, load.then_some(range))?;
@@ -210,15 +230,13 @@ impl<'a> Sender<'a> {
         let (group, page) = (offset / GROUP_BYTES, offset / PAGE % GROUP);
         if demand & UNLEARNED != 0 {
             let (described, missing) = self.teach(link, index, group)?;
-            lock(&self.left)
-                .entry((index, described))
-                .or_insert(missing);
+            lock(&self.left).note((index, described), missing);
             if described != group || missing[page as usize / 64] >> (page % 64) & 1 == 0 {
                 return Ok(());
             }
         }
         let first = page - page % NEIGHBOURS;
-        let mut offsets = match lock(&self.left).get_mut(&(index, group)) {
+        let mut offsets = match lock(&self.left).groups.get_mut(&(index, group)) {
             Some(left) => take(left, group, first..first + NEIGHBOURS),
             None => Vec::new(),
         };
@@ -283,6 +301,20 @@ fn join(thread: thread::ScopedJoinHandle<Result<()>>) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn demands_and_streams_do_not_send_each_others_pages() {
+        let (mut left, all) = (Left::default(), [u64::MAX; 8]);
+        left.note((0, 5), all);
+        take(left.groups.get_mut(&(0, 5)).unwrap(), 5, 0..64);
+        assert_eq!(left.take_rest((0, 4), all), all);
+        assert_eq!(left.take_rest((0, 5), all)[..2], [0, u64::MAX]);
+        // A demand that was made before the streams came, and is served after them.
+        left.note((0, 5), all);
+        assert!(left.groups.is_empty());
+        left.note((1, 0), all);
+        assert_eq!(left.groups.len(), 1);
+    }
 
     #[test]
     fn a_page_is_taken_once() {
