@@ -1,0 +1,63 @@
+//! The exact counts of switches and other exits to the host. No time is tested.
+
+use std::path::PathBuf;
+
+use nestedsgx_vm::Installation;
+
+/// VMPL round trips for each operation, preemption apart. None makes any other exit.
+const ROUND_TRIPS: [(&str, f64); 17] = [
+    ("ecall", 1.0),
+    ("ocall", 1.0),
+    ("hot_ecall", 0.0),
+    ("hot_ocall", 0.0),
+    ("ecreate", 1.0),
+    ("eadd", 1.0),
+    ("eextend", 1.0),
+    ("einit", 1.0),
+    ("eremove", 1.0),
+    ("eaug", 1.0),
+    ("eblock", 1.0 / 256.0),
+    // The fault that leaves the enclave, and the load.
+    ("eldu", 2.0),
+    ("emodpr", 1.0),
+    ("ewb", 1.0 / 256.0),
+    ("egetkey", 0.0),
+    ("ereport", 0.0),
+    ("load", 1.0 / 1024.0),
+];
+
+/// For a page, the driver's included. That leaves about 60 for each block beyond what AES-NI and
+/// PCLMULQDQ need, which is too few for either in software.
+const MOST_INSTRUCTIONS_TO_SEAL: f64 = 40_000.0;
+
+#[test]
+fn counts_are_unchanged_and_sealing_uses_aes_ni_in_vm() {
+    let command = PathBuf::from(std::env::var_os("NESTEDSGX").expect("`make vm-test` sets it"));
+    let installation = Installation {
+        directory: command.ancestors().nth(2).unwrap().join("lib/nestedsgx"),
+        command,
+    };
+    let report = nestedsgx_bench::count_briefly(&installation).unwrap();
+    assert_eq!(report.omitted, []);
+
+    // A count that falls is a change too: it is the new limit, or the counting is broken.
+    let mut changed = Vec::new();
+    for (operation, round_trips) in ROUND_TRIPS {
+        for (quantity, expected) in [("round_trips", round_trips), ("other_exits", 0.0)] {
+            let row = report.get(&format!("{operation}.{quantity}")).unwrap();
+            if row.value != expected {
+                changed.push(format!(
+                    "{} is {}, not {expected}: {:?}",
+                    row.name, row.value, row.parts
+                ));
+            }
+        }
+    }
+    assert!(changed.is_empty(), "{}", changed.join("\n"));
+
+    let sealing = report.get("ewb.instructions").unwrap().value;
+    assert!(
+        sealing <= MOST_INSTRUCTIONS_TO_SEAL,
+        "EWB takes {sealing} instructions a page: does the firmware still use AES-NI and PCLMULQDQ?"
+    );
+}
