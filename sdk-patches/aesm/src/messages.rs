@@ -43,7 +43,7 @@ pub struct GetQuote {
 
 #[derive(Clone, PartialEq, Message)]
 pub struct Response {
-    #[prost(oneof = "Answer", tags = "15, 16, 17, 19, 20, 21, 22")]
+    #[prost(oneof = "Answer", tags = "15, 16, 17, 19, 21, 22")]
     pub answer: Option<Answer>,
 }
 
@@ -57,8 +57,6 @@ pub enum Answer {
     Quote(Bytes),
     #[prost(message, tag = "19")]
     SelectKey(Bytes),
-    #[prost(message, tag = "20")]
-    Unsupported(Bytes),
     #[prost(message, tag = "21")]
     KeyCount(Number),
     #[prost(message, tag = "22")]

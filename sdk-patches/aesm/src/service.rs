@@ -3,7 +3,7 @@
 use std::io::{self, ErrorKind, Read, Write};
 
 use nestedsgx_quoting::{Device, MAX_QUOTE_SIZE};
-use prost::Message;
+use prost::{Message, encoding};
 
 use crate::messages::{Answer, Bytes, GetQuote, Number, Question, Request, Response, Target};
 
@@ -29,29 +29,40 @@ pub fn serve(mut client: impl Read + Write) -> io::Result<()> {
         }
         let mut request = vec![0; size];
         client.read_exact(&mut request)?;
-        let answer = Some(answer(Request::decode(&*request)?.question));
-        let response = Response { answer }.encode_to_vec();
+        let response = match Request::decode(&*request)?.question {
+            Some(question) => {
+                let answer = Some(answer(question));
+                Response { answer }.encode_to_vec()
+            }
+            None => refusal(&request)?,
+        };
         client.write_all(&[&(response.len() as u32).to_le_bytes(), &*response].concat())?;
     }
 }
 
-fn answer(question: Option<Question>) -> Answer {
+fn answer(question: Question) -> Answer {
     let number = |value| Number {
         error: SUCCESS,
         value: Some(value),
     };
     match question {
-        Some(Question::InitQuote(request)) => Answer::InitQuote(target(request.wants_key_id)),
-        Some(Question::QuoteSize(())) => Answer::QuoteSize(number(MAX_QUOTE_SIZE as u32)),
-        Some(Question::Quote(request)) => Answer::Quote(bytes(quote(&request))),
-        Some(Question::SelectKey(())) => Answer::SelectKey(bytes(Ok(key()))),
-        Some(Question::KeyCount(())) => Answer::KeyCount(number(1)),
-        Some(Question::Keys(())) => Answer::Keys(bytes(Ok(key()))),
-        None => {
-            let message = "only ECDSA quotes are served: there is no EPID and no launch token";
-            Answer::Unsupported(bytes(Err(io::Error::other(message))))
-        }
+        Question::InitQuote(request) => Answer::InitQuote(target(request.wants_key_id)),
+        Question::QuoteSize(()) => Answer::QuoteSize(number(MAX_QUOTE_SIZE as u32)),
+        Question::Quote(request) => Answer::Quote(bytes(quote(&request))),
+        Question::SelectKey(()) => Answer::SelectKey(bytes(Ok(key()))),
+        Question::KeyCount(()) => Answer::KeyCount(number(1)),
+        Question::Keys(()) => Answer::Keys(bytes(Ok(key()))),
     }
+}
+
+/// Every answer has its question's number and begins with an error code. Intel's client library
+/// crashes on one that has another number.
+fn refusal(mut request: &[u8]) -> io::Result<Vec<u8>> {
+    let (number, _) = encoding::decode_key(&mut request)?;
+    let cause = "only ECDSA quotes are served: there is no EPID and no launch token";
+    let mut response = Vec::new();
+    encoding::message::encode(number, &bytes(Err(io::Error::other(cause))), &mut response);
+    Ok(response)
 }
 
 /// The one `sgx_att_key_id_t`. Clients pick a key by Intel's number for ECDSA, so it carries that.

@@ -171,6 +171,19 @@ CASE(a_client_of_the_aesm_socket_gets_evidence_that_gramine_can_size)
 	check_quote(436 + rest);
 }
 
+/* Intel's library crashes on an answer whose field is not the question's. */
+CASE(the_aesm_socket_refuses_epid_and_launch_requests_in_their_own_fields)
+{
+	/* InitQuote, GetLaunchToken and GetExtendedEpidGroupId. */
+	const uint8_t numbers[] = { 1, 3, 12 };
+
+	for (size_t i = 0; i < LENGTH(numbers); i++) {
+		const uint8_t request[] = { numbers[i] << 3 | 2, 0 };
+
+		ask_aesm(request, sizeof(request), request[0], 1, BYTES("\x02\x08\x01"));
+	}
+}
+
 CASE(the_aesm_socket_outlasts_bad_clients)
 {
 	const char *const bad[] = { "\xff\xff\xff\xff....", "\x04\0\0\0\xff\xff\xff\xff" };
@@ -182,8 +195,7 @@ CASE(the_aesm_socket_outlasts_bad_clients)
 
 		CHECK(write(fd, bad[i], 8) == 8 && read(fd, &byte, 1) <= 0);
 	}
-	/* A report of zeros is a bad parameter, and EPID's InitQuote is unsupported. */
+	/* A report of zeros is a bad parameter. */
 	ask_for_quote(3, BYTES("\x08\x03"));
-	ask_aesm(BYTES("\x0a\x00"), 0xa2, 3, BYTES("\x08\x01"));
 	close(silent);
 }
