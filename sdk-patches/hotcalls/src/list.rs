@@ -16,7 +16,8 @@ impl Selection {
             ecalls: vec![false; bridge.ecalls.len()],
             ocalls: vec![false; bridge.ocalls.len()],
         };
-        for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
+        let lines = text.trim_start_matches('\u{feff}').lines();
+        for (number, line) in (1..).zip(lines.flat_map(|line| line.split('\r'))) {
             let name = line.split('#').next().unwrap_or_default().trim();
             if !name.is_empty() {
                 (selection.add(name, bridge)).with_context(|| format!("line {number}"))?;

@@ -39,6 +39,14 @@ fn files_saved_on_windows_give_the_same_output() {
 }
 
 #[test]
+fn a_carriage_return_ends_a_comment() {
+    assert_eq!(
+        generate("hot_next # short\rhot_read\r", TRUSTED, UNTRUSTED).unwrap(),
+        generate("hot_next\nhot_read\n", TRUSTED, UNTRUSTED).unwrap()
+    );
+}
+
+#[test]
 fn calls_that_cannot_be_hot_are_named() {
     for (list, cause) in [
         (
