@@ -58,6 +58,35 @@ test-addons: $(BUILD)/tests/run-cases $(ADDON_CASES) $(HOT_ENCLAVE) $(ADDONS)/qu
 		$(ADDONS)/runtimes/enclave.enclave $(SQLITE)/enclave.enclave
 	FIRMWARE_MEASUREMENT=$(FIRMWARE_MEASUREMENT) $< $(ADDON_CASES) -- --cpus 2
 
+HOT_STEPS := $(ADDONS)/hotcalls/steps
+UNIT_TARGETS += unit-hotcalls
+.PHONY: unit-hotcalls
+
+$(HOT_STEPS) $(HOT_STEPS)-inside.o: KIT_CFLAGS += -I$(KIT_SDK) -Isdk-patches/hotcalls/runtime
+
+# The two bridges use the same names, so the enclave's are hidden.
+$(HOT_STEPS)-inside.o: $(HOT_TESTS)/enclave.c $(ADDONS)/hotcalls/Calls_t_hot.c
+	$(CC) $(KIT_CFLAGS) -r -o $@ $^
+	objcopy --keep-global-symbol=g_ecall_table $@
+
+$(HOT_STEPS): $(HOT_TESTS)/steps.c $(HOT_STEPS)-inside.o $(ADDONS)/hotcalls/Calls_u_hot.c $(HOT_TESTS)/app.h
+	$(CC) $(KIT_CFLAGS) -pthread -o $@ $(filter-out %.h,$^) -Wl,--wrap=sgx_destroy_enclave,-z,now
+
+unit-hotcalls: $(BUILD)/tests/run-cases $(HOT_STEPS)
+	$< --on-host $(HOT_STEPS)
+
+XSAVEC := $(ADDONS)/xsavec
+VM_TARGETS += test-xsavec
+.PHONY: test-xsavec
+
+$(XSAVEC)/enclave.enclave: SIGN_FLAGS := --any-attributes
+$(XSAVEC)/enclave.elf $(XSAVEC)/xsavec.app: sdk-patches/tests/xsavec/round_trip.h
+$(XSAVEC)/xsavec.app: tests/cases/case.c
+$(XSAVEC)/xsavec.app: KIT_CFLAGS += -Itests/cases
+
+test-xsavec: $(BUILD)/tests/run-cases $(XSAVEC)/xsavec.app $(XSAVEC)/enclave.enclave
+	$< $(XSAVEC)/xsavec.app -- --sim xsavec=on
+
 bench-hotcalls: all $(HOT_ENCLAVE) $(HOT_PROGRAMS)
 	$(NESTEDSGX) run --cpus 2 --timeout 300 -- $(ADDONS)/hotcalls/bench.app
 	$(NESTEDSGX) run --cpus 1 --timeout 300 -- $(ADDONS)/hotcalls/bench.app

@@ -1,7 +1,7 @@
 /* HotCalls in the application: its enclaves, and the way that each call takes. */
 
 static pthread_once_t nsgx_hot_once = PTHREAD_ONCE_INIT;
-static pthread_mutex_t nsgx_hot_list_lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_mutex_t nsgx_hot_list_lock = PTHREAD_MUTEX_INITIALIZER; /* For adding to the list. */
 static struct nsgx_hot_enclave *nsgx_hot_enclaves;
 
 static void nsgx_hot_interrupted(int signal_number)
@@ -13,6 +13,7 @@ static void nsgx_hot_interrupted(int signal_number)
 static void nsgx_hot_forked(void)
 {
 	nsgx_hot_budget = 0;
+	nsgx_hot_enclaves = NULL;
 	nsgx_hot_current = NULL;
 }
 
@@ -75,66 +76,89 @@ static void nsgx_hot_make_pool(struct nsgx_hot_pool *pool, struct nsgx_hot_encla
 	}
 }
 
-static struct nsgx_hot_enclave *nsgx_hot_make(const struct nsgx_hot_bridge *bridge, sgx_enclave_id_t id)
+/* A record that nothing refers to. The list is locked. */
+static struct nsgx_hot_enclave *nsgx_hot_spare(void)
 {
-	struct nsgx_hot_enclave *enclave = aligned_alloc(__alignof__(*enclave), sizeof(*enclave));
+	struct nsgx_hot_enclave *enclave;
+
+	for (enclave = nsgx_hot_enclaves; enclave; enclave = enclave->next)
+		if (!nsgx_hot_load(&enclave->references))
+			return enclave;
+	enclave = aligned_alloc(__alignof__(*enclave), sizeof(*enclave));
+	if (enclave) {
+		enclave->next = nsgx_hot_enclaves;
+		enclave->references = enclave->listed_id = 0;
+		__atomic_store_n(&nsgx_hot_enclaves, enclave, __ATOMIC_RELEASE);
+	}
+	return enclave;
+}
+
+/* Lists an enclave, and returns a second reference to it. The list is locked. */
+static struct nsgx_hot_enclave *nsgx_hot_list(const struct nsgx_hot_bridge *bridge, sgx_enclave_id_t id)
+{
+	const size_t kept = offsetof(struct nsgx_hot_enclave, queue);
+	struct nsgx_hot_enclave *enclave = nsgx_hot_spare();
 
 	if (!enclave)
 		return NULL;
-	memset(enclave, 0, sizeof(*enclave));
+	memset((char *)enclave + kept, 0, sizeof(*enclave) - kept);
 	enclave->id = id;
 	enclave->bridge = bridge;
-	enclave->references = 1;
 	nsgx_hot_make_pool(&enclave->ecalls, enclave, enclave->queue.ecalls);
 	nsgx_hot_make_pool(&enclave->ocalls, enclave, enclave->queue.ocalls);
+	nsgx_hot_store(&enclave->references, 2);
+	nsgx_hot_store(&enclave->listed_id, id);
 	return enclave;
 }
 
-/* Where the list points to an enclave, or its end. The list is locked. */
-static struct nsgx_hot_enclave **nsgx_hot_link(sgx_enclave_id_t id)
+/* Returns a reference to a listed enclave. */
+static inline struct nsgx_hot_enclave *nsgx_hot_find(sgx_enclave_id_t id)
 {
-	struct nsgx_hot_enclave **link = &nsgx_hot_enclaves;
+	struct nsgx_hot_enclave *enclave = __atomic_load_n(&nsgx_hot_enclaves, __ATOMIC_ACQUIRE);
+	uint64_t references;
 
-	while (*link && (*link)->id != id)
-		link = &(*link)->next;
-	return link;
+	while (enclave && nsgx_hot_load(&enclave->listed_id) != id)
+		enclave = enclave->next;
+	if (!enclave || !id)
+		return NULL;
+	do {
+		references = nsgx_hot_load(&enclave->references);
+		if (!references)
+			return NULL;
+	} while (!nsgx_hot_change(&enclave->references, references, references + 1));
+	/* The record may have passed to another enclave before the reference was taken. */
+	if (nsgx_hot_load(&enclave->listed_id) == id)
+		return enclave;
+	nsgx_hot_release(enclave);
+	return NULL;
 }
 
-/* Takes an enclave off the list, whose reference passes to the caller. */
-static struct nsgx_hot_enclave *nsgx_hot_unlist(sgx_enclave_id_t id)
+/* Gives up the list's reference, once. The caller has one of its own. */
+static void nsgx_hot_unlist(struct nsgx_hot_enclave *enclave)
 {
-	struct nsgx_hot_enclave **link, *enclave;
-
-	pthread_mutex_lock(&nsgx_hot_list_lock);
-	link = nsgx_hot_link(id);
-	enclave = *link;
-	if (enclave)
-		*link = enclave->next;
-	pthread_mutex_unlock(&nsgx_hot_list_lock);
-	return enclave;
+	if (nsgx_hot_change(&enclave->listed_id, enclave->id, 0))
+		nsgx_hot_release(enclave);
 }
 
-/* Returns a reference to an enclave's record, which its first ECALL creates. */
-static struct nsgx_hot_enclave *nsgx_hot_find(const struct nsgx_hot_bridge *bridge, sgx_enclave_id_t id)
+/* An enclave's first ECALL. Returns a reference to it, unless every call is to be ordinary. */
+static __attribute__((noinline)) struct nsgx_hot_enclave *
+nsgx_hot_meet(const struct nsgx_hot_bridge *bridge, sgx_enclave_id_t id)
 {
-	struct nsgx_hot_enclave **link, *enclave, *unknown;
+	struct nsgx_hot_enclave *enclave;
 	int first;
 
+	pthread_once(&nsgx_hot_once, nsgx_hot_initialise);
+	if (!nsgx_hot_budget || !id)
+		return NULL;
 	pthread_mutex_lock(&nsgx_hot_list_lock);
-	link = nsgx_hot_link(id);
-	first = !*link;
+	enclave = nsgx_hot_find(id);
+	first = !enclave;
 	if (first)
-		*link = nsgx_hot_make(bridge, id);
-	enclave = *link;
-	if (enclave)
-		__atomic_add_fetch(&enclave->references, 1, __ATOMIC_RELAXED);
+		enclave = nsgx_hot_list(bridge, id);
 	pthread_mutex_unlock(&nsgx_hot_list_lock);
 
-	if (enclave && first && nsgx_hot_attach(enclave) == SGX_ERROR_INVALID_ENCLAVE_ID) {
-		unknown = nsgx_hot_unlist(id);
-		if (unknown)
-			nsgx_hot_release(unknown);
-	}
+	if (enclave && first && nsgx_hot_attach(enclave) == SGX_ERROR_INVALID_ENCLAVE_ID)
+		nsgx_hot_unlist(enclave);
 	return enclave;
 }
 
@@ -159,12 +183,12 @@ static sgx_status_t nsgx_hot_ordinary_ecall(struct nsgx_hot_enclave *enclave, in
 sgx_status_t nsgx_hot_ecall(struct nsgx_hot_bridge *bridge, sgx_enclave_id_t id, int index,
 			    void *arguments)
 {
-	struct nsgx_hot_enclave *enclave;
+	struct nsgx_hot_enclave *enclave = nsgx_hot_find(id);
 	sgx_status_t status;
 	int made = 0;
 
-	pthread_once(&nsgx_hot_once, nsgx_hot_initialise);
-	enclave = nsgx_hot_budget ? nsgx_hot_find(bridge, id) : NULL;
+	if (!enclave)
+		enclave = nsgx_hot_meet(bridge, id);
 	if (!enclave)
 		return sgx_ecall(id, index, bridge->ocalls, arguments);
 
@@ -195,10 +219,11 @@ sgx_status_t nsgx_hot_ordinary_ocall(const struct nsgx_hot_bridge *bridge, size_
 
 sgx_status_t __wrap_sgx_destroy_enclave(sgx_enclave_id_t id)
 {
-	struct nsgx_hot_enclave *enclave = nsgx_hot_budget ? nsgx_hot_unlist(id) : NULL;
+	struct nsgx_hot_enclave *enclave = nsgx_hot_find(id);
 	sgx_status_t status;
 
 	if (enclave) {
+		nsgx_hot_unlist(enclave);
 		nsgx_hot_close(&enclave->ecalls);
 		nsgx_hot_close(&enclave->ocalls);
 	}

@@ -62,12 +62,15 @@ struct nsgx_hot_pool {
 	struct nsgx_hot_responder responders[NSGX_HOT_SLOTS];
 };
 
+/* A record is never freed, only used again, so that calls can search the list without a lock. */
 struct nsgx_hot_enclave {
-	struct nsgx_hot_queue queue;
 	struct nsgx_hot_enclave *next;
+	uint64_t references; /* 0 if the record is spare. Each listed record has one. */
+	uint64_t listed_id;  /* 0 once the enclave is destroyed. */
+	/* All from here on is cleared for the next enclave. */
+	struct nsgx_hot_queue queue;
 	sgx_enclave_id_t id;
 	const struct nsgx_hot_bridge *bridge;
-	int references;
 	uint64_t idle_ns; /* How long an idle responder spins. 0 until the enclave has the queue. */
 	uint64_t served, served_ns; /* All slots' calls so far, and when that was last seen to grow. */
 	uint64_t taken[NSGX_HOT_SLOTS];
@@ -108,8 +111,7 @@ static int nsgx_hot_count_spinning(int change)
 
 static void nsgx_hot_release(struct nsgx_hot_enclave *enclave)
 {
-	if (!__atomic_sub_fetch(&enclave->references, 1, __ATOMIC_ACQ_REL))
-		free(enclave);
+	__atomic_sub_fetch(&enclave->references, 1, __ATOMIC_RELEASE);
 }
 
 static sgx_status_t nsgx_hot_control(struct nsgx_hot_enclave *enclave, uint64_t operation,
@@ -207,7 +209,7 @@ static int nsgx_hot_start(struct nsgx_hot_responder *responder)
 	responder->started = !pthread_create(&responder->thread, NULL, nsgx_hot_responder_main, responder);
 	pthread_sigmask(SIG_SETMASK, &before, NULL);
 	if (!responder->started)
-		__atomic_sub_fetch(&enclave->references, 1, __ATOMIC_RELAXED);
+		nsgx_hot_release(enclave);
 	return responder->started;
 }
 

@@ -243,6 +243,24 @@ static void destroying_an_enclave_ends_its_responders(void)
 	}
 }
 
+/* Each enclave takes over the record of the one before it, whose id must not lead there. */
+static void calls_to_a_destroyed_enclave_do_not_reach_the_next(void)
+{
+	sgx_enclave_id_t old;
+	long result;
+
+	load();
+	heat_ecalls();
+	old = enclave;
+	CHECK(sgx_destroy_enclave(old) == SGX_SUCCESS);
+	CHECK(hot_next(0, &result, 0) == SGX_ERROR_INVALID_ENCLAVE_ID);
+	load();
+	heat_ecalls();
+	CHECK(hot_next(old, &result, 0) == SGX_ERROR_INVALID_ENCLAVE_ID);
+	CHECK(sgx_destroy_enclave(old) == SGX_ERROR_INVALID_ENCLAVE_ID);
+	CHECK(call(hot_next, 1) == 2 && responders() >= 1);
+}
+
 static void a_forked_child_makes_ordinary_calls(void)
 {
 	int status;
@@ -270,6 +288,7 @@ int main(int argc, char **argv)
 		CASE(a_signal_interrupts_a_blocked_call),
 		CASE(the_last_tcs_goes_to_the_program),
 		CASE(destroying_an_enclave_ends_its_responders),
+		CASE(calls_to_a_destroyed_enclave_do_not_reach_the_next),
 		CASE(a_forked_child_makes_ordinary_calls),
 		{ 0 },
 	};

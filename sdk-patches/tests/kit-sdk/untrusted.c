@@ -35,7 +35,7 @@ sgx_status_t sgx_create_enclave(const char *path, int debug, void *token, int *u
 
 sgx_status_t sgx_destroy_enclave(sgx_enclave_id_t id)
 {
-	if (!atomic_compare_exchange_strong(&live_id, &id, 0))
+	if (!id || !atomic_compare_exchange_strong(&live_id, &id, 0))
 		return SGX_ERROR_INVALID_ENCLAVE_ID;
 	enclave_destroy(&enclave);
 	return SGX_SUCCESS;
@@ -47,7 +47,7 @@ sgx_status_t sgx_ecall(sgx_enclave_id_t id, int index, const void *table, void *
 	static _Thread_local unsigned int number;
 	struct visit visit = { .arguments = arguments };
 
-	if (id != live_id)
+	if (!id || id != live_id)
 		return SGX_ERROR_INVALID_ENCLAVE_ID;
 	if (!number)
 		number = ++threads;
