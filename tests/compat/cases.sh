@@ -36,11 +36,17 @@ never_printed() {
 	! grep -Eq -- "$1" <<<"$output" || fail "it printed: $1"
 }
 
-# The simulator's count of VMPL switches so far.
-vmpl_switches() {
-	printf '\0' | dd of=/dev/port bs=1 seek=$((0x5f0)) status=none
-	dd if=/dev/port bs=1 skip=$((0x5f8)) count=8 status=none | od -An -tu8 | tr -d ' '
+# The simulator's counters with these indices (docs/simulator.md), on one line.
+counters() {
+	perl -e 'open my $port, "+<", "/dev/port" or die "/dev/port: $!";
+		print join(" ", map {
+			sysseek $port, 0x5f0, 0; syswrite $port, chr;
+			sysseek $port, 0x5f8, 0; sysread $port, my $count, 8;
+			unpack "Q<", $count
+		} @ARGV), "\n"' "$@"
 }
+
+vmpl_switches() { counters 0; }
 
 # main SECONDS ARGUMENT: lists the cases with that time-out, or runs one.
 main() {

@@ -3,17 +3,30 @@
 
 COMPAT := $(BUILD)/compat
 
-.PHONY: compat compat-programs compat-sdk-addons compat-bench
+.PHONY: compat compat-programs compat-avx compat-sdk-addons compat-bench compat-workloads
 
 compat: test-setup all
-	@$(TALLY) compat-programs compat-sdk-addons
+	@$(TALLY) compat-programs compat-avx compat-sdk-addons
 
-# SampleAEXNotify needs XSAVEC, which is slow on the simulator, so glibc is kept from using it.
-compat-programs: export GLIBC_TUNABLES := glibc.cpu.hwcaps=-XSAVEC
 compat-programs: $(BUILD)/tests/run-cases
 	FIRMWARE_MEASUREMENT=$(FIRMWARE_MEASUREMENT) \
-		$< $(addprefix tests/compat/,sdk.sh gramine.sh occlum.sh rust.sh) -- \
-		--cpus 2 --memory 1500M --epc 320M --sim xsavec=on
+		$< $(addprefix tests/compat/,gramine.sh occlum.sh rust.sh sdk.sh) -- \
+		--cpus 2 --memory 1500M --epc 320M $(RUN_FLAGS)
+
+# XSAVEC is slow on the simulator, so glibc is kept from using it.
+compat-avx: $(BUILD)/tests/run-cases
+	GLIBC_TUNABLES=glibc.cpu.hwcaps=-XSAVEC $< tests/compat/sdk-avx.sh -- --sim xsavec=on
+
+# A vCPU each for the server, its responder and the client.
+compat-workloads: all
+ifdef OCCLUM_HOT_INSTANCE
+	mkdir -p $(COMPAT)
+	$(NESTEDSGX) run --cpus 3 --memory 1500M --epc 320M --timeout 3600 $(RUN_FLAGS) -- \
+		tests/compat/workloads.sh >$(COMPAT)/workloads.json
+	@cat $(COMPAT)/workloads.json
+else
+	@echo "SKIP: the workloads on Occlum: OCCLUM_HOT_INSTANCE is not set"
+endif
 
 # Gramine is an installed tool here: it signs a program of ours.
 ifdef GRAMINE

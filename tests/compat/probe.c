@@ -156,6 +156,21 @@ static void load(void)
 	CHECK(read_file(argument, got, sizeof(got)) == sizeof(secret) && !strcmp(got, secret));
 }
 
+/* For each number on its input, reads that many blocks of the file, round and round, and answers. */
+static void reads(void)
+{
+	static char block[256 * 1024];
+	int file = open(argument, O_RDONLY);
+	off_t size, offset = 0;
+
+	CHECK(file >= 0 && (size = lseek(file, 0, SEEK_END)) > 0);
+	for (long count; scanf("%ld", &count) == 1; fflush(stdout)) {
+		for (; count > 0; count--, offset = (offset + sizeof(block)) % size)
+			CHECK(pread(file, block, sizeof(block), offset) == sizeof(block));
+		puts("read");
+	}
+}
+
 /* Gramine's pseudo-files. The report data is 0xc0 0xde, then zeros. */
 static void quote(void)
 {
@@ -173,6 +188,7 @@ int main(int argc, char **argv)
 	} commands[] = {
 		{ "hello", hello }, { "threads", threads }, { "clock", read_clock }, { "blocked", blocked },
 		{ "fork", forks }, { "store", store }, { "load", load }, { "quote", quote },
+		{ "reads", reads },
 	};
 
 	argument = argc > 2 ? argv[2] : "";

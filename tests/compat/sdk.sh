@@ -1,26 +1,7 @@
 #!/bin/bash
 # The samples of Intel's SDK, each built with SGX_MODE=HW in its folder under $SGX_SAMPLES.
-# shellcheck source=tests/compat/cases.sh
-. "${0%/*}/cases.sh"
-
-enter() {
-	needs SGX_SAMPLES
-	needs SGX_PSW
-	if [[ -d $SGX_SAMPLES && ! -d $SGX_SAMPLES/$1 ]]; then
-		echo "$SGX_SAMPLES has no $1"
-		exit 77
-	fi
-	cd "$SGX_SAMPLES/$1"
-	export LD_LIBRARY_PATH=$SGX_PSW
-}
-
-# sample FOLDER PATTERN...
-sample() {
-	enter "$1"
-	run ./app
-	shift
-	printed "$@"
-}
+# shellcheck source=tests/compat/samples.sh
+. "${0%/*}/samples.sh"
 
 case_SampleEnclave() { sample SampleEnclave 'executing thread synchronization' 'successfully returned'; }
 case_Cxx11SGXDemo() { sample Cxx11SGXDemo 'successfully returned'; }
@@ -35,20 +16,16 @@ case_SampleEnclaveGMIPP() {
 }
 
 case_PowerTransition() {
-	sample PowerTransition 'Thread .*>: [0-9]+'
+	enter PowerTransition
+	# Three threads count to 150,000 together, and print each step.
+	run bash -o pipefail -c './app | tail -n 20'
+	printed 'Thread .*>: 150000$'
 	never_printed '[Ee]rror|[Ff]ail'
 }
 
 case_Switchless() {
 	sample Switchless 'switchless\*\* OCall that' 'switchless\*\* ECall that'
 	[[ $(grep -c 'Time elapsed' <<<"$output") == 4 ]] || fail 'a benchmark did not end'
-}
-
-case_SampleAEXNotify() {
-	sample SampleAEXNotify 'We counted [1-9][0-9]* async enclave exits' 'successfully returned'
-	local outside
-	outside=$(grep -o '.* (calculated outside' <<<"$output" | tail -n 1)
-	printed "${outside% (*} .calculated inside"
 }
 
 case_LocalAttestation() {
@@ -61,6 +38,13 @@ case_SampleCommonLoader() {
 	enter SampleCommonLoader
 	run ./sample
 	printed 'Success!'
+}
+
+# It needs EPID from its first call, and must be told so rather than crash.
+case_RemoteAttestation_is_refused() {
+	enter RemoteAttestation
+	run bash -c "! LD_LIBRARY_PATH='$SGX_PSW:sample_libcrypto' ./app"
+	printed 'Error, call sgx_get_extended_epid_group_id fail'
 }
 
 case_EdmmApiTests() {

@@ -1,0 +1,95 @@
+#!/bin/bash
+# Redis, a TLS server and file reads, in $OCCLUM_HOT_INSTANCE and then outside any enclave, with the
+# same binary and C library. Runs in the guest, and prints the JSON of `nestedsgx bench`.
+# $WORKLOADS selects some, $ROUNDS says how often each is timed, and $SCALE multiplies the requests.
+# shellcheck source=tests/compat/cases.sh
+. "${0%/*}/cases.sh"
+
+needs OCCLUM
+needs OCCLUM_HOT_INSTANCE
+cd "$OCCLUM_HOT_INSTANCE"
+
+declare -A REQUESTS=([redis]=2000 [reads]=500 [tls]=4)
+SWITCHES=0
+TIMER_EVENTS=1
+
+inside() { "$OCCLUM" run "$@"; }
+outside() { image/lib/ld-musl-x86_64.so.1 "image$1" "${@:2}"; }
+
+# Each workload has three parts: start PLACE, serve COUNT and stop.
+
+redis_start() {
+	"$1" /bin/redis-server --bind 127.0.0.1 --port 6400 --save '' >/dev/null &
+	await redis-cli -p 6400 ping
+}
+
+redis_serve() {
+	redis-benchmark -p 6400 -t set,get -n $(($1 / 2)) -c 20 -d 1024 -r 5000 --csv | grep -c '^"[SG]ET","[1-9]' |
+		grep -qx 2
+}
+
+redis_stop() { redis-cli -p 6400 shutdown nosave; }
+
+# The example's certificate is for tests, and names no address.
+fetch() { curl --silent --insecure --fail --noproxy '*' "https://127.0.0.1:4433/$1"; }
+
+tls_start() {
+	"$1" /bin/ssl_server >/dev/null &
+	await fetch ''
+}
+
+tls_serve() { [[ $(fetch "[1-$1]" | grep -c 'Successful connection') == "$1" ]]; }
+
+# It has no way to be asked.
+tls_stop() { kill -KILL -- -$!; }
+
+reads_start() {
+	local file=reads.bin
+	head -c 16M /dev/urandom >$file
+	[[ $1 == outside ]] || file=/host/$file
+	coproc "$1" /bin/probe reads "$file"
+}
+
+reads_serve() {
+	local answer
+	echo "$1" >&"${COPROC[1]}"
+	read -r answer <&"${COPROC[0]}"
+	[[ $answer == read ]]
+}
+
+reads_stop() { echo end >&"${COPROC[1]}"; }
+
+await() {
+	until "$@" &>/dev/null; do
+		kill -0 $!
+		sleep 5
+	done
+}
+
+# measure WORKLOAD PLACE COUNT: a line of JSON for each round, after one to warm up.
+measure() {
+	local round before after start end
+	"$1_start" "$2"
+	"$1_serve" $(($3 / 2))
+	for ((round = 0; round < ${ROUNDS:-3}; round++)); do
+		read -ra before <<<"$(counters $SWITCHES $TIMER_EVENTS)"
+		start=${EPOCHREALTIME/[.,]/}
+		"$1_serve" "$3"
+		end=${EPOCHREALTIME/[.,]/}
+		read -ra after <<<"$(counters $SWITCHES $TIMER_EVENTS)"
+		printf '{"workload":"%s","place":"%s","requests":%d,"us":%d,"switches":%d,"timers":%d}\n' "$@" \
+			$((end - start)) $((after[0] - before[0])) $((after[1] - before[1])) | tee -a rounds.jsonl
+	done
+	"$1_stop"
+	wait $! || true
+}
+
+# Each server gets a process group.
+set -m
+: >rounds.jsonl
+for workload in ${WORKLOADS:-redis reads tls}; do
+	for place in inside outside; do
+		measure "$workload" $place $((REQUESTS[$workload] * ${SCALE:-1}))
+	done
+done >&2
+jq --slurp --from-file "$OLDPWD/${0%.sh}.jq" rounds.jsonl
