@@ -5,8 +5,12 @@ set -eu
 PATH=$PATH:/usr/sbin
 number=$1 folder=$2
 
-# CRIU remembers what it has learned about the kernel only in a tmpfs.
+# CRIU remembers what it has learned about the kernel only in a tmpfs. Occlum and Gramine need the
+# socket that this would hide.
+mkdir -p /run/aesmd /dev/shm/aesmd
+mount --bind /run/aesmd /dev/shm/aesmd
 mount -t tmpfs tmpfs /run
+mount --mkdir --bind /dev/shm/aesmd /run/aesmd
 mkdir -p /etc/nestedsgx
 cp "$folder/ca.crt" /etc/nestedsgx/
 cp "$folder/$number.crt" /etc/nestedsgx/agent.crt
@@ -32,10 +36,11 @@ start_agent() {
 }
 
 # start_program PID PROGRAM...: starts a daemon with that PID. Later processes get higher ones.
+# Its output goes to $log, if that is set.
 start_program() (
     echo $(($1 - 1)) >/proc/sys/kernel/ns_last_pid
     shift
-    setsid "$@" </dev/null >/dev/null 2>&1 &
+    setsid "$@" </dev/null >>"${log:-/dev/null}" 2>&1 &
 )
 
 start_agent

@@ -27,9 +27,9 @@ moves() {
 launch() {
     on "$here" "kill -KILL -$pid 2>/dev/null; await_end $pid"
     pid=$((pid + 1000))
-    on "$here" "start_program $pid $*"
+    on "$here" "log=$folder/$pid.log start_program $pid $*"
     until count=$(ask "$here" 'INCR n'); do
-        on "$here" "sleep 2; kill -0 $pid" || return
+        on "$here" "sleep 2; kill -0 $pid" || { cat "$folder/$pid.log" && return 1; }
     done
     count=${count//[^0-9]/}
 }
@@ -45,7 +45,8 @@ sdk_with_hotcalls() { sdk --hot; }
 # The instance holds Occlum's encrypted files, so it must be where both machines see its changes.
 redis_on_occlum() {
     cp -a "$OCCLUM_INSTANCE/." "$folder/occlum" &&
-        launch env -C "$folder/occlum" "$OCCLUM" run /bin/redis-server --port 7000 --protected-mode no --save "''" &&
+        launch env -C "$folder/occlum" "$OCCLUM" run /bin/redis-server \
+            --bind 0.0.0.0 --port 7000 --protected-mode no --save "''" &&
         moves "${modes[@]}"
 }
 
@@ -68,7 +69,7 @@ needing SGX_SDK sdk_with_ordinary_calls sdk_with_hotcalls
 needing GRAMINE a_gramine_parent_and_child_attest_each_other_afterwards
 needing OCCLUM_INSTANCE redis_on_occlum
 ((${#cases[@]})) || exit 0
-start_machines --epc 256M --memory 1400M
+start_machines --epc 96M
 equip 1 && equip 2 || exit
 run_cases "${cases[@]}"
 conclude_cases
