@@ -45,7 +45,7 @@ the_sealing_key_follows_to_a_new_process() {
     local before unit=${NESTEDSGX%/*}/../lib/nestedsgx/nestedsgx-agent.service
     before=$(keys) && [[ $before =~ ^[0-9]+\ [0-9]+$ ]] && restart small.enclave --ipv6 &&
         move --mode post-copy --streams 1 --earlier-cpusvn "$(printf %032d 0)" && [[ $(keys) == "$before" ]] &&
-        on "$here" "test -s /var/lib/nestedsgx/keyring && kill \$agent; wait \$agent; (( \$? == 143 ))" &&
+        on "$here" "test -s /var/lib/nestedsgx/keyring && kill \$agent && ! wait \$agent" &&
         on "$here" "start_agent_as_unit $unit '--listen 10.0.3.$here:7447 --metrics 127.0.0.1:9447'" &&
         restart small.enclave --ipv6 && [[ $(keys) == "$before" ]] && watched=$here
 }
