@@ -158,6 +158,8 @@ impl Run<'_> {
         command.arg("--libdir").arg(&criu.0);
         command.arg("--action-script").arg(criu.0.join(GATE));
         command.args(["--log-file=criu.log", "-v1", "--manage-cgroups=ignore"]);
+        // Occlum holds some.
+        command.arg("--file-locks");
         command.args(match tcp {
             Tcp::Refuse => &[][..],
             Tcp::Close => &["--tcp-close"],

@@ -9,7 +9,7 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::fs::major;
+use rustix::fs::{major, statfs};
 use rustix::process::{
     Pid, PidfdFlags, PidfdGetfdFlags, Signal, pidfd_getfd, pidfd_open, pidfd_send_signal,
 };
@@ -45,6 +45,27 @@ fn is_foreign_device(file: &fs::Metadata) -> bool {
     const MEMORY_DEVICES: u32 = 1;
     let kind = file.file_type();
     kind.is_block_device() || kind.is_char_device() && major(file.rdev()) != MEMORY_DEVICES
+}
+
+/// Whether this descriptor holds a lock that other machines see. The destination could not take it
+/// before the commit, and CRIU would wait for it without end.
+fn holds_shared_lock(pid: i32, number: i32) -> bool {
+    // NFS, CIFS, SMB2 and Ceph, from linux/magic.h.
+    const SHARED: [i64; 4] = [0x6969, 0xff53_4d42, 0xfe53_4d42, 0x00c3_6400];
+    let info = fs::read(format!("/proc/{pid}/fdinfo/{number}")).unwrap_or_default();
+    String::from_utf8_lossy(&info).contains("\nlock:")
+        && statfs(format!("/proc/{pid}/fd/{number}")).is_ok_and(|it| SHARED.contains(&it.f_type))
+}
+
+/// CRIU works in a process by writing a system call into its lowest executable mapping.
+fn has_enclave_as_lowest_code(pid: i32) -> bool {
+    let maps = fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
+    let is_code = |line: &&str| line.split(' ').nth(1).is_some_and(|it| it.contains('x'));
+    let is_enclave = |line: &str| {
+        (["/dev/sgx_enclave", "/dev/NestedSGX"].iter()).any(|device| line.ends_with(device))
+    };
+    let maps = String::from_utf8_lossy(&maps);
+    maps.lines().find(is_code).is_some_and(is_enclave)
 }
 
 impl Process {
@@ -175,6 +196,12 @@ impl Survey {
             !tree.contains(&(std::process::id() as i32)),
             "this command is itself a descendant of process {pid}"
         );
+        if let Some(pid) = tree.iter().find(|&&pid| has_enclave_as_lowest_code(pid)) {
+            bail!(
+                "process {pid} maps an enclave below all its other code, as Gramine does, \
+                 and CRIU cannot dump that"
+            );
+        }
         if self.pipes.is_empty() {
             return Ok(());
         }
@@ -255,6 +282,12 @@ impl Survey {
                 self.sockets.extend(socket);
             } else if is_foreign_device(&file) && !target.starts_with("/dev/sgx_provision") {
                 self.devices.insert(target);
+            } else if holds_shared_lock(process.pid, number) {
+                bail!(
+                    "process {} holds a lock on {}, which cannot move on a network file system",
+                    process.pid,
+                    target.display()
+                );
             }
         }
         Ok(())
