@@ -8,7 +8,7 @@ fn main() {
     for name in ["c", "m", "dl", "rt", "util", "pthread"] {
         std::fs::write(format!("{out}/lib{name}.a"), "!<arch>\n").expect("OUT_DIR is writable");
     }
-    println!("cargo::rustc-link-search=native={out}");
+    println!("cargo::rustc-link-arg-bins=-L{out}");
     for argument in [
         "-nostdlib",
         "-static",
