@@ -55,8 +55,14 @@ DEFINE_FREE(enclave, struct nsgx_enclave *, if (_T) nsgx_enclave_put(_T))
 
 static struct nsgx_enclave *get_enclave(struct nsgx_pager *pager)
 {
-	guard(spinlock)(&nsgx_enclaves_lock);
-	return pager->enclave && kref_get_unless_zero(&pager->enclave->ref) ? pager->enclave : NULL;
+	struct nsgx_enclave *enclave;
+
+	spin_lock(&nsgx_enclaves_lock);
+	enclave = pager->enclave;
+	if (enclave && !kref_get_unless_zero(&enclave->ref))
+		enclave = NULL;
+	spin_unlock(&nsgx_enclaves_lock);
+	return enclave;
 }
 
 /* The enclave is not held while we sleep, or it could never end. */
@@ -263,14 +269,18 @@ static int attach(struct nsgx_enclave *enclave)
 
 static struct nsgx_enclave *find_enclave(u64 id)
 {
-	struct nsgx_enclave *enclave;
+	struct nsgx_enclave *enclave, *found = NULL;
 
-	guard(spinlock)(&nsgx_enclaves_lock);
+	spin_lock(&nsgx_enclaves_lock);
 	list_for_each_entry(enclave, &nsgx_enclaves, link) {
-		if (enclave->id == id && nsgx_is(enclave, NSGX_INITIALIZED))
-			return kref_get_unless_zero(&enclave->ref) ? enclave : NULL;
+		if (enclave->id == id && nsgx_is(enclave, NSGX_INITIALIZED) &&
+		    kref_get_unless_zero(&enclave->ref)) {
+			found = enclave;
+			break;
+		}
 	}
-	return NULL;
+	spin_unlock(&nsgx_enclaves_lock);
+	return found;
 }
 
 long nsgx_ioctl_open_pager(void __user *argument)
