@@ -363,3 +363,49 @@ fn a_service_that_forges_a_backup_cannot_pose_as_the_quoting_target() {
         Err(NOT_AUTHENTIC)
     );
 }
+
+/// What the monitor gave for a backup of the usual image, with `VAULT` copied before the freeze.
+#[derive(FromBytes, IntoBytes, zerocopy::Immutable)]
+#[repr(C)]
+struct Stored {
+    hello: Hello,
+    archive_key: ArchiveKey,
+    manifest: Manifest,
+    frozen: Frozen,
+    description: Description,
+    page: PageOp,
+    sealed: [u8; 4096],
+}
+
+#[test]
+fn a_backup_of_the_first_version_restores() {
+    let stored = Stored::read_from_bytes(include_bytes!("backup-v1.bin")).unwrap();
+    let rig = host(2).boot();
+    let side = taking(&rig, role::RESTORE, &stored.hello).unwrap();
+    unlock(&side, SHARE);
+    assert_eq!(side.step(step::ARCHIVE_KEY, &()), Ok(stored.archive_key));
+    let id = side.adopt(&stored.manifest).unwrap();
+    assert_eq!(side.status(step::PREPARE, &stored.frozen), OK);
+    assert_eq!(side.learn(id, &stored.description), Ok(1));
+    assert_eq!(side.status(step::START, &()), OK);
+    let address = rig.put(rig.page(), &stored.sealed);
+    assert_eq!(
+        rig.reload(
+            id,
+            PageOp {
+                address,
+                ..stored.page
+            }
+        ),
+        OK
+    );
+    assert!(rig.hardware.holds(EPC..EPC + 256 * PAGE_SIZE, SECRET));
+}
+
+#[test]
+fn a_machines_enrolment_never_changes() {
+    let enrolment = petition(&Side::open(&host(1).boot(), role::BACKUP).unwrap())
+        .request
+        .enrolment;
+    assert_eq!(enrolment.as_bytes(), include_bytes!("enrolment-v1.bin"));
+}
