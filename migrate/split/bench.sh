@@ -1,12 +1,12 @@
 #!/bin/bash
-# bench.sh PROGRAMS [RUNS]: moves an enclave of 32 MiB to an EPC of 8 MiB in several ways, and times
+# bench.sh PROGRAMS MIB RUNS: moves an enclave to an EPC of a quarter its size in several ways, and times
 # the move and the work afterwards. The ways take turns, and each figure is the median of the runs.
 set -euo pipefail
-programs=$1 runs=${2:-3}
+programs=$1 size=$2 runs=$3
 # shellcheck source=migrate/split/sub_hosts.sh
 source migrate/split/sub_hosts.sh
 
-pages=$((32 << 8)) hot=$((2 << 8))
+pages=$((size << 8)) hot=$((size << 4))
 ways=(plain re-encrypting split selective)
 
 now() {
@@ -52,7 +52,7 @@ start_baseline() {
 measure() {
     local how='' used=$pages before figures=()
     here=1 pid=$((pid + 500))
-    start_reader bench.enclave
+    start_reader "${size}M.enclave"
     case $1 in
     re-encrypting) how="--spill-file $folder/baseline --spill-ca $folder/ca.crt --watch 0" ;;
     split | selective) how="--spill-file $folder/sub-hosts --watch 0" ;;
@@ -74,7 +74,9 @@ measure() {
 }
 
 start_sub_hosts --appendonly no
-LIFETIME=3000 start_split_machines '--epc 40M --memory 512M' '--epc 8M --memory 512M'
+# Memory that is validated on first use would count against whichever way comes first.
+machine="--memory $((2 * size + 400))M --kernel-arg accept_memory=eager"
+LIFETIME=3000 start_split_machines "--epc $((size + 8))M $machine" "--epc $((size / 4))M $machine"
 start_baseline
 mapfile -t hosts < <(pgrep -P "${machines[1]},${machines[2]}")
 hosts+=("${sub_hosts[@]}")

@@ -19,7 +19,7 @@ show_sub_hosts() {
 echo "Starting two Redis servers, and booting two simulated machines:"
 echo "A has an EPC of 576 MiB. B has one of 128 MiB, and 384 MiB of other memory."
 start_sub_hosts --appendonly yes
-LIFETIME=3600 start_split_machines '--epc 576M --memory 1G' '--epc 128M --memory 512M'
+LIFETIME=7200 start_split_machines '--epc 576M --memory 1G' '--epc 128M --memory 512M'
 echo "An enclave on A fills 512 MiB with secrets, and keeps using 16 MiB of them..."
 start_reader large.enclave
 succeeds "WRITE 0 0 $pages 1" "HOT 0 $((pages / 2)) $hot"

@@ -7,6 +7,9 @@ $(LIB)/include/enclave_protection.h: sdk-patches/protection/enclave_protection.h
 	install -D -m 644 $< $@
 
 SPLIT := $(BUILD)/migrate/split
+# The benchmark's size, a multiple of 16, and how often it takes each way.
+SPLIT_MIB ?= 32
+SPLIT_RUNS ?= 3
 VM_TARGETS += migrate-split
 .PHONY: demo-split migrate-split bench-split split-setup
 
@@ -16,9 +19,9 @@ $(SPLIT)/book.elf: KIT_CFLAGS += -Isdk-patches/protection
 
 $(SPLIT)/small.enclave: SIGN_FLAGS := --threads 2 --heap 256K
 $(SPLIT)/medium.enclave: SIGN_FLAGS := --threads 2 --heap 20M
-$(SPLIT)/bench.enclave: SIGN_FLAGS := --threads 2 --heap 32M
+$(SPLIT)/$(SPLIT_MIB)M.enclave: SIGN_FLAGS := --threads 2 --heap $(SPLIT_MIB)M
 $(SPLIT)/large.enclave: SIGN_FLAGS := --threads 2 --heap 512M
-$(addprefix $(SPLIT)/,small.enclave medium.enclave bench.enclave large.enclave): \
+$(addprefix $(SPLIT)/,small.enclave medium.enclave $(SPLIT_MIB)M.enclave large.enclave): \
 		$(SPLIT)/book.elf $(KIT_SIGNER) $(KIT_KEY)
 	$(SIGN_ENCLAVE)
 
@@ -36,5 +39,5 @@ demo-split: split-setup $(SPLIT)/reader.app $(SPLIT)/large.enclave
 migrate-split: $(SPLIT)/reader.app $(SPLIT)/medium.enclave $(SPLIT)/small.enclave $(SPLIT)/reencrypt
 	migrate/split/tests.sh $(SPLIT)
 
-bench-split: split-setup $(SPLIT)/reader.app $(SPLIT)/bench.enclave $(SPLIT)/reencrypt
-	@migrate/split/bench.sh $(SPLIT)
+bench-split: split-setup $(SPLIT)/reader.app $(SPLIT)/$(SPLIT_MIB)M.enclave $(SPLIT)/reencrypt
+	@migrate/split/bench.sh $(SPLIT) $(SPLIT_MIB) $(SPLIT_RUNS)

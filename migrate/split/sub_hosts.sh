@@ -58,7 +58,7 @@ start_split_machines() {
     sign_policy both owner
     for number in 1 2; do
         read -ra options <<<"${!number}"
-        boot $number --policy "$folder/both.policy" "${options[@]}" \
+        boot $number --policy "$folder/both.policy" --watchdog 0 "${options[@]}" \
             --qemu-arg=-netdev --qemu-arg=user,id=sub-hosts,net=10.0.4.0/24,ipv6=off --qemu-arg=-device \
             --qemu-arg=virtio-net-pci,netdev=sub-hosts,romfile=,disable-legacy=on,iommu_platform=on
     done
