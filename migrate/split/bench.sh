@@ -39,6 +39,7 @@ start_baseline() {
     certify baseline -CA "$folder/ca.crt" -CAkey "$folder/ca.key" \
         -addext basicConstraints=CA:false -addext subjectAltName=IP:10.0.4.2
     for number in 0 1; do
+        : >"$folder/port-$number"
         "$programs/reencrypt" "$folder"/baseline.{crt,key} "${sub_ports[number]}" >"$folder/port-$number" &
         sub_hosts+=($!)
         until read -r listening <"$folder/port-$number"; do
@@ -80,6 +81,8 @@ LIFETIME=3000 start_split_machines "--epc $((size + 8))M $machine" "--epc $((siz
 start_baseline
 mapfile -t hosts < <(pgrep -P "${machines[1]},${machines[2]}")
 hosts+=("${sub_hosts[@]}")
+# The first migration of a machine also reads CRIU from its disk.
+measure warm-up
 for ((run = 0; run < runs; run++)); do
     for way in "${ways[@]}"; do
         measure "$way"
