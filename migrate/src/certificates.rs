@@ -28,6 +28,16 @@ fn ask_host(request: &Path) -> std::io::Result<Vec<u8>> {
     let level = fs::read(request.join("privlevel_floor"))?;
     fs::write(request.join("privlevel"), level)?;
     fs::write(request.join("inblob"), [0; 64])?;
+    // configfs takes the blob at the file's last close. A child that another thread has just forked
+    // holds the file until its `exec`, and the request is invalid meanwhile.
+    for _ in 0..200 {
+        match fs::read(request.join("auxblob")) {
+            Err(error) if error.kind() == std::io::ErrorKind::InvalidInput => {
+                std::thread::sleep(std::time::Duration::from_millis(50));
+            }
+            result => return result,
+        }
+    }
     fs::read(request.join("auxblob"))
 }
 
