@@ -191,9 +191,9 @@ impl Machine for Model {
 }
 
 /// A launched guest at VMPL1, with room for three vCPUs.
-pub struct Vm {
+pub struct Vm<'a> {
     pub model: Model,
-    pub guest: Guest<'static>,
+    pub guest: Guest<'a>,
 }
 
 pub fn entry(address: u64, size: PageSize, validate: bool) -> u64 {
@@ -210,8 +210,17 @@ pub fn guest_vmsa() -> Vmsa {
     Vmsa::protected_mode(1, feature::SNP, 0)
 }
 
-impl Vm {
+impl<'a> Vm<'a> {
     pub fn new() -> Self {
+        let words = (0..RAM_END / PAGE)
+            .map(|_| AtomicU16::new(0))
+            .collect::<Vec<_>>()
+            .leak();
+        let vcpus = (0..3).map(|_| Vcpu::default()).collect::<Vec<_>>().leak();
+        Self::launch(words, vcpus)
+    }
+
+    pub fn launch(words: &'a [AtomicU16], vcpus: &'a [Vcpu]) -> Self {
         let model = Model::default();
         for page in GUEST_BOOT.step_by(PAGE as usize) {
             *model.state().frame(page) = Frame {
@@ -228,11 +237,6 @@ impl Vm {
         let mut ram = MemoryMap::default();
         ram.push(0..RAM_END);
         let ram = ram.without(&FIRMWARE).without(&EPC);
-        let words = (0..RAM_END / PAGE)
-            .map(|_| AtomicU16::new(0))
-            .collect::<Vec<_>>()
-            .leak();
-        let vcpus = (0..3).map(|_| Vcpu::default()).collect::<Vec<_>>().leak();
         let guest =
             Guest::launch(&model, Record::new(words), &ram, vcpus, 0, 1, feature::SNP).unwrap();
         Self { model, guest }
