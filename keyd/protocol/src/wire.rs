@@ -2,9 +2,8 @@
 //! `{"Ok":...}`, or `{"Err":"the cause"}`.
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
-use std::net::TcpStream;
-use std::time::{Duration, Instant};
 
+pub use nestedsgx_lobby::Timed;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 
@@ -54,57 +53,11 @@ fn parse<T: DeserializeOwned>(line: &[u8]) -> Result<T, String> {
     Ok(envelope.message)
 }
 
-/// A socket with one deadline for all its traffic, so that a trickle of bytes cannot keep it.
-pub struct Timed {
-    socket: TcpStream,
-    deadline: Instant,
-}
-
-impl Timed {
-    pub fn new(socket: TcpStream, span: Duration) -> io::Result<Self> {
-        socket.set_nodelay(true)?;
-        let deadline = Instant::now() + span;
-        Ok(Self { socket, deadline })
-    }
-
-    pub fn renew(&mut self, span: Duration) {
-        self.deadline = Instant::now() + span;
-    }
-
-    fn in_time<T>(&mut self, act: impl FnOnce(&mut TcpStream) -> io::Result<T>) -> io::Result<T> {
-        let left = self.deadline.saturating_duration_since(Instant::now());
-        if left.is_zero() {
-            return Err(ErrorKind::TimedOut.into());
-        }
-        self.socket.set_read_timeout(Some(left))?;
-        self.socket.set_write_timeout(Some(left))?;
-        act(&mut self.socket).map_err(|error| match error.kind() {
-            ErrorKind::WouldBlock => ErrorKind::TimedOut.into(),
-            _ => error,
-        })
-    }
-}
-
-impl Read for Timed {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.in_time(|socket| socket.read(buffer))
-    }
-}
-
-impl Write for Timed {
-    fn write(&mut self, buffer: &[u8]) -> io::Result<usize> {
-        self.in_time(|socket| socket.write(buffer))
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-    use std::net::TcpListener;
+    use std::net::{TcpListener, TcpStream};
+    use std::time::Duration;
 
     #[test]
     fn a_message_is_one_line_and_anything_else_is_named() {

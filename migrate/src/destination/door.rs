@@ -7,9 +7,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
+use nestedsgx_lobby::{Lobby, Seat, Timed};
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
 
-use super::lobby::{Lobby, Seat, Visitor};
 use crate::journal::Id;
 use crate::link;
 use crate::message::{Greeting, VERSION, Welcome};
@@ -22,7 +22,7 @@ const HANDSHAKE: Duration = Duration::from_secs(30);
 /// How long an authenticated connection may be unused. The source makes a new one if it needs to.
 const IDLE: Duration = Duration::from_secs(3600);
 
-pub type Stream = StreamOwned<ServerConnection, Visitor>;
+pub type Stream = StreamOwned<ServerConnection, Timed>;
 
 pub struct Door {
     config: Arc<ServerConfig>,
@@ -50,15 +50,18 @@ impl Door {
         self.known.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn admit(&self, visitor: Visitor, seat: Seat<IpAddr>) -> Result<(Stream, Id, Seat<'_, Id>)> {
-        visitor.socket.set_nodelay(true)?;
+    fn admit(
+        &self,
+        visitor: Timed,
+        peer: IpAddr,
+        seat: Seat<IpAddr>,
+    ) -> Result<(Stream, Id, Seat<'_, Id>)> {
         let mut stream = StreamOwned::new(ServerConnection::new(self.config.clone())?, visitor);
         let (Greeting { version, migration }, _) = link::receive(&mut stream)?;
         drop(seat);
         let seat = self.sources.enter(migration, false, &stream.sock);
-        self.known().insert(stream.sock.peer.ip());
-        stream.sock.deadline = None;
-        link::configure(&stream.sock.socket, IDLE)?;
+        self.known().insert(peer);
+        link::configure(stream.sock.lift_deadline(), IDLE)?;
         if version != VERSION {
             let cause = format!("its agent speaks version {VERSION}, not {version}");
             link::send(&mut stream, &Err::<(), _>(&cause), &[])?;
@@ -75,10 +78,9 @@ impl Door {
         log: fn(&str),
         converse: impl Fn(Stream, Id, SocketAddr) -> Result<()> + Sync,
     ) -> ! {
-        let attend = |visitor: Visitor, seat: Seat<'_, IpAddr>| {
-            let peer = visitor.peer;
+        let attend = |visitor, peer: SocketAddr, seat: Seat<'_, IpAddr>| {
             let outcome = self
-                .admit(visitor, seat)
+                .admit(visitor, peer.ip(), seat)
                 .inspect_err(|_| _ = self.turned_away.fetch_add(1, Relaxed))
                 .and_then(|(stream, migration, _seat)| converse(stream, migration, peer));
             if let Err(error) = outcome {

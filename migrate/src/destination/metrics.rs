@@ -7,9 +7,9 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::Result;
+use nestedsgx_lobby::{Lobby, Timed};
 
 use super::door::Door;
-use super::lobby::{Lobby, Visitor};
 use crate::driver::{Device, PAGE};
 use crate::journal::{self, Role};
 
@@ -126,7 +126,7 @@ pub fn render(counters: &Counters, door: &Door) -> Result<String> {
 
 /// Reads one request, and gives the status and the body that answer it.
 fn judge(
-    visitor: &mut Visitor,
+    visitor: &mut Timed,
     render: &impl Fn() -> Result<String>,
 ) -> io::Result<(&'static str, String)> {
     let (mut bytes, mut length) = (vec![0; MAX_REQUEST], 0);
@@ -150,7 +150,7 @@ fn judge(
 }
 
 pub fn serve(listener: &TcpListener, render: impl Fn() -> Result<String> + Sync) -> ! {
-    let answer = |mut visitor: Visitor| {
+    let answer = |mut visitor: Timed| {
         let (status, body) = judge(&mut visitor, &render)?;
         let response = format!(
             "HTTP/1.1 {status}\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n\
@@ -163,7 +163,7 @@ pub fn serve(listener: &TcpListener, render: impl Fn() -> Result<String> + Sync)
         listener,
         PATIENCE,
         |_| false,
-        |visitor, _seat| drop(answer(visitor)),
+        |visitor, _peer, _seat| drop(answer(visitor)),
     )
 }
 

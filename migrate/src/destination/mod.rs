@@ -3,7 +3,6 @@
 mod arrival;
 mod door;
 pub(crate) mod keyring;
-pub(crate) mod lobby;
 mod metrics;
 pub(crate) mod readiness;
 pub(crate) mod restoration;

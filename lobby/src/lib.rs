@@ -1,13 +1,16 @@
 //! Room for a bounded number of connections, in which a newcomer always finds a place.
 
+mod timed;
+
 use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::hash::Hash;
-use std::io::{self, Read, Write};
 use std::net::{IpAddr, Ipv6Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+pub use timed::Timed;
 
 struct Occupant<Party> {
     party: Party,
@@ -54,7 +57,7 @@ impl<Party> Lobby<Party> {
 }
 
 impl<Party: Copy + Eq + Hash> Lobby<Party> {
-    pub fn enter(&self, party: Party, is_favoured: bool, visitor: &Visitor) -> Seat<'_, Party> {
+    pub fn enter(&self, party: Party, is_favoured: bool, visitor: &Timed) -> Seat<'_, Party> {
         let mut occupants = self.occupants();
         if occupants.len() >= self.capacity {
             let all = occupants.iter().map(|one| (one.party, one.is_favoured));
@@ -78,47 +81,6 @@ impl<Party> Drop for Seat<'_, Party> {
     }
 }
 
-/// A connection that has only until its deadline, however slowly it sends or takes its bytes.
-pub struct Visitor {
-    pub socket: Arc<TcpStream>,
-    pub peer: SocketAddr,
-    pub deadline: Option<Instant>,
-}
-
-impl Visitor {
-    fn socket(&self) -> io::Result<&TcpStream> {
-        if let Some(deadline) = self.deadline {
-            let left = deadline.saturating_duration_since(Instant::now());
-            if left.is_zero() {
-                return Err(io::ErrorKind::TimedOut.into());
-            }
-            self.socket.set_read_timeout(Some(left))?;
-            self.socket.set_write_timeout(Some(left))?;
-        }
-        Ok(&self.socket)
-    }
-}
-
-impl Read for Visitor {
-    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
-        self.socket()?.read(bytes)
-    }
-}
-
-impl Write for Visitor {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.socket()?.write(bytes)
-    }
-
-    fn write_vectored(&mut self, parts: &[io::IoSlice<'_>]) -> io::Result<usize> {
-        self.socket()?.write_vectored(parts)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
 /// One IPv6 host has a whole /64 to choose from.
 fn party(address: IpAddr) -> IpAddr {
     match address {
@@ -134,7 +96,7 @@ impl Lobby<IpAddr> {
         listener: &TcpListener,
         patience: Duration,
         is_favoured: impl Fn(IpAddr) -> bool,
-        attend: impl Fn(Visitor, Seat<'_, IpAddr>) + Sync,
+        attend: impl Fn(Timed, SocketAddr, Seat<'_, IpAddr>) + Sync,
     ) -> ! {
         let attend = &attend;
         thread::scope(|scope| {
@@ -144,14 +106,14 @@ impl Lobby<IpAddr> {
                     thread::sleep(Duration::from_millis(100));
                     continue;
                 };
-                let address = peer.ip().to_canonical();
-                let visitor = Visitor {
-                    socket: socket.into(),
-                    peer: SocketAddr::new(address, peer.port()),
-                    deadline: Some(Instant::now() + patience),
+                let Ok(visitor) = Timed::new(socket, patience) else {
+                    continue;
                 };
+                let address = peer.ip().to_canonical();
+                let peer = SocketAddr::new(address, peer.port());
                 let seat = self.enter(party(address), is_favoured(address), &visitor);
-                let _ = thread::Builder::new().spawn_scoped(scope, move || attend(visitor, seat));
+                let work = move || attend(visitor, peer, seat);
+                let _ = thread::Builder::new().spawn_scoped(scope, work);
             }
         })
     }
