@@ -3,12 +3,16 @@
 HSM_PACKAGES := libbearssl-dev libp11-kit-dev softhsm2
 TEST_APT_PACKAGES += $(HSM_PACKAGES) opensc
 VM_TARGETS += keyd-guests
+BUILD_TARGETS += $(LIB)/nestedsgx-keyd.service
 
 HSM := $(BUILD)/keyd/demo
 HSM_PROGRAMS := $(addprefix $(HSM)/,teller.app counter.enclave other.enclave)
 UNSTEADY_TOKEN := $(BUILD)/keyd/unsteady_token.so
 
 .PHONY: hsm-setup demo-hsm bench-hsm keyd-guests keyd-faults
+
+$(LIB)/nestedsgx-keyd.service: keyd/nestedsgx-keyd.service
+	install -D -m 644 $< $@
 
 $(HSM)/teller.app $(HSM)/counter.elf: KIT_CFLAGS += -Iexamples/provision -Iguest-driver/include
 $(HSM)/teller.app: keyd/demo/counter.h $(wildcard guest-driver/include/*.h)

@@ -32,7 +32,7 @@ if [[ ! -d $root ]]; then
 fi
 mapfile -t releases < <(releases)
 newest=${releases[-1]}
-add criu "linux-image-$newest" "${releases[@]/#/linux-headers-}"
+add criu softhsm2 "linux-image-$newest" "${releases[@]/#/linux-headers-}"
 rm -rf "$root/opt" && mkdir -p "$root/opt/build" "$root/etc/nestedsgx"
 cp "$packages"/nestedsgx{,-dkms,-guest}_*.deb "$root/opt/"
 (cd "$root" && printf '/%s\n' opt/*.deb) | { mapfile -t files && add --reinstall "${files[@]}"; }
@@ -47,7 +47,9 @@ rm -f "$work"/{owner.pem,disk*}
 "$NESTEDSGX" measure --id-block "$work/release.id" --key "$work/owner.pem" --guest-svn 1
 openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -subj /CN=node 2>/dev/null \
     -keyout "$root/etc/nestedsgx/agent.key" -out "$root/etc/nestedsgx/agent.crt"
-cp "$root"/etc/nestedsgx/{agent,ca}.crt
+for name in ca keyd keyd-clients; do cp "$root"/etc/nestedsgx/{agent,$name}.crt; done
+cp "$root"/etc/nestedsgx/{agent,keyd}.key
+openssl pkey -in "$work/owner.pem" -pubout -out "$root/opt/owner.pub"
 cp deploy/tests/in-guest.sh deploy/kubernetes/agent.yaml "$root/opt/"
 cp -R --parents build/tests/{run-cases,sgx,enclaves/{probe,small,bare,notify}.enclave} "$root/opt/"
 mkfs.ext4 -q -d "$root" "$work/disk, raw" 4G

@@ -32,6 +32,21 @@ printf 'GET /metrics HTTP/1.1\r\nHost: node\r\n\r\n' >&3
 [[ $(cat <&3) == 'HTTP/1.1 200'*nestedsgx_* ]]
 grep '\.scope$' "/proc/$!/cgroup"
 kill $!
+wait $! || true
+
+# The key service starts under its unit's restrictions, and can write its log and its token.
+token=(--module /usr/lib/softhsm/libsofthsm2.so --token nestedsgx)
+pin=/etc/nestedsgx/keyd.pin
+echo 12345678 >$pin
+echo "OPTIONS=\"${token[*]}\"" >/etc/default/nestedsgx-keyd
+nestedsgx keyd init "${token[@]}" --pin-file $pin --so-pin-file $pin --owner owner.pub \
+    --officer owner.pub --output keyd.pub
+systemctl start nestedsgx-keyd
+until { exec 3<>/dev/tcp/127.0.0.1/7448; } 2>&-; do
+    systemctl --quiet is-active nestedsgx-keyd
+    sleep 1
+done
+nestedsgx audit "${token[@]}" --pin-file $pin
 
 # The parts of the driver that differ between kernel series.
 build/tests/run-cases --on-host build/tests/sgx/{entry,registers,outside}.app
