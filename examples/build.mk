@@ -56,8 +56,11 @@ $(PEEK): examples/secret/peek/peek.c examples/secret/peek/Kbuild $(KERNEL_DIR)/r
 	$(MAKE) -s -C '$(KERNEL_HEADERS)' M='$(abspath $(@D))' CONFIG_DEBUG_INFO_BTF_MODULES= $(SPARSE) modules
 	@touch $@
 
-demo-secret: $(SECRET)/vault.enclave $(SECRET)/demo.app $(PEEK)
-	@examples/secret/demo.sh $(BIN)/nestedsgx $(SECRET)
+SECRET_DEMO := $(SECRET)/vault.enclave $(SECRET)/demo.app $(PEEK)
+SHOW_SECRET := examples/secret/demo.sh $(BIN)/nestedsgx $(SECRET)
+
+demo-secret: $(SECRET_DEMO)
+	@$(SHOW_SECRET)
 
 $(BUILD)/examples/pkey/compartments.elf: KIT_CFLAGS += -Isdk-patches/pkey
 $(BUILD)/examples/pkey/compartments.elf: sdk-patches/pkey/enclave_pkey.h examples/pkey/compartments.h

@@ -92,7 +92,8 @@ sgx-third-party: $(SELFTESTS)/test_sgx
 sgx-machine: $(call apps,kernel_access) $(PEEK)
 	TESTS=$(TESTS) PEEK=$(PEEK) $(RUN_CASES) --on-host tests/machine.sh
 
-sgx-demo: demo-secret
+sgx-demo: $(SECRET_DEMO)
+	@$(SHOW_SECRET)
 
 .PHONY: bench-creation
 bench-creation: all
