@@ -1,6 +1,5 @@
 //! `nestedsgx agent`: take in the processes and enclaves that other machines send.
 
-use std::io::{Write, stderr};
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -55,7 +54,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let criu = Criu::new(&Installation::locate()?.directory)?;
-    let log = |line: &str| drop(writeln!(stderr(), "nestedsgx agent: {line}"));
+    let log = |line: &str| crate::log::event("agent", line);
     let mut options = Options::default();
     options.certificates = args.certs;
     options.metrics = args.metrics;

@@ -17,6 +17,6 @@ pub fn unpack() {
         return;
     }
     if let Err(error) = try_unpack() {
-        eprintln!("nestedsgx: {error:#}");
+        crate::log::error(&error);
     }
 }

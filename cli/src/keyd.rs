@@ -1,6 +1,6 @@
 //! `nestedsgx keyd`: set up and run a key service, and give it orders.
 
-use std::io::{Write, stderr, stdout};
+use std::io::{Write, stdout};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -260,9 +260,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
             };
             let config = credentials.server()?;
             let token = open_token(&hsm.module, &hsm.token, hsm.pin_file.as_deref())?;
-            let say = |line: &str| {
-                drop(stderr().write_all(format!("nestedsgx keyd: {line}\n").as_bytes()))
-            };
+            let say = |line: &str| crate::log::event("keyd", line);
             match nestedsgx_keyd::serve(Service::start(&hsm.log, token, say)?, config, listen)? {}
         }
         Action::Policy { file, remote } => {

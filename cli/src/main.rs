@@ -15,6 +15,7 @@ mod input;
 mod keyd;
 mod launch;
 mod list;
+mod log;
 mod manual;
 mod measure;
 mod migrate;
@@ -110,7 +111,7 @@ fn main() -> ExitCode {
     let command = Cli::parse().command;
     bundle::unpack();
     dispatch(command).unwrap_or_else(|error| {
-        eprintln!("nestedsgx: {error:#}");
+        log::error(&error);
         ExitCode::FAILURE
     })
 }

@@ -1,6 +1,6 @@
 //! `nestedsgx pager`, and the options with which `nestedsgx migrate` splits an enclave.
 
-use std::io::{Write, stderr, stdout};
+use std::io::{Write, stdout};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -101,7 +101,7 @@ enum Action {
 }
 
 fn log(line: &str) {
-    let _ = writeln!(stderr(), "nestedsgx pager: {line}");
+    crate::log::event("pager", line);
 }
 
 fn list() -> Result<()> {

@@ -168,6 +168,7 @@ fn a_launch_that_cannot_work_is_refused_with_its_cause() {
         ("old", "it is Linux 6.1,"),
         ("policy", "not a bzImage"),
         ("absent", "absent as the kernel"),
+        ("a\x1b[2J", "a?[2J as the kernel"),
         ("kernel --initrd .", "not a regular file"),
         ("kernel --igvm policy", "not a whole IGVM file"),
         ("kernel --policy owner", "policy sign"),
