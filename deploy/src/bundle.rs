@@ -41,9 +41,10 @@ pub fn unpack(archive: &[u8], id: &str, directory: &Path) -> Result<()> {
     }
     ensure!(
         stamp.exists() || !directory.exists(),
-        "another installation is there, and will be used: remove it to get this command's own"
+        "another installation is there, and will be used: move it away to get this command's own"
     );
-    let [new, old] = ["new", "old"].map(|ending| directory.with_extension(ending));
+    // These get deleted, so no user may pick such a name for a copy of the old firmware.
+    let [new, old] = ["new", "old"].map(|age| parent.join(format!(".nestedsgx-bundle.{age}")));
     for leftover in [&new, &old].into_iter().filter(|folder| folder.exists()) {
         fs::remove_dir_all(leftover)?;
     }
@@ -101,5 +102,10 @@ mod tests {
         let refusal = unpack(&archive("ours"), "1", &directory).unwrap_err();
         assert!(refusal.to_string().contains("another installation"));
         assert_eq!(fs::read_dir(&directory).unwrap().count(), 0);
+
+        let kept = directory.with_extension("old");
+        fs::rename(&directory, &kept).unwrap();
+        unpack(&archive("ours"), "1", &directory).unwrap();
+        assert!(kept.exists());
     }
 }
