@@ -46,6 +46,14 @@ a_backup_that_cannot_be_made_loses_nothing() {
         [[ $(cksum <"$folder/store.backup") == "$before" && $(ask 1 'GET 1') == 4712 ]] && is_tidy 1
 }
 
+a_file_that_appears_meanwhile_is_not_replaced() {
+    local status=0
+    (until compgen -G "$folder/raced.*.partial" >/dev/null; do sleep 0.05; done && echo mine >"$folder/raced.backup") &
+    fails 'File exists' 1 backup 20000 -o raced.backup "${with[@]}" || status=1
+    kill $! 2>/dev/null
+    ((status == 0)) && [[ $(<"$folder/raced.backup") == mine ]] && is_tidy 1
+}
+
 a_pid_that_is_taken_costs_no_release() {
     officer release "$(key_of store.backup)" &&
         fails 'ID 20000 is taken' 1 restore store.backup "${with[@]}" &&
@@ -96,6 +104,7 @@ boot_machines --memory 512M --epc 32M
 enrol 1 a && enrol 2 b || exit
 programs=$store start_server 1 20000 store.enclave --watch && [[ $(ask 1 'SET 1 4711') == 0 ]] || exit
 run_cases a_busy_server_keeps_its_connections_and_its_writes a_killed_backup_lets_the_server_run_on \
+    a_file_that_appears_meanwhile_is_not_replaced \
     a_backup_that_cannot_be_made_loses_nothing a_pid_that_is_taken_costs_no_release \
     a_cut_backup_reaches_no_criu a_killed_restore_leaves_no_process the_busy_server_is_restored_as_it_was \
     the_mark_of_a_restore_moves_with_the_enclave a_migration_gets_its_share_after_a_lost_answer

@@ -19,6 +19,7 @@ use crate::driver::{Batch, Enclave, Session, Step};
 use crate::journal::Journal;
 use crate::message::Needs;
 use crate::network::Tcp;
+use crate::tree::Process;
 
 #[derive(Serialize)]
 #[non_exhaustive]
@@ -56,6 +57,11 @@ pub fn restore(means: &Means, path: &Path, state: &Path) -> Result<Restored> {
     // Before the processes can seal anything new. A failure must not keep them stopped.
     let saved = keyring.save();
     Run(&place.journal).release(true);
+    let is_alive = |pid| Process::find(pid).is_ok_and(Process::is_alive);
+    ensure!(
+        place.journal.has("running") || pid.is_none_or(is_alive),
+        "the restored processes were killed before they ran. The release is used up"
+    );
     saved.context("the sealing keys are in force, and will be lost when this machine stops")?;
     Ok(Restored { label, pid })
 }

@@ -9,6 +9,7 @@ use std::time::{Instant, UNIX_EPOCH};
 use anyhow::{Context, Result, ensure};
 use nestedsgx_abi::protocol::migration::{Description, form, role};
 use serde::Serialize;
+use tempfile::TempPath;
 use zerocopy::FromBytes;
 
 use super::archive::{Header, Label, Part, Writer};
@@ -110,7 +111,7 @@ pub fn save(
     let file = archive.finish()?;
     let publish = || {
         file.sync_all()?;
-        fs::rename(&partial, output)?;
+        TempPath::try_from_path(&partial)?.persist_noclobber(output)?;
         File::open(output.with_file_name("."))?.sync_all()
     };
     publish().with_context(|| format!("cannot write {name}"))?;
