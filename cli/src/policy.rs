@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use nestedsgx_attest::input;
 use nestedsgx_attest_core::policy::Policy;
 use nestedsgx_attest_tools::{key, output, policy};
+use nestedsgx_migrate::destination::load_keyring;
 use nestedsgx_quoting::Device;
 use nestedsgx_vm::doctor::POLICY_FILE;
 
@@ -58,6 +59,9 @@ enum Action {
         /// The signed policy
         #[arg(default_value = POLICY_FILE)]
         file: PathBuf,
+        /// Also load the sealing keys that the agent and `restore` keep in this folder
+        #[arg(long, value_name = "DIR")]
+        state: Option<PathBuf>,
     },
 }
 
@@ -88,10 +92,11 @@ pub fn run(args: Args) -> Result<ExitCode> {
             let described = policy::describe(&input::read(&file).with_context(name)?);
             fields::print(&described.with_context(name)?, json)?;
         }
-        Action::Load { file } => {
+        Action::Load { file, state } => {
             let number = load(&read_binary(&file, "policy sign")?)
                 .with_context(|| format!("cannot load {}", file.display()))?;
             writeln!(stdout(), "policy {number} is in force")?;
+            state.as_deref().map(load_keyring).transpose()?;
         }
     }
     Ok(ExitCode::SUCCESS)

@@ -195,6 +195,7 @@ fn a_guest_loads_its_policy_and_names_what_an_operator_must_mend_in_vm() {
         nestedsgx doctor
         nestedsgx policy load foreign; echo "status $?"
         nestedsgx policy load && nestedsgx policy load policy && nestedsgx doctor
+        nestedsgx policy load --state /keys && echo damaged >/keys/keyring && nestedsgx policy load --state /keys
         nestedsgx doctor --snp-host --qemu /absent; echo "status $?"
         nestedsgx evacuate --to 127.0.0.1:1"#;
     let host_data = format!("host-data={}", owner.trim());
@@ -210,6 +211,7 @@ fn a_guest_loads_its_policy_and_names_what_an_operator_must_mend_in_vm() {
         "policy 1 is in force",
         "policy 1 is in force",
         &format!("policy 1 of owner {} is in force", owner.trim()),
+        "cannot load the sealing keys in /keys/keyring",
         "FAILED  kvm-snp",
         "FAILED  sev-device",
         "cannot start /absent",

@@ -123,6 +123,11 @@ impl Agent {
     }
 }
 
+/// Gives the firmware the sealing keys that migrations and restores have stored in `state`.
+pub fn load_keyring(state: &Path) -> Result<()> {
+    Keyring::load(state).map(drop)
+}
+
 /// Drops an incoming migration without the source's word. Once we have said that we are ready,
 /// the source may have committed, and then this loses the enclaves: so it needs `force`.
 pub fn cancel(id: Id, force: bool) -> Result<()> {
