@@ -2,13 +2,17 @@
 
 use std::ffi::OsString;
 use std::io::{Write, stderr, stdout};
-use std::path::Path;
 use std::process::{Command, ExitCode};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use nestedsgx_deploy::evacuation::{Obstacle, Program, survey};
 use nestedsgx_vm::Installation;
 use serde_json::json;
+
+/// How long the driver may take to remove an enclave that has moved.
+const TEARDOWN: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -48,7 +52,7 @@ impl Outcome {
             ),
             Self::Unowned => (
                 "unowned",
-                "has ended, but another process holds its enclave: migrate that one",
+                "has ended or moved, but another process holds an enclave of its: migrate that one",
             ),
         }
     }
@@ -56,11 +60,9 @@ impl Outcome {
 
 fn evacuate(program: &Program, args: &Args) -> Result<Outcome> {
     match program.obstacle {
+        _ if !program.has_enclaves_here()? => return Ok(Outcome::Gone),
         Some(Obstacle::Container) => return Ok(Outcome::Container),
         Some(_) => return Ok(Outcome::Unowned),
-        None if !Path::new(&format!("/proc/{}", program.creator)).exists() => {
-            return Ok(Outcome::Gone);
-        }
         None => {}
     }
     let status = Command::new(Installation::locate()?.command)
@@ -69,11 +71,18 @@ fn evacuate(program: &Program, args: &Args) -> Result<Outcome> {
         .args(&args.options)
         .stdout(stderr())
         .status()?;
-    Ok(if status.success() {
-        Outcome::Moved
-    } else {
-        Outcome::Failed
-    })
+    if !status.success() {
+        return Ok(Outcome::Failed);
+    }
+    // An orphan of the session is no descendant of its leader.
+    let began = Instant::now();
+    while program.has_enclaves_here()? {
+        if began.elapsed() > TEARDOWN {
+            return Ok(Outcome::Unowned);
+        }
+        sleep(Duration::from_millis(100));
+    }
+    Ok(Outcome::Moved)
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {

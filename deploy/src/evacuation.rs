@@ -13,6 +13,15 @@ pub struct Program {
     pub creator: u32,
     pub command: Option<String>,
     pub obstacle: Option<Obstacle>,
+    enclaves: Vec<u64>,
+}
+
+impl Program {
+    /// Whether this machine still has one of its enclaves, in whichever process.
+    pub fn has_enclaves_here(&self) -> Result<bool> {
+        let (_, all) = nestedsgx_vm::enclaves::list()?;
+        Ok(all.iter().any(|one| self.enclaves.contains(&one.info.id)))
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -50,12 +59,16 @@ pub fn survey() -> Result<Vec<Program>> {
             _ => (creator, Some(Obstacle::CreatorEnded)),
         };
         match programs.iter_mut().find(|program| program.pid == pid) {
-            Some(program) => program.obstacle = program.obstacle.or(obstacle),
+            Some(program) => {
+                program.obstacle = program.obstacle.or(obstacle);
+                program.enclaves.push(enclave.info.id);
+            }
             None => programs.push(Program {
                 pid,
                 creator,
                 command: enclave.command,
                 obstacle,
+                enclaves: vec![enclave.info.id],
             }),
         }
     }

@@ -33,3 +33,10 @@ evacuate 0 container --to 10.0.3.2:7447 --leave-containers
 [[ $(ask 2 'GET 1') == 4711 ]]
 on 2 'kill -0 20000 21000'
 on 1 'kill -0 22000'
+
+# An orphan stays behind when the leader of its session moves.
+server="$programs/server.app $programs/small.enclave"
+on 1 "start_program 23000 sh -c '($server 7003 &); exec $server 7004'"
+await_enclaves 3
+evacuate 1 'container unowned' --to 10.0.3.2:7447 --leave-containers -- --close-tcp
+on 2 'kill -0 23000'
