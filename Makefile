@@ -6,6 +6,8 @@
 # Each of these does its own set-up. A folder's rules are in its build.mk.
 
 PREFIX ?= /usr/local
+# zsh and dash leave the tilde of PREFIX=~/.local alone, and the recipes quote it.
+override PREFIX := $(if $(filter ~ ~/%,$(firstword $(PREFIX))),$(HOME)$(PREFIX:~%=%),$(PREFIX))
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/nestedsgx
 
 BUILD := build

@@ -18,9 +18,9 @@ fn an_installation_works_moved_and_without_root_or_a_home_in_vm() {
     install
         .args([
             "-c",
-            r#"umask 077; make --assume-old=all install PREFIX="$0""#,
+            r#"umask 077; make --assume-old=all install HOME="$0" PREFIX='~/pre fix'"#,
         ])
-        .arg(&prefix);
+        .arg(top.path());
     stdout_of(install.current_dir(checkout()).output().unwrap());
     fs::rename(&prefix, &moved).unwrap();
     let links = Command::new("find")
