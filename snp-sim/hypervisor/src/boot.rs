@@ -6,7 +6,7 @@ use crate::mailbox::{MAX_CPUS, Mailbox};
 use crate::memory::{self, Memory};
 use crate::nested::NestedTables;
 use crate::vcpu::Vcpu;
-use crate::{HEAP, cpu, fw_cfg, host_timer, lapic};
+use crate::{HEAP, cpu, flash, fw_cfg, host_timer, lapic};
 use alloc::boxed::Box;
 use alloc::format;
 use alloc::string::{String, ToString};
@@ -225,6 +225,8 @@ fn launch(
     STACKS.store(stacks, Ordering::SeqCst);
     let directories = arena.take_zeroed(NestedTables::directory_bytes(&layout));
     let tables = arena.take(NestedTables::table_bytes(&layout));
+    // SAFETY: the arena gives the range to nobody else, and no other processor runs yet.
+    unsafe { flash::map(&raw const page_tables as u64, arena.take(flash::ROOM)) };
     layout
         .withhold_from(arena.bottom & !(LARGE_PAGE - 1))
         .ok_or("the BIOS's memory map does not hold the simulator")?;

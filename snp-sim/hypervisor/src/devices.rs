@@ -9,17 +9,23 @@ use nestedsgx_snp_model::fields::Fields;
 
 const KEYBOARD_COMMAND: u16 = 0x64;
 const SYSTEM_CONTROL: u16 = 0x92;
+const FW_CFG_SELECTOR: u16 = 0x510;
+/// The sizes of QEMU's `-kernel`, `-initrd` and `-append`. They are the simulator's own, and OVMF
+/// would take them for the guest's.
+const OWN_ITEMS: [u16; 3] = [0x08, 0x0b, 0x14];
+const NO_ITEM: u32 = 0xffff;
 const COUNTER_INDEX: u16 = 0x5f0;
 const COUNTER_VALUE: Range<u16> = 0x5f8..0x600;
 const ACPI_CONTROL: u16 = 0x604;
 const RESET_CONTROL: u16 = 0xcf9;
 const ACPI_SLEEP: u32 = 1 << 13;
 
-pub const WATCHED_PORTS: [Range<u16>; 7] = [
+pub const WATCHED_PORTS: [Range<u16>; 8] = [
     KEYBOARD_COMMAND..KEYBOARD_COMMAND + 1,
     SYSTEM_CONTROL..SYSTEM_CONTROL + 1,
     CONSOLE_PORT..CONSOLE_PORT + 1,
     EXIT_PORT..EXIT_PORT + 4,
+    FW_CFG_SELECTOR..FW_CFG_SELECTOR + 1,
     COUNTER_INDEX..COUNTER_VALUE.end,
     ACPI_CONTROL..ACPI_CONTROL + 2,
     RESET_CONTROL..RESET_CONTROL + 1,
@@ -49,6 +55,8 @@ pub fn write_port(port: u16, bytes: usize, value: u32) {
         stop!(Reset, "the guest reset the machine through port {port:#x}");
     } else if sleeps {
         stop!(Poweroff, "the guest powered off");
+    } else if port == FW_CFG_SELECTOR && OWN_ITEMS.contains(&(value as u16)) {
+        cpu::write_port(port, bytes, NO_ITEM);
     } else if port == COUNTER_INDEX {
         LATCHED_COUNTER.store(COUNTERS.get(byte.into()), Relaxed);
     } else if port != CONSOLE_PORT && !(EXIT_PORT..EXIT_PORT + 4).contains(&port) {

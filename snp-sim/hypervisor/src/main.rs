@@ -10,6 +10,7 @@ mod delivery;
 mod devices;
 mod events;
 mod exits;
+mod flash;
 mod fw_cfg;
 mod host_timer;
 mod instructions;

@@ -4,6 +4,7 @@
 //! such view. Leaves are always 4 KiB, because TCG turns an INVLPG under a larger one into a full
 //! flush, which is slow and hides the guest's mistakes.
 
+use crate::flash;
 use core::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use nestedsgx_snp_model::layout::{Layout, Place};
 use nestedsgx_snp_model::rmp::{self, Entry, Rmp, Size};
@@ -36,7 +37,7 @@ impl View {
     fn leaf(self, gpa: u64, entry: Entry) -> u64 {
         match (self.c_bit, entry.is_private()) {
             (true, true) => private_leaf(gpa, entry.rights(self.vmpl), false),
-            (false, false) => gpa | READABLE | WRITABLE | NO_EXECUTE,
+            (false, false) => flash::backing(gpa) | READABLE | WRITABLE | NO_EXECUTE,
             _ => 0,
         }
     }
@@ -55,7 +56,7 @@ fn private_leaf(gpa: u64, rights: u8, checked: bool) -> u64 {
         WRITABLE
     };
     let execute = checked || rights & both == both;
-    gpa | READABLE | write | if execute { 0 } else { NO_EXECUTE }
+    flash::backing(gpa) | READABLE | write | if execute { 0 } else { NO_EXECUTE }
 }
 
 pub struct NestedTables {

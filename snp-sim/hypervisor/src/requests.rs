@@ -6,6 +6,7 @@ use crate::memory::{self, Memory};
 use crate::vcpu::Vcpu;
 use crate::{cpu, devices, host_timer, svm};
 use alloc::vec::Vec;
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use nestedsgx_snp_model::counters::Exit;
 use nestedsgx_snp_model::ghcb::{self, Field, Ghcb, MsrRequest, PortAccess, Refusal};
 use nestedsgx_snp_model::layout::Place;
@@ -14,6 +15,9 @@ use nestedsgx_snp_model::{C_BIT_POSITION, LARGE_PAGE, PAGE, Page, VMPLS, apic, c
 
 /// SW_EXITINFO2, or why not.
 type Outcome = Result<u64, Refusal>;
+
+/// An address that the host only keeps for the guest.
+static AP_JUMP_TABLE: AtomicU64 = AtomicU64::new(0);
 
 /// What becomes of the vCPU once the reply is in place.
 enum Then {
@@ -195,6 +199,11 @@ impl Vcpu {
             ghcb::EXIT_DR7_READ | ghcb::EXIT_DR7_WRITE | ghcb::EXIT_WBINVD => {}
             ghcb::EXIT_NMI_COMPLETE => self.nmi_masked = false,
             ghcb::EXIT_AP_RESET_HOLD => *then = Then::Park,
+            ghcb::EXIT_AP_JUMP_TABLE => match info1 {
+                0 => AP_JUMP_TABLE.store(info2, Relaxed),
+                1 => return Ok(AP_JUMP_TABLE.load(Relaxed)),
+                _ => return Err(Refusal::InvalidInput),
+            },
             ghcb::EXIT_PAGE_STATE => {
                 let list = self.scratch(ghcb)?;
                 return Ok(self.change_memory(|memory| {
@@ -350,6 +359,13 @@ impl Vcpu {
                 mail.run = Some(vmpl);
             }
         });
+        // OVMF deletes the VMSA of a halted vCPU at once. Under KVM that vCPU is not running it.
+        if request == DESTROY && target.apic_id() != self.mailbox.apic_id() {
+            let deadline = host_timer::now() + 1_000_000_000;
+            while target.is_running(gpa) && host_timer::now() < deadline {
+                core::hint::spin_loop();
+            }
+        }
         Ok(())
     }
 
@@ -393,8 +409,10 @@ impl Vcpu {
     }
 
     fn list_apic_ids(&self, ghcb: &mut Ghcb<'_>, gpa: u64) -> Result<(), Refusal> {
-        if ghcb.get(Field::Rax)? == 0 {
-            ghcb.set(Field::Rax, 1);
+        // OVMF takes the list only if the reply repeats the count of pages.
+        let pages = ghcb.get(Field::Rax)?;
+        ghcb.set(Field::Rax, pages.max(1));
+        if pages == 0 {
             return Ok(());
         }
         let mut ids: Vec<u32> = self.machine.mailboxes().map(|m| m.apic_id()).collect();

@@ -200,14 +200,13 @@ impl Vcpu {
         let Some(change) = self.level().change.take() else {
             return;
         };
-        *self.level() = match change {
-            VmsaChange::Create { gpa, features } => Level {
-                vmsa: Some(gpa),
-                features,
-                ..Level::default()
-            },
-            VmsaChange::Destroy => Level::default(),
+        // The GHCB's MSR and its registration are the host's state, and OVMF relies on their staying.
+        let level = self.level();
+        (level.vmsa, level.features) = match change {
+            VmsaChange::Create { gpa, features } => (Some(gpa), features),
+            VmsaChange::Destroy => (None, 0),
         };
+        level.event = None;
         if self.vmpl == 0 {
             self.apic = Apic::new(self.mailbox.apic_id());
             (self.doorbell, self.hv_pending) = (None, false);

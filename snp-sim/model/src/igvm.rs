@@ -1,6 +1,7 @@
 //! Launching an IGVM file in the way that QEMU and KVM do.
 
 use crate::fields::Fields;
+use crate::layout::FLASH;
 use crate::measurement::{Measurement, PageType};
 use crate::options::Options;
 use crate::{PAGE, Page, vmsa};
@@ -136,9 +137,10 @@ impl<'a, F: FnMut(u64, &Page)> Loader<'a, F> {
 
     fn require(&self, gpa: u64, size: u64) -> Result<(), String> {
         let end = gpa.saturating_add(size);
+        let mut ram = self.host.ram.iter().chain([&FLASH]);
         if gpa & (PAGE - 1) != 0 {
             Err(format!("the IGVM address {gpa:#x} is not page-aligned"))
-        } else if self.host.ram.iter().any(|r| r.start <= gpa && end <= r.end) {
+        } else if ram.any(|r| r.start <= gpa && end <= r.end) {
             Ok(())
         } else {
             Err(format!(

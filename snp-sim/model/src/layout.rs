@@ -1,4 +1,4 @@
-//! What lies at each guest-physical address. These equal QEMU's physical addresses.
+//! What lies at each guest-physical address. But for [`FLASH`], these equal QEMU's addresses.
 
 use crate::{LARGE_PAGE, PAGE};
 use alloc::vec::Vec;
@@ -8,6 +8,9 @@ const ONE_MIB: u64 = 1 << 20;
 pub const FOUR_GIB: u64 = 1 << 32;
 /// RAM and devices all lie below this address.
 pub const ADDRESS_LIMIT: u64 = 512 << 30;
+/// RAM that is in no memory map, as QEMU makes for an IGVM file's pages in the place of the BIOS.
+pub const FLASH: Range<u64> = FOUR_GIB - FLASH_BYTES..FOUR_GIB;
+pub const FLASH_BYTES: u64 = 4 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Place {
@@ -69,7 +72,7 @@ impl Layout {
     pub fn place(&self, gpa: u64) -> Place {
         if self.simulator.contains(&gpa) || gpa >= ADDRESS_LIMIT {
             Place::Nowhere
-        } else if gpa < self.low_end || (FOUR_GIB..self.high_end).contains(&gpa) {
+        } else if gpa < self.low_end || (FLASH.start..self.high_end).contains(&gpa) {
             Place::Ram
         } else {
             Place::Device
@@ -82,15 +85,15 @@ impl Layout {
 
     /// The size of RAM, the simulator's part included.
     pub fn ram_bytes(&self) -> u64 {
-        self.low_end + (self.high_end - FOUR_GIB)
+        self.low_end + (self.high_end - FLASH.start)
     }
 
     /// The position of a RAM address with the hole below 4 GiB closed up.
     pub fn ram_offset(&self, gpa: u64) -> u64 {
-        if gpa < FOUR_GIB {
+        if gpa < FLASH.start {
             gpa
         } else {
-            gpa - FOUR_GIB + self.low_end
+            gpa - FLASH.start + self.low_end
         }
     }
 }
@@ -111,7 +114,9 @@ mod tests {
         assert_eq!(layout.place(0x7ffd_f000), Place::Ram);
         assert_eq!(layout.place(0xfee0_0000), Place::Device);
         assert_eq!(layout.place(FOUR_GIB), Place::Ram);
-        assert_eq!(layout.ram_offset(FOUR_GIB), 2 << 30);
-        assert_eq!(layout.ram_bytes(), 3 << 30);
+        assert_eq!(layout.place(FLASH.start - 1), Place::Device);
+        assert_eq!(layout.place(FLASH.start), Place::Ram);
+        assert_eq!(layout.ram_offset(FLASH.start), 2 << 30);
+        assert_eq!(layout.ram_bytes(), (3 << 30) + FLASH_BYTES);
     }
 }

@@ -1,6 +1,6 @@
 //! The Reverse Map Table (APM volume 2, 15.36), and the instructions that change it.
 
-use crate::layout::{Layout, Place};
+use crate::layout::{FLASH, Layout, Place};
 use crate::{LARGE_PAGE, PAGE};
 use core::fmt;
 
@@ -176,6 +176,8 @@ impl<'a> Rmp<'a> {
             (false, true, true) if vmpl != 0 && (0xc_0000..0x10_0000).contains(&gpa) => {
                 Verdict::Convert
             }
+            // OVMF looks for its variables there as it would in a flash device.
+            (false, true, true) if vmpl != 0 && FLASH.contains(&gpa) => Verdict::Convert,
             (false, true, true) => Verdict::Violation("shared access to a private page"),
             (false, true, false) | (true, false, _) => Verdict::Convert,
             (true, true, false) => Verdict::NotValidated,

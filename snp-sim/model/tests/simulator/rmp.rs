@@ -6,7 +6,7 @@ const REGION: u64 = 0x20_0000;
 fn with_rmp(test: impl FnOnce(&mut Rmp<'_>)) {
     let mut layout = Layout::new(std::iter::once(0x10_0000..0x7f_0000));
     layout.withhold_from(0x60_0000).unwrap();
-    let mut entries = vec![Entry::default(); 2048];
+    let mut entries = vec![Entry::default(); layout.ram_bytes() as usize / 4096];
     test(&mut Rmp::new(&layout, &mut entries, HostPages::Large));
 }
 
