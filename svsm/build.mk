@@ -1,9 +1,10 @@
-# The firmware (svsm.bin), the stub that loads Linux (stub.bin), and the IGVM file with both.
+# The firmware (svsm.bin), the stub that starts Linux or OVMF (stub.bin), and the IGVM file with both.
 
 SVSM_TARGET := $(abspath $(or $(CARGO_TARGET_DIR),svsm/target))
 SVSM_CARGO = $(CARGO) $(1) --locked --manifest-path svsm/Cargo.toml --target-dir '$(SVSM_TARGET)'
 # One package at a time, so that no image gets a feature that only another package wants.
-SVSM_PACKAGES := nestedsgx-svsm nestedsgx-stub nestedsgx-ghcb nestedsgx-svsm-core nestedsgx-igvm
+SVSM_PACKAGES := nestedsgx-svsm nestedsgx-stub nestedsgx-ghcb nestedsgx-svsm-core nestedsgx-ovmf \
+	nestedsgx-igvm
 # Nothing in the user's environment or Cargo configuration may change the images.
 # The C compiler is for `ring`.
 SVSM_IMAGE = env -u CFLAGS -u HOST_CFLAGS -u TARGET_CFLAGS CC=gcc \
@@ -35,10 +36,11 @@ lint-svsm:
 	$(CARGO) fmt --check --manifest-path svsm/Cargo.toml $(SVSM_PACKAGES:%=-p %)
 	for package in $(SVSM_PACKAGES); do \
 		$(call SVSM_CARGO,clippy) -p $$package --no-deps -- -D warnings || exit; done
-	$(call SVSM_CARGO,clippy) -p nestedsgx-svsm-core -p nestedsgx-stub --tests --no-deps -- -D warnings
+	$(call SVSM_CARGO,clippy) -p nestedsgx-svsm-core -p nestedsgx-stub -p nestedsgx-ovmf --tests \
+		--no-deps -- -D warnings
 
 unit-svsm:
-	$(call SVSM_CARGO,test) --no-fail-fast -p nestedsgx-svsm-core -p nestedsgx-stub --lib
+	$(call SVSM_CARGO,test) --no-fail-fast -p nestedsgx-svsm-core -p nestedsgx-stub -p nestedsgx-ovmf --lib
 
 reproducible-svsm: $(LIB)/svsm.bin $(LIB)/stub.bin
 	svsm/reproduce.sh $(LIB)

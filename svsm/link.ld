@@ -6,7 +6,7 @@ rust_eh_personality = launch_entry;
 _Unwind_Resume = launch_entry;
 
 SECTIONS {
-    . = 0xffffffff80803000;
+    . = 0xffffffff88003000;
     .text : { KEEP(*(.text.entry)) *(.text .text.*) }
     . = ALIGN(4096);
     image_rodata = .;
@@ -16,7 +16,7 @@ SECTIONS {
     image_data = .;
     .data : { *(.data .data.*) *(.bss .bss.*) . = ALIGN(4096); }
     image_end = .;
-    ASSERT(launch_entry == 0xffffffff80803000, "the image does not begin with its entry point")
-    ASSERT(. <= 0xffffffff80c00000, "the firmware does not fit in launch::IMAGE")
+    ASSERT(launch_entry == 0xffffffff88003000, "the image does not begin with its entry point")
+    ASSERT(. <= 0xffffffff88400000, "the firmware does not fit in launch::IMAGE")
     /DISCARD/ : { *(.eh_frame .eh_frame_hdr .gcc_except_table* .note.* .comment) }
 }

@@ -21,7 +21,7 @@ use nestedsgx_monitor::{self as monitor, Monitor, Processor, Region};
 use nestedsgx_svsm_core::guest::Guest;
 use nestedsgx_svsm_core::launch::{self, Handover};
 use nestedsgx_svsm_core::layout::{Layout, Needs};
-use nestedsgx_svsm_core::machine::Failure;
+use nestedsgx_svsm_core::machine::{Access, Failure, Machine};
 use nestedsgx_svsm_core::memory_map::{IgvmEntry, MemoryMap};
 use nestedsgx_svsm_core::record::Record;
 use nestedsgx_svsm_core::{Vcpu, cpuid};
@@ -32,6 +32,7 @@ global_asm!(
     include_str!("entry.s"),
     base = const IMAGE_BASE as i64,
     cpuid = const launch::CPUID,
+    image_limit = const launch::IMAGE.end,
     tables = sym paging::TABLES,
     root = const offset_of!(Tables, root),
     top = const offset_of!(Tables, top),
@@ -190,6 +191,11 @@ fn set_up(cpu: &Cpu, guest_features: u64) -> Firmware {
         guest_features,
     )
     .unwrap_or_else(|failure| fatal!("cannot open the stub's pages to the guest: {failure:?}"));
+    // The record leaves these pages foreign, so no call can name them.
+    for page in launch::UEFI.step_by(PAGE as usize) {
+        cpu.rmpadjust(page, PageSize::Small, guest_vmpl, Access::Full)
+            .unwrap_or_else(|failure| fatal!("cannot open OVMF's pages to the guest: {failure:?}"));
+    }
     cpu.ghcb
         .set_vmsa(
             apic_id,

@@ -1,5 +1,5 @@
-// The launch enters here in flat 32-bit mode, with paging off. This code maps the first 16 MiB
-// both where they are and at IMAGE_BASE, and calls `start` with the C-bit's mask.
+// The launch enters here in flat 32-bit mode, with paging off. This code maps the image and what lies
+// below it, both where they are and at IMAGE_BASE, and calls `start` with the C-bit's mask.
 
 .pushsection .text.entry, "ax"
 .code32
@@ -42,7 +42,7 @@ launch_entry:
     mov %ebp, 4(%edi)
     add $8, %edi
     add $0x200000, %eax
-    cmp $0x1000000, %eax
+    cmp ${image_limit}, %eax
     jb 2b
 
     mov ${tables} - {base} + {root}, %eax

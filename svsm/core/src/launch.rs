@@ -8,8 +8,8 @@ use nestedsgx_abi::snp::vmsa::feature;
 use nestedsgx_abi::snp::{PAGE, svsm};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-/// All the fixed addresses below. It must be RAM.
-pub const FIXED: Range<u64> = 0x80_0000..0x100_0000;
+/// The fixed addresses in RAM. OVMF needs what lies below them, in one piece.
+pub const FIXED: Range<u64> = 0x800_0000..0x880_0000;
 
 /// The part that the guest never gets.
 pub const FIRMWARE: Range<u64> = FIXED.start..SHARED.end;
@@ -19,10 +19,10 @@ pub const MEMORY_MAP: u64 = CPUID + PAGE;
 /// `svsm.bin`, which is entered at its first byte. `svsm/link.ld` has the same numbers.
 pub const IMAGE: Range<u64> = MEMORY_MAP + PAGE..SHARED.start;
 /// What the firmware shares with the host. It is never validated.
-pub const SHARED: Range<u64> = 0xc0_0000..0xe0_0000;
+pub const SHARED: Range<u64> = 0x840_0000..0x860_0000;
 
 /// The pages that the launch validates and the firmware hands to the guest.
-pub const GUEST_BOOT: Range<u64> = FIRMWARE.end..0xe3_0000;
+pub const GUEST_BOOT: Range<u64> = FIRMWARE.end..0x863_0000;
 pub const GUEST_SECRETS: u64 = GUEST_BOOT.start;
 pub const GUEST_CPUID: u64 = GUEST_SECRETS + PAGE;
 pub const GUEST_CALLING_AREA: u64 = GUEST_CPUID + PAGE;
@@ -32,7 +32,11 @@ pub const GUEST_VMSA: u64 = HANDOVER + PAGE;
 /// C-bit's mask in EBX. `svsm/stub/link.ld` has the same numbers.
 pub const STUB: Range<u64> = GUEST_VMSA + PAGE..GUEST_BOOT.end;
 /// What the stub shares with the host until it starts Linux.
-pub const STUB_SHARED: Range<u64> = 0xf0_0000..FIXED.end;
+pub const STUB_SHARED: Range<u64> = 0x870_0000..FIXED.end;
+
+/// Room for an OVMF. The launch validates these pages, and measures their addresses but not their
+/// contents. The firmware opens them to the guest. It never reads them or counts them as RAM.
+pub const UEFI: Range<u64> = 0xffc0_0000..1 << 32;
 
 /// SMT is allowed. Debugging and a migration agent are not.
 pub const POLICY: u64 = 0x3_0000;

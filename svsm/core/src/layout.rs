@@ -1,6 +1,6 @@
 //! The memory that the firmware reserves for itself and the EPC.
 
-use crate::launch::{FIRMWARE, FIXED};
+use crate::launch::{FIRMWARE, FIXED, UEFI};
 use crate::memory_map::MemoryMap;
 use core::fmt;
 use core::ops::Range;
@@ -78,8 +78,9 @@ impl Layout {
         if needs.epc == 0 || needs.epc % PAGE != 0 {
             return Err(LayoutError::EpcNotPages(needs.epc));
         }
-        let free = ram.without(&(0..FIXED.end));
-        Self::place(&free, needs).ok_or_else(|| LayoutError::EpcTooLarge {
+        let usable = ram.without(&FIXED).without(&UEFI);
+        let free = usable.without(&(0..FIXED.end));
+        Self::place(&free, usable.bytes(), needs).ok_or_else(|| LayoutError::EpcTooLarge {
             epc: needs.epc,
             ram: ram.bytes(),
             largest_range: free
@@ -90,13 +91,13 @@ impl Layout {
         })
     }
 
-    fn place(free: &MemoryMap, needs: Needs) -> Option<Self> {
+    fn place(free: &MemoryMap, usable_bytes: u64, needs: Needs) -> Option<Self> {
         let record = crate::record::bytes_for(free.end());
         let sizes = [needs.vcpus, record, needs.heap, needs.tables, needs.epc];
         let total = sizes.iter().try_fold(0u64, |sum, size| {
             sum.checked_add(size.checked_next_multiple_of(LARGE_PAGE)?)
         })?;
-        if free.bytes().checked_sub(total)? < LEAST_GUEST_BYTES {
+        if usable_bytes.checked_sub(total)? < LEAST_GUEST_BYTES {
             return None;
         }
         let reserved = free.highest_fit(total, LARGE_PAGE)?;
@@ -117,7 +118,9 @@ impl Layout {
     }
 
     pub fn guest_ram(&self, ram: &MemoryMap) -> MemoryMap {
-        ram.without(&FIRMWARE).without(&self.reserved)
+        ram.without(&FIRMWARE)
+            .without(&UEFI)
+            .without(&self.reserved)
     }
 }
 
@@ -170,6 +173,20 @@ mod tests {
         }
     }
 
+    /// The guest can write there, and the launch has validated it already.
+    #[test]
+    fn the_room_for_ovmf_is_not_ram_whatever_the_host_says() {
+        for end in [4094, 4096, 4100] {
+            let ram = map(&[(0, end)]);
+            let layout = plan(&ram, 64 * MIB).unwrap();
+            let guest = layout.guest_ram(&ram);
+            for range in guest.ranges().chain([layout.reserved]) {
+                assert!(range.end <= UEFI.start || range.start >= UEFI.end);
+            }
+            assert!(layout.record.end - layout.record.start >= 2 * guest.end() / PAGE);
+        }
+    }
+
     #[test]
     fn an_epc_that_does_not_fit_is_refused_with_the_sizes() {
         let ram = map(&[(0, 512)]);
@@ -193,7 +210,7 @@ mod tests {
             Some(LayoutError::EpcNotPages(5000))
         );
         assert_eq!(
-            plan(&map(&[(10, 512)]), MIB).err(),
+            plan(&map(&[(130, 512)]), MIB).err(),
             Some(LayoutError::NoFixedMemory)
         );
     }

@@ -1,7 +1,7 @@
 //! `nestedsgx-igvm SVSM.BIN STUB.BIN OUTPUT`: a step of the build.
 //!
-//! The launch measurement depends on the two images alone. The guest's kernel, the EPC's size and
-//! the number of vCPUs reach the firmware as unmeasured input.
+//! The launch measurement depends on the two images alone. The guest's kernel, an OVMF, the EPC's
+//! size and the number of vCPUs reach the firmware as unmeasured input.
 
 use igvm::snp_defs::SevVmsa;
 use igvm::{
@@ -43,6 +43,19 @@ fn pages(start: u64, bytes: &[u8]) -> impl Iterator<Item = Directive> + '_ {
             let mut data = [0; PAGE as usize];
             data[..chunk.len()].copy_from_slice(chunk);
             page(gpa, IgvmPageDataType::NORMAL, &data)
+        })
+}
+
+/// Empty, until `nestedsgx launch --ovmf` fills it.
+fn room_for_ovmf() -> impl Iterator<Item = Directive> {
+    launch::UEFI
+        .step_by(PAGE as usize)
+        .map(|gpa| Directive::PageData {
+            gpa,
+            compatibility_mask: PLATFORM,
+            flags: IgvmPageDataFlags::new().with_unmeasured(true),
+            data_type: IgvmPageDataType::NORMAL,
+            data: Vec::new(),
         })
 }
 
@@ -118,6 +131,7 @@ fn pack(firmware: &[u8], stub: &[u8]) -> Result<Vec<u8>, Box<dyn Error>> {
     ];
     directives.extend(pages(launch::IMAGE.start, firmware));
     directives.extend(pages(launch::GUEST_BOOT.start, &guest_boot));
+    directives.extend(room_for_ovmf());
     directives.push(Directive::SnpVpContext {
         gpa: VMSA_ADDRESS,
         compatibility_mask: PLATFORM,

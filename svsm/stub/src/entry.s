@@ -35,10 +35,27 @@ stub_entry:
     mov $stack_top, %esp
     call {main}
 
-// The selectors are those that Linux's boot protocol asks for.
+// OVMF's reset vector takes flat 32-bit mode as well as real mode.
+.globl jump_to_reset_vector
+jump_to_reset_vector:
+    push $0x08
+    push $3f
+    lretq
+.code32
+3:  mov $0x33, %eax             // PE, MP, ET, NE
+    mov %eax, %cr0
+    mov $0xc0000080, %ecx
+    rdmsr
+    and $~0x100, %eax
+    wrmsr
+    mov $0xfffffff0, %eax
+    jmp *%eax
+.code64
+
+// The last two selectors are those that Linux's boot protocol asks for.
 .balign 8
 gdt:
-    .quad 0, 0, 0x00af9b000000ffff, 0x00cf93000000ffff
+    .quad 0, 0x00cf9b000000ffff, 0x00af9b000000ffff, 0x00cf93000000ffff
 gdt_pointer:
     .word 31
     .long gdt

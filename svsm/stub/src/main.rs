@@ -1,7 +1,7 @@
-//! The guest's first code: it validates memory, sets up the chipset and starts Linux.
+//! The guest's first code: it validates memory, sets up the chipset and starts Linux or OVMF.
 //!
-//! It runs at the guest's level, outside the trusted base, in the place where OVMF could go. Like
-//! the kernel that it loads, it can harm only the guest.
+//! It runs at the guest's level, outside the trusted base. Like what it starts, it can harm only
+//! the guest.
 
 #![no_std]
 #![no_main]
@@ -15,6 +15,7 @@ macro_rules! fatal {
 
 mod chipset;
 mod memory;
+mod uefi;
 
 use core::arch::{asm, global_asm};
 use core::ops::Range;
@@ -45,13 +46,19 @@ extern "C" fn main() -> ! {
     };
     memory::share();
     chipset::set_up();
+    // That can make QEMU map low RAM afresh, which it does as private memory.
+    memory::share();
 
     // Runtimes such as Gramine read the time inside an enclave only if this leaf tells them how.
     if let Some(kilohertz) = chipset::tsc_kilohertz() {
         let _ = cpuid::add(cpuid_page, cpuid::TSC_FREQUENCY, 0, [1, 1000, kilohertz, 0]);
     }
 
-    let (entry, params) = load(handover).unwrap_or_else(|error| fatal!("{error}"));
+    let (entry, params) = match load(handover) {
+        Ok(Some(linux)) => linux,
+        Ok(None) => uefi::start(handover, cpuid_page),
+        Err(error) => fatal!("{error}"),
+    };
     memory::stop_sharing();
     // SAFETY: the machine is as Linux's boot protocol asks, and the stub has finished.
     unsafe { asm!("jmp {}", in(reg) entry, in("rsi") params, options(noreturn)) }
@@ -61,10 +68,13 @@ fn range_of(bytes: &[u8]) -> Range<u64> {
     bytes.as_ptr() as u64..bytes.as_ptr() as u64 + bytes.len() as u64
 }
 
-/// Gives the kernel's entry point and the address of its parameters.
-fn load(handover: &Handover) -> Result<(u64, u64), DeviceError> {
+/// Gives the kernel's entry point and the address of its parameters, if the host gave a kernel.
+fn load(handover: &Handover) -> Result<Option<(u64, u64)>, DeviceError> {
     let device = FwCfg::new(GHCB, memory::BUFFER)?;
-    let (mut params, file, place) = examine_kernel(&device)?;
+    let Some(file) = device.find(KERNEL.as_bytes())? else {
+        return Ok(None);
+    };
+    let (mut params, place) = examine_kernel(&device, file)?;
     let initrd_bytes = device.find(INITRD.as_bytes())?.map_or(0, |file| file.size);
     let lazy = &efi::lazy_part_after(&handover.ram, place.end, (initrd_bytes + file.size) as u64);
     let ready = efi::ready_part(&handover.ram, lazy);
@@ -124,26 +134,30 @@ fn load(handover: &Handover) -> Result<(u64, u64), DeviceError> {
         .chain([launch::GUEST_BOOT, chipset::PCI_CONFIGURATION]);
     reserved.for_each(|range| params.add_memory(range, E820::Reserved));
     page.copy_from_slice(&params.0);
-    Ok((place.start + linux::ENTRY_OFFSET, range_of(page).start))
+    Ok(Some((
+        place.start + linux::ENTRY_OFFSET,
+        range_of(page).start,
+    )))
 }
 
-/// Gives the kernel's parameters, its file, and the memory that it needs.
-fn examine_kernel(device: &FwCfg) -> Result<(BootParams, File, Range<u64>), DeviceError> {
-    let Some(File { selector, size }) = device.find(KERNEL.as_bytes())? else {
-        fatal!("there is no kernel; give a bzImage as the fw_cfg file {KERNEL}");
-    };
+/// Gives the kernel's parameters, and the memory that it needs.
+fn examine_kernel(device: &FwCfg, file: File) -> Result<(BootParams, Range<u64>), DeviceError> {
+    let File { selector, size } = file;
     let mut header = [0; linux::HEADER_BYTES];
     device.read(selector, &mut header)?;
     let params =
         BootParams::from_header(&header).unwrap_or_else(|cause| fatal!("{KERNEL} {cause}"));
-    let (Some(1..), Some(place)) = (
-        size.checked_sub(params.setup_bytes()),
-        params.kernel_place(launch::FIXED.end),
-    ) else {
+    let place_from = |lowest: u64| {
+        let place = params.kernel_place(lowest)?;
+        Some(place.start..place.end.max(place.start.saturating_add(size as u64)))
+    };
+    let place = place_from(memory::LOWEST)
+        .filter(|place| place.end <= launch::FIXED.start)
+        .or_else(|| place_from(launch::FIXED.end));
+    let (Some(1..), Some(place)) = (size.checked_sub(params.setup_bytes()), place) else {
         fatal!("{KERNEL} is damaged");
     };
-    let end = place.end.max(place.start.saturating_add(size as u64));
-    Ok((params, File { selector, size }, place.start..end))
+    Ok((params, place))
 }
 
 /// A file that is absent is empty. `prefix` comes before its contents, and at least one zero after.

@@ -12,6 +12,8 @@ use nestedsgx_svsm_core::memory_map::MemoryMap;
 /// Linux gets none of this as RAM. It does search the part above `VIDEO`, as private memory.
 pub const LEGACY: Range<u64> = 0xa_0000..0x10_0000;
 const VIDEO: Range<u64> = 0xa_0000..0xc_0000;
+/// Nothing is loaded below this.
+pub const LOWEST: u64 = 16 << 20;
 
 const SHARED_PAGES: usize = ((STUB_SHARED.end - STUB_SHARED.start) / PAGE) as usize;
 // SAFETY: `entry.s` maps it so, and nothing is put there before `stop_sharing`.
@@ -64,9 +66,22 @@ pub fn validate_all(ram: &MemoryMap) {
         .without(&STUB_SHARED)
         .ranges()
     {
-        change_state(range.clone(), PageState::Private);
-        validate(&mut pages(range.clone()))
-            .unwrap_or_else(|status| fatal!("cannot validate {range:#x?}: status {status:#x}"));
+        validate_range(range);
+    }
+}
+
+pub fn validate_range(range: Range<u64>) {
+    change_state(range.clone(), PageState::Private);
+    validate(&mut pages(range.clone()))
+        .unwrap_or_else(|status| fatal!("cannot validate {range:#x?}: status {status:#x}"));
+}
+
+/// This is the stub's last call.
+pub fn move_calling_area(page: u64) {
+    // SAFETY: the firmware clears the first word of the page, which holds nothing yet.
+    match unsafe { call_firmware(call::REMAP_CA, page) } {
+        status::SUCCESS => {}
+        status => fatal!("cannot move the calling area to {page:#x}: status {status:#x}"),
     }
 }
 
@@ -125,31 +140,49 @@ fn call_pvalidate(entries: &[u64; 510], next: u16, count: u16) -> (u32, u16) {
         next,
         reserved: 0,
     };
-    // SAFETY: the page is the calling area and nothing else. The firmware changes only it, the
-    // pages in the list, which hold nothing yet, and the registers named here.
+    // SAFETY: the page is the calling area and nothing else. The firmware changes only it and the
+    // pages in the list, which hold nothing yet.
     unsafe {
         area.write(CallingArea {
-            pending: 1,
+            pending: 0,
             header,
             entries: *entries,
         });
-        let mut result: u32 = 0;
-        // The host may come back without having run the firmware.
-        while (&raw const (*area).pending).read_volatile() != 0 {
-            asm!("wrmsr", in("ecx") ghcb_msr::ADDRESS, in("eax") ghcb_msr::RUN_VMPL as u32, in("edx") 0);
-            asm!("rep vmmcall", inout("eax") call::PVALIDATE => result, inout("rcx") &raw const (*area).header => _,
-                out("rdx") _, out("r8") _, out("r9") _);
-        }
+        let result = call_firmware(call::PVALIDATE, &raw const (*area).header as u64);
         (result, (*area).header.next)
     }
 }
 
-/// Hands out validated, zeroed RAM between the launch's fixed pages and 4 GiB.
+/// Makes a call of the core protocol, and gives its status.
+///
+/// # Safety
+/// No Rust object may live in the memory that the call changes.
+unsafe fn call_firmware(number: u32, rcx: u64) -> u32 {
+    let pending = GUEST_CALLING_AREA as *mut u64;
+    let mut result = 0;
+    // SAFETY: the page is the calling area, and the firmware changes only the registers named here.
+    unsafe {
+        pending.write_volatile(1);
+        // The host may come back without having run the firmware.
+        while pending.read_volatile() != 0 {
+            asm!("wrmsr", in("ecx") ghcb_msr::ADDRESS, in("eax") ghcb_msr::RUN_VMPL as u32, in("edx") 0);
+            asm!("rep vmmcall", inout("eax") number => result, inout("rcx") rcx => _,
+                out("rdx") _, out("r8") _, out("r9") _);
+        }
+    }
+    result
+}
+
+/// Hands out validated, zeroed RAM below 4 GiB.
 pub struct Allocator(MemoryMap);
 
 impl Allocator {
     pub fn new(ram: &MemoryMap) -> Self {
-        Self(ram.without(&(0..FIXED.end)).without(&(4 << 30..u64::MAX)))
+        Self(
+            ram.without(&(0..LOWEST))
+                .without(&FIXED)
+                .without(&(4 << 30..u64::MAX)),
+        )
     }
 
     pub fn at(&mut self, purpose: &str, place: Range<u64>) -> &'static mut [u8] {

@@ -17,7 +17,7 @@ use std::sync::atomic::AtomicU16;
 use std::sync::{Mutex, MutexGuard};
 use zerocopy::IntoBytes;
 
-pub const RAM_END: u64 = 64 << 20;
+pub const RAM_END: u64 = crate::launch::FIXED.end;
 /// It is not aligned to 2 MiB, so that a large page can straddle its start.
 pub const EPC: Range<u64> = (48 << 20) + PAGE..56 << 20;
 /// Guest RAM that is not validated yet, at a multiple of 2 MiB.
