@@ -11,7 +11,7 @@ BUILD_TARGETS += $(LIB)/nestedsgx-policy.service $(EXAMPLE) $(SHARE)/man/man1/ne
 	$(addprefix $(SHARE)/,$(COMPLETIONS))
 
 .PHONY: install-share uninstall-share deb test-packages test-cargo-install test-guest test-evacuate \
-	test-kubernetes
+	test-kubernetes test-uefi
 
 $(LIB)/nestedsgx-policy.service: deploy/nestedsgx-policy.service
 	install -D -m 644 $< $@
@@ -65,6 +65,13 @@ test-guest: deb $(BUILD)/tests/run-cases $(patsubst %,$(BUILD)/tests/sgx/%.app,e
 		$(patsubst %,$(BUILD)/tests/enclaves/%.enclave,probe small bare notify)
 	@vm/setup.sh packages mmdebstrap e2fsprogs
 	deploy/tests/guest.sh $(DEB) $(BUILD)/guest
+
+UEFI_PARTS := $(CACHE)/uefi
+
+test-uefi: all
+	@vm/setup.sh packages cpio e2fsprogs fdisk mtools
+	@vm/setup.sh uefi '$(UEFI_PARTS)'
+	deploy/tests/uefi.sh '$(UEFI_PARTS)' '$(KERNEL_DIR)' $(BUILD)/uefi $(LAUNCH_FLAGS)
 
 test-evacuate: all $(addprefix $(BUILD)/migrate/demo/,server.app small.enclave)
 	deploy/tests/evacuate.sh $(BUILD)/migrate/demo

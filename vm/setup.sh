@@ -5,11 +5,13 @@
 #   rust DIR            if PATH has no Rust that is new enough, links Debian's into DIR
 #   kernel DIR          unpacks the guest's kernel, modules and headers into DIR
 #   kernel-source DIR   unpacks what the kernel's selftests need into DIR
+#   uefi DIR            unpacks OVMF, shim, GRUB and BusyBox from later Debian releases into DIR
 #
 # Kernel packages are only ever downloaded and unpacked, never installed.
 set -euo pipefail
 
 series=6.12
+sources=()
 
 fail() {
     echo "set-up: $*" >&2
@@ -55,7 +57,7 @@ rust() {
 # Runs apt-get or apt-cache on package lists of our own, which are fresh and need no root.
 private() {
     "$1" -o Dir::State::Lists="$work/lists" -o Dir::Cache="$work/cache" \
-        -o APT::Sandbox::User="$(id -un)" "${@:2}"
+        -o APT::Sandbox::User="$(id -un)" "${sources[@]}" "${@:2}"
 }
 
 # Prints the packages that $1 depends on whose names match $2.
@@ -97,6 +99,16 @@ fill_kernel_source() {
         "linux-source-$series"/{Makefile,arch/x86/include,include,scripts,tools}
 }
 
+# Debian 13's OVMF is too old: see docs/firmware.md.
+fill_uefi() {
+    local archive='[signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] http://deb.debian.org/debian'
+    printf "deb $archive %s main\n" trixie forky >sources.list
+    sources=(-o Dir::Etc::SourceList="$work/sources.list" -o Dir::Etc::SourceParts=-)
+    private apt-get -qq update
+    unpack ovmf-generic/forky {shim-signed,grub-efi-amd64-signed,busybox-static}/trixie
+    mv root out
+}
+
 # Has the function $2 fill out/, which then becomes $1: whole, or not at all.
 cached() {
     local dir
@@ -120,5 +132,6 @@ case ${1-} in
 packages | rust) "$@" ;;
 kernel) cached "$2" fill_kernel ;;
 kernel-source) cached "$2" fill_kernel_source ;;
-*) fail "usage: $0 packages NAME... | rust DIR | kernel DIR | kernel-source DIR" ;;
+uefi) cached "$2" fill_uefi ;;
+*) fail "usage: $0 packages NAME... | rust DIR | kernel DIR | kernel-source DIR | uefi DIR" ;;
 esac

@@ -5,7 +5,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use nestedsgx_attest::input;
 use nestedsgx_attest_core::policy::Policy;
 use nestedsgx_attest_tools::output;
@@ -20,16 +20,25 @@ const KEYS: &str = "Keys (see docs/sealing.md)";
 const HOST: &str = "Host (see docs/hardware.md)";
 
 #[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("additions").multiple(true))]
 pub struct Args {
     /// The guest's kernel: a bzImage of Linux 6.11 or later
-    #[arg(long, value_name = "FILE")]
-    kernel: PathBuf,
+    #[arg(long, value_name = "FILE", required_unless_present_any = ["ovmf", "igvm"])]
+    kernel: Option<PathBuf>,
     /// That kernel's initial RAM disk
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", requires = "kernel")]
     initrd: Option<PathBuf>,
     /// Add to the command line of the guest's kernel, such as root=/dev/vda1
-    #[arg(long, value_name = "ARG", allow_hyphen_values = true)]
+    #[arg(
+        long,
+        value_name = "ARG",
+        allow_hyphen_values = true,
+        requires = "kernel"
+    )]
     kernel_arg: Vec<String>,
+    /// Boot the first disk through this OVMF.fd, of edk2-stable202605 or later. It is not measured
+    #[arg(long, value_name = "FILE", group = "additions", conflicts_with_all = ["kernel", "initrd", "kernel_arg"])]
+    ovmf: Option<PathBuf>,
     /// A disk: qcow2 if its name ends in .qcow2, and otherwise raw. The first is /dev/vda
     #[arg(long, value_name = "FILE")]
     disk: Vec<PathBuf>,
@@ -61,10 +70,10 @@ pub struct Args {
     #[arg(long, value_name = "HEX", value_parser = input::hex_array::<32>, conflicts_with = "policy", help_heading = KEYS)]
     owner: Option<[u8; 32]>,
     /// Launch with this signed ID block, so that sealed data outlives a firmware upgrade
-    #[arg(long, value_name = "FILE", help_heading = KEYS)]
+    #[arg(long, value_name = "FILE", group = "additions", help_heading = KEYS)]
     id_block: Option<PathBuf>,
-    /// Write the firmware with the ID block in it here, for a printed command to name
-    #[arg(long, value_name = "FILE", requires = "id_block", help_heading = KEYS)]
+    /// Write the firmware with the ID block and OVMF in it here, for a printed command to name
+    #[arg(long, value_name = "FILE", requires = "additions", help_heading = KEYS)]
     write_igvm: Option<PathBuf>,
     /// The version that enclaves seal to. `nestedsgx doctor` in the guest proposes one
     #[arg(long, value_name = "HEX", value_parser = input::hex_array::<16>, help_heading = KEYS)]
@@ -108,24 +117,42 @@ impl Args {
             None => Installation::locate()?.directory.join("svsm.igvm"),
         };
         let mut firmware = Firmware::read(&path)?;
-        let Some(id_block) = &self.id_block else {
-            return Ok((firmware, path));
+        match &self.ovmf {
+            Some(ovmf) => firmware.set_ovmf(ovmf)?,
+            None => ensure!(
+                self.kernel.is_some() || firmware.has_ovmf()?,
+                "{} has no OVMF in it: give --kernel or --ovmf",
+                path.display()
+            ),
+        }
+        let addition = match &self.id_block {
+            Some(id_block) => {
+                firmware.set_id_block(&read_binary(id_block, "measure --id-block")?)?;
+                "an ID block"
+            }
+            None if self.ovmf.is_some() => "OVMF",
+            None => return Ok((firmware, path)),
         };
-        firmware.set_id_block(&read_binary(id_block, "measure --id-block")?)?;
-        let signed = match &self.write_igvm {
-            Some(signed) => {
-                let inputs = [&path, id_block, &self.kernel].into_iter();
-                let inputs = inputs.chain(&self.initrd).chain(&self.policy);
+        let changed = match &self.write_igvm {
+            Some(changed) => {
+                let inputs = [
+                    &self.id_block,
+                    &self.ovmf,
+                    &self.kernel,
+                    &self.initrd,
+                    &self.policy,
+                ];
+                let inputs = inputs.into_iter().flatten().chain([&path]);
                 let inputs: Vec<&Path> = inputs.chain(&self.disk).map(AsRef::as_ref).collect();
-                output::write(signed, firmware.bytes(), &inputs)?;
-                signed.clone()
+                output::write(changed, firmware.bytes(), &inputs)?;
+                changed.clone()
             }
             None if self.prints() => bail!(
-                "QEMU takes an ID block only inside the firmware's file: add --write-igvm FILE"
+                "QEMU takes {addition} only inside the firmware's file: add --write-igvm FILE"
             ),
             None => firmware.keep_in_memory()?,
         };
-        Ok((firmware, signed))
+        Ok((firmware, changed))
     }
 }
 
@@ -155,7 +182,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
     launch.cpus = args.cpus;
     launch.memory = args.memory;
     launch.epc = args.epc;
-    launch.kernel = args.kernel;
+    launch.boots_from_disk = args.kernel.is_none();
+    launch.kernel = args.kernel.unwrap_or_default();
     launch.initrd = args.initrd;
     launch.kernel_arguments = args.kernel_arg;
     launch.disks = args.disk;

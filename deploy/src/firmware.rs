@@ -11,9 +11,11 @@ use anyhow::{Context, Result, ensure};
 use igvm::{IgvmDirectiveHeader, IgvmFile, IgvmPlatformHeader, IgvmRevision, IsolationType};
 use igvm_defs::{IGVM_VHS_SNP_ID_BLOCK_PUBLIC_KEY, IGVM_VHS_SNP_ID_BLOCK_SIGNATURE};
 use nestedsgx_attest_tools::firmware::{Launch, measure};
+use nestedsgx_ovmf::{self as ovmf, Ovmf};
 use rustix::fs::{MemfdFlags, memfd_create};
 
 const LARGEST: u64 = 64 << 20;
+const PAGE_BYTES: usize = 4096;
 
 // SNP firmware ABI 56860, `SNP_LAUNCH_FINISH`: the ID block, followed by its authentication page.
 const MEASUREMENT: usize = 0;
@@ -77,6 +79,24 @@ impl IdBlock<'_> {
     }
 }
 
+/// The pages that the file keeps for OVMF, in order. Their contents are not measured.
+fn ovmf_pages(directives: &mut [IgvmDirectiveHeader]) -> Result<Vec<&mut Vec<u8>>> {
+    let place = ovmf::PLACE.step_by(PAGE_BYTES);
+    let (addresses, pages): (Vec<u64>, _) = (directives.iter_mut())
+        .filter_map(|directive| match directive {
+            IgvmDirectiveHeader::PageData {
+                gpa, flags, data, ..
+            } if flags.unmeasured() && ovmf::PLACE.contains(gpa) => Some((*gpa, data)),
+            _ => None,
+        })
+        .unzip();
+    ensure!(
+        place.eq(addresses),
+        "the firmware has no room for OVMF: use a later svsm.igvm"
+    );
+    Ok(pages)
+}
+
 pub struct Firmware {
     bytes: Vec<u8>,
     launch: Launch,
@@ -117,13 +137,56 @@ impl Firmware {
                 && block.bytes(POLICY) == self.launch.guest_policy.to_le_bytes(),
             "the ID block is for other firmware: sign this one with `nestedsgx measure --id-block`"
         );
-        let file = IgvmFile::new_from_binary(&self.bytes, Some(IsolationType::Snp))?;
+        let file = self.file()?;
         let platform = file.platforms().first();
         let IgvmPlatformHeader::SupportedPlatform(platform) =
             platform.context("the firmware is not for SEV-SNP")?;
         let mut directives = file.directives().to_vec();
         directives.retain(|other| !matches!(other, IgvmDirectiveHeader::SnpIdBlock { .. }));
         directives.push(block.directive(platform.compatibility_mask));
+        self.rewrite(&file, directives)
+    }
+
+    /// Puts an OVMF image into the file, in place of any it has. The measurement stays the same.
+    pub fn set_ovmf(&mut self, path: &Path) -> Result<()> {
+        let read = || {
+            let status = fs::metadata(path)?;
+            ensure!(
+                status.is_file() && status.len() <= ovmf::BYTES as u64,
+                "it must be a regular file of at most 4 MiB"
+            );
+            let image = fs::read(path)?;
+            Ovmf::parse(&image)?;
+            Ok([vec![0; ovmf::BYTES.saturating_sub(image.len())], image].concat())
+        };
+        let image = read().with_context(|| format!("cannot use {} as OVMF", path.display()))?;
+        let file = self.file()?;
+        let mut directives = file.directives().to_vec();
+        for (page, bytes) in ovmf_pages(&mut directives)?
+            .into_iter()
+            .zip(image.chunks(PAGE_BYTES))
+        {
+            *page = bytes.into();
+        }
+        self.rewrite(&file, directives)
+    }
+
+    /// Whether it can boot from a disk.
+    pub fn has_ovmf(&self) -> Result<bool> {
+        let mut directives = self.file()?.directives().to_vec();
+        let pages = ovmf_pages(&mut directives).unwrap_or_default();
+        let image: Vec<u8> = pages.into_iter().flat_map(std::mem::take).collect();
+        Ok(Ovmf::parse(&image).is_ok())
+    }
+
+    fn file(&self) -> Result<IgvmFile> {
+        Ok(IgvmFile::new_from_binary(
+            &self.bytes,
+            Some(IsolationType::Snp),
+        )?)
+    }
+
+    fn rewrite(&mut self, file: &IgvmFile, directives: Vec<IgvmDirectiveHeader>) -> Result<()> {
         let (platforms, initializations) = (file.platforms().into(), file.initializations().into());
         let mut bytes = Vec::new();
         IgvmFile::new(IgvmRevision::V1, platforms, initializations, directives)?

@@ -44,6 +44,8 @@ pub struct Launch {
     /// In bytes, the EPC included.
     pub memory: u64,
     pub epc: u64,
+    /// The IGVM file has an OVMF, which boots the first disk. The next three are then unused.
+    pub boots_from_disk: bool,
     pub kernel: PathBuf,
     pub initrd: Option<PathBuf>,
     pub kernel_arguments: Vec<String>,
@@ -122,8 +124,10 @@ impl Launch {
              --memory {}M or more",
             epc + LEAST_GUEST_MEMORY / MIB
         );
+        let is_split =
+            self.memory >= SPLIT_MEMORY || self.boots_from_disk && self.memory > LOW_MEMORY;
         ensure!(
-            self.memory < SPLIT_MEMORY || self.epc < LOW_MEMORY.max(self.memory - LOW_MEMORY),
+            !is_split || self.epc < LOW_MEMORY.max(self.memory - LOW_MEMORY),
             "an EPC of {epc} MiB must lie in one piece, and QEMU splits memory at 2 GiB: lower \
              --epc, or give --memory {}M or more",
             epc + (LOW_MEMORY + LEAST_GUEST_MEMORY) / MIB
@@ -141,6 +145,13 @@ impl Launch {
                 self.guest_vmpl
             ),
         );
+        if self.boots_from_disk {
+            // OVMF puts its PCI devices from there up.
+            qemu.option(
+                "-machine",
+                format!("max-ram-below-4g={}M", LOW_MEMORY / MIB),
+            );
+        }
         qemu.option("-cpu", format!("{},{CPU_FEATURES}", self.cpu_model));
         qemu.option("-smp", self.cpus.to_string());
         let size = format!("{}M", self.memory / MIB);
@@ -170,6 +181,9 @@ impl Launch {
         if let Some(cpusvn) = self.cpusvn {
             qemu.parameter("cpusvn", "string", hex::encode(cpusvn));
         }
+        if self.boots_from_disk {
+            return Ok(());
+        }
         let kernel = file_value(&self.kernel, "kernel", kernel::check)?;
         qemu.parameter("kernel", "file", kernel);
         if let Some(initrd) = &self.initrd {
@@ -189,7 +203,15 @@ impl Launch {
             let device = block_device(disk, &node)
                 .with_context(|| format!("cannot use {} as a disk", disk.display()))?;
             qemu.option("-blockdev", device);
-            qemu.option("-device", format!("virtio-blk-pci,drive={node},{VIRTIO}"));
+            let boots = if self.boots_from_disk && index == 0 {
+                ",bootindex=1"
+            } else {
+                ""
+            };
+            qemu.option(
+                "-device",
+                format!("virtio-blk-pci,drive={node},{VIRTIO}{boots}"),
+            );
         }
         if self.has_network {
             let mut netdev = String::from("user,id=net");
