@@ -115,6 +115,32 @@ fn kvm_features(offered: io::Result<u64>) -> Finding {
     }
 }
 
+/// KVM's header for programs, from the sources of the running kernel.
+fn kvm_header() -> io::Result<String> {
+    let system = rustix::system::uname();
+    let release = system.release().to_string_lossy();
+    let read = |link| {
+        fs::read_to_string(format!(
+            "/lib/modules/{release}/{link}/include/uapi/linux/kvm.h"
+        ))
+    };
+    read("source").or_else(|_| read("build"))
+}
+
+/// KVM cannot be asked: the capability's number is not settled, and means others in other kernels.
+fn direct_vmsa(header: io::Result<String>) -> Finding {
+    const NAME: &str = "KVM_CAP_SNP_DIRECT_VMSA";
+    let detail = match header {
+        Ok(header) if header.contains(NAME) => {
+            return Ok(format!("the kernel's headers have {NAME}"));
+        }
+        Ok(_) => format!("the kernel's headers lack {NAME}"),
+        Err(_) => format!("the kernel's headers are not here to show {NAME}"),
+    };
+    let effect = "without it, the launch measurement is not the one that `nestedsgx measure` gives";
+    Err(problem(format!("{detail}; {effect}"), KERNEL_CURE))
+}
+
 /// Checks that `qemu` knows the options of `nestedsgx launch`. It needs no SEV-SNP.
 pub fn snp_qemu(qemu: &str) -> Vec<Check> {
     let ask = |arguments: &[&str]| {
@@ -162,6 +188,11 @@ pub fn snp_host(qemu: &str) -> anyhow::Result<Vec<Check>> {
     if let Ok(kvm) = &kvm {
         checks.push(needed("kvm-features", kvm_features(vmsa_features(kvm))));
     }
+    checks.push(Check::new(
+        "kvm-direct-vmsa",
+        Status::Warning,
+        direct_vmsa(kvm_header()),
+    ));
     checks.extend(snp_qemu(qemu));
     checks.push(host::part(&Installation::locate()?, installation::FIRMWARE));
     Ok(checks)
@@ -195,6 +226,14 @@ mod tests {
         assert_eq!(detail(kvm_snp(Ok("Y\n".into()))), "fine");
         assert_eq!(detail(kvm_snp(Ok("N\n".into()))), "KVM has SEV-SNP off");
         assert!(detail(kvm_snp(Err(ErrorKind::NotFound.into()))).contains("not loaded"));
+    }
+
+    #[test]
+    fn a_kernel_without_direct_vmsas_is_told_from_one_without_headers() {
+        let check = |header: &str| detail(direct_vmsa(Ok(header.into())));
+        assert_eq!(check("#define KVM_CAP_SNP_DIRECT_VMSA 253"), "fine");
+        assert!(check("#define KVM_CAP_S390_HPAGE_2G 249").contains("lack"));
+        assert!(detail(direct_vmsa(Err(ErrorKind::NotFound.into()))).contains("not here"));
     }
 
     #[test]
