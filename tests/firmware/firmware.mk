@@ -40,5 +40,12 @@ firmware-hv-storm:
 	CASES=no_call,every_vcpu \
 	$(RUN_CASES) $(FIRMWARE_APP) -- --memory 512M --sim hv-storm=1000 --watchdog 300 $(RUN_FLAGS)
 
-firmware-launch: $(RUN_CASES)
-	IGVM=$(LIB)/svsm.igvm $(RUN_CASES) --on-host tests/firmware/launch.sh
+MOCK_OVMF := $(TESTS)/mock-ovmf.fd
+
+$(MOCK_OVMF): tests/firmware/ovmf.S
+	@mkdir -p $(@D)
+	$(CC) -c -o $@.o $<
+	objcopy -O binary -j .text $@.o $@
+
+firmware-launch: $(RUN_CASES) $(MOCK_OVMF)
+	IGVM=$(LIB)/svsm.igvm OVMF=$(MOCK_OVMF) $(RUN_CASES) --on-host tests/firmware/launch.sh

@@ -69,7 +69,34 @@ extra_vmsas_and_other_features_change_the_measurement() {
     done
 }
 
+# Prints the logs of `nestedsgx launch` with no kernel. Only its VM's end makes it return.
+without_a_kernel() {
+    timeout 100 "$NESTEDSGX" launch --qemu deploy/tests/simulated-qemu.sh --cpus 1 --no-network "$@" \
+        </dev/null 2>&1 || true
+}
+
+ovmf_starts_from_the_igvm_file_and_leaves_its_measurement() {
+    folder=$(mktemp -d)
+    trap 'rm -r "$folder"' EXIT
+    "$NESTEDSGX" launch --print --ovmf "$OVMF" --write-igvm "$folder/igvm"
+    [ "$(IGVM=$folder/igvm computed)" = "$(computed)" ]
+    # QEMU would leave this much memory in one piece, across OVMF's PCI window.
+    [[ $(without_a_kernel --igvm "$folder/igvm" --memory 2560M) = *"$(computed)"*'all is in place'* ]]
+}
+
+a_launch_with_no_usable_ovmf_is_refused_with_its_cause() {
+    [[ $(without_a_kernel --igvm "$IGVM") = *'has no OVMF in it'* ]]
+    [[ $(without_a_kernel --ovmf "$0") = *'give an OVMF.fd'* ]]
+    [[ $(without_a_kernel --ovmf "$NESTEDSGX") = *'at most 4 MiB'* ]]
+    [[ $(without_a_kernel --ovmf "$OVMF" --print) = *'add --write-igvm'* ]]
+    [[ $(without_a_kernel --ovmf "$OVMF" --kernel-arg quiet) = *'cannot be used with'* ]]
+    [[ $(without_a_kernel --ovmf "$OVMF" --memory 2560M --qemu-arg=-machine --qemu-arg=max-ram-below-4g=4G) = \
+        *'svsm: fatal: cannot start OVMF: there is RAM between 2 and 4 GiB'* ]]
+}
+
 cases=(
+    ovmf_starts_from_the_igvm_file_and_leaves_its_measurement
+    a_launch_with_no_usable_ovmf_is_refused_with_its_cause
     it_does_not_start_without_{restricted_injection,debug_swap}
     a_missing_ghcb_feature_is_named
     the_guest_cannot_be_given_vmpl0
