@@ -20,7 +20,7 @@ install /dev/stdin "$initramfs/init" <<EOF
 /bin/busybox --install -s /bin
 mount -t devtmpfs dev /dev
 for name in $modules; do insmod /\$name.ko; done
-mount /dev/vda1 /root && exec switch_root /root /init
+mount -t ext4 /dev/vda1 /root && exec switch_root /root /init
 EOF
 (cd "$initramfs" && find . | cpio --quiet -o -H newc) >"$root/boot/initrd.img"
 
