@@ -17,5 +17,6 @@ mod migration;
 mod paging;
 mod protection_keys;
 mod resources;
+mod secrets;
 mod sgx2;
 mod split;

@@ -1,47 +1,14 @@
 //! Sessions under a policy that names a key service, which the test plays.
 
+use super::forger::Forger;
 use super::seal_keys::{bequeath, inherit, seal_key};
+use super::service::{SERVICE, SHARE, grant_by, host, key, petition, unlock};
 use super::*;
-use nestedsgx_abi::protocol::key_service::{ArchiveKey, AttestedEnrolment, Grant, Petition};
-use nestedsgx_attest_core::key_service::{self as service, Share};
+use nestedsgx_abi::protocol::key_service::{ArchiveKey, AttestedEnrolment};
+use nestedsgx_attest_core::key_service as service;
 use nestedsgx_attest_core::policy::Policy;
 use nestedsgx_attest_core::quote::{self, Quote};
 use p384::SecretKey;
-use p384::ecdsa::Signature;
-use p384::ecdsa::signature::Signer;
-
-const SERVICE: u8 = 9;
-const SHARE: u8 = 0x51;
-
-fn key(seed: u8) -> SigningKey {
-    SigningKey::from_slice(&[seed; 48]).unwrap()
-}
-
-fn host(chip: u8) -> Host {
-    let public = p384::PublicKey::from(key(SERVICE).verifying_key()).to_public_key_der();
-    let rule = Rule::KeyService(public.unwrap().as_bytes().try_into().unwrap());
-    Host::new(chip).with(|host| {
-        host.rules.push(rule);
-        host.permissions = Permissions::all();
-    })
-}
-
-fn petition(side: &Side) -> Petition {
-    side.step(step::PETITION, &()).unwrap()
-}
-
-fn grant_by(signer: u8, petition: &Petition, share: u8) -> Grant {
-    let ephemeral = SecretKey::from_slice(&[7; 48]).unwrap();
-    let mut grant = service::seal(&petition.request, &Share::new([share; 32]), &ephemeral).unwrap();
-    let signature: Signature = key(signer).sign(service::signed_part(&grant));
-    grant.signature.copy_from_slice(&signature.to_bytes());
-    grant
-}
-
-fn unlock(side: &Side, share: u8) {
-    let grant = grant_by(SERVICE, &petition(side), share);
-    assert_eq!(side.status(step::UNLOCK, &grant), OK);
-}
 
 /// A session that takes in what `sender` stored.
 fn taking(rig: &Rig, role: u32, sender: &Hello) -> Result<Side, u32> {
@@ -333,27 +300,14 @@ fn closing_an_escrow_does_not_thaw_an_enclave_that_has_left() {
 
 #[test]
 fn a_service_that_forges_a_backup_cannot_pose_as_the_quoting_target() {
-    use hkdf::Hkdf;
-    use hkdf::hmac::{Hmac, Mac};
-    use sha2::Sha256;
-
     let stored = backup_and_restore();
-    let (rig, hello) = (stored.to(), stored.source.hello);
-    let salt = Hkdf::<Sha256>::extract(Some(hello.as_bytes()), &[]).0;
-    let mut key = [0; 32];
-    let secret = Hkdf::<Sha256>::new(Some(&salt), &[SHARE; 32]);
-    secret
-        .expand(b"manifest\0\0\0\0\0\0\0\0", &mut key)
-        .unwrap();
+    let rig = stored.to();
     let adopt = |mrenclave| {
         let mut manifest = stored.source.offer(stored.old).unwrap();
         manifest.identity.mrenclave = mrenclave;
-        let mac = Hmac::<Sha256>::new_from_slice(&key).unwrap();
-        let body = &manifest.as_bytes()[..size_of::<Manifest>() - 32];
-        manifest.mac = mac.chain_update(body).finalize().into_bytes().into();
-        let side = taking(rig, role::RESTORE, &hello).unwrap();
-        unlock(&side, SHARE);
-        side.adopt(&manifest).map(drop)
+        let side = Side::open(rig, role::RESTORE).unwrap();
+        let forger = Forger::meet(&side, |_| ()).unwrap();
+        side.adopt(&forger.sign(b"manifest", manifest)).map(drop)
     };
     let at = rig.page();
     assert_eq!(rig.call(keys::call::QUOTING_TARGET, [at, 0, 0, 0]).0, OK);

@@ -1,11 +1,14 @@
 //! Migration between two machines.
 
+pub mod forger;
+mod forgeries;
 mod handover;
 mod key_service;
 mod model;
 mod pages;
 mod peers;
 mod seal_keys;
+mod service;
 
 use crate::rig::moving::*;
 use crate::rig::*;
@@ -14,5 +17,4 @@ use nestedsgx_attest_core::policy::{Permissions, Platform, Rule};
 use nestedsgx_attest_core::product::Product;
 use nestedsgx_monitor::Processor;
 use nestedsgx_monitor::keys::SecureProcessor;
-use p384::ecdsa::SigningKey;
 use p384::pkcs8::EncodePublicKey;

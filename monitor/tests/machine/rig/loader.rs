@@ -1,8 +1,6 @@
 //! Lays out, measures, signs and loads enclaves.
 
 use super::*;
-use rand_chacha::ChaCha8Rng;
-use rand_chacha::rand_core::SeedableRng;
 use rsa::traits::PublicKeyParts;
 use rsa::{BigUint, Pkcs1v15Sign, RsaPrivateKey};
 use sha2::{Digest, Sha256};
@@ -86,7 +84,7 @@ impl Image {
         Self::with(|image| image.secs.attributes.flags |= flags.bits())
     }
 
-    fn all_pages(&self) -> impl Iterator<Item = (u64, u64, Vec<u8>)> {
+    pub fn all_pages(&self) -> impl Iterator<Item = (u64, u64, Vec<u8>)> {
         let tcs = (TCS, PT_TCS, self.tcs.as_bytes().to_vec());
         [tcs]
             .into_iter()
@@ -144,7 +142,9 @@ impl Image {
 
 fn sign(mut sig: SigStruct) -> SigStruct {
     static KEY: LazyLock<RsaPrivateKey> = LazyLock::new(|| {
-        RsaPrivateKey::new_with_exp(&mut ChaCha8Rng::seed_from_u64(1), 3072, &3u8.into()).unwrap()
+        // A search for primes would take seconds in each process.
+        let prime = |byte: u8, more: u32| BigUint::from_bytes_be(&[byte; 192]) + more;
+        RsaPrivateKey::from_p_q(prime(0xc5, 1250), prime(0xe9, 326), 3u8.into()).unwrap()
     });
     static SIGNED: Mutex<Vec<(Vec<u8>, SigStruct)>> = Mutex::new(Vec::new());
     let signed = [&sig.as_bytes()[..128], &sig.as_bytes()[900..1028]].concat();

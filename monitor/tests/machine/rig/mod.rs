@@ -113,6 +113,16 @@ impl Rig {
         self.pages(1)
     }
 
+    /// Puts back the guest's memory from address 0, and hands out again the pages above it.
+    #[allow(dead_code, reason = "it is for the fuzzer")]
+    pub fn rewind(&self, memory: &[u8]) {
+        let end = self.next_page.swap(memory.len() as u64, Ordering::Relaxed);
+        self.hardware.with(0, end as usize, |bytes| {
+            bytes[..memory.len()].copy_from_slice(memory);
+            bytes[memory.len()..].fill(0);
+        });
+    }
+
     pub fn vcpu(&self) -> Vcpu {
         Vcpu::new(&self.hardware)
     }
