@@ -54,16 +54,23 @@ fn with_arguments(call: &mut Call, answer: impl FnOnce(&mut Arguments) -> u32) -
     status
 }
 
-/// Waits until there is a guest to go back to. The guest itself asks the host to start a VMSA.
+/// Returns once a new VMSA of the guest's has run on this vCPU.
+///
+/// The guest itself tells the host of the VMSA. KVM then ends our `HLT`, and leaves it to us to ask
+/// for that level. It refuses if we are too early.
 #[inline(never)]
 pub fn await_guest(cpu: &Cpu, firmware: &Firmware) {
-    // A `HLT` that comes just after that request ends only at the next tick, and the request may
-    // have reset the APIC. Linux makes it at once, so spinning for about 0.1 s outlasts it.
-    let mut spins = 0..1 << 22;
-    while !firmware.guest.has_run(cpu, cpu.index) {
-        match spins.next() {
-            Some(_) => core::hint::spin_loop(),
-            None => cpu.timer.idle(),
+    let guest = &firmware.guest;
+    let is_bound = || guest.vcpu(cpu.index).binding().is_some();
+    while !guest.has_run(cpu, cpu.index) {
+        let was_bound = is_bound();
+        cpu.timer.idle();
+        // A wake that comes before the `HLT` is lost. But a tick may fall within the guest's request,
+        // when KVM has the level and not yet its VMSA, so the guest gets a whole period first.
+        let is_due = !cpu.timer.acknowledge() || was_bound;
+        // A host that has switched by itself has come back for a call, which is served first.
+        if is_due && is_bound() && !guest.has_run(cpu, cpu.index) {
+            let _ = (cpu.ghcb).request(exit::RUN_VMPL, [guest.vmpl().into(), 0], &[]);
         }
     }
 }
