@@ -236,7 +236,7 @@ fn reserve(cpu: &Cpu, layout: &Layout, vcpus: usize) -> Record<'static> {
             }
         }
         // Some processors keep cache lines from a page's time as shared memory until its first and
-        // last bytes are read. The guest's pages are zeroed, which touches both.
+        // last bytes are read. The core protocol does the same for the guest's pages.
         for page in layout.reserved.clone().step_by(PAGE as usize) {
             for byte in [page, page + PAGE - 1] {
                 (paging::direct(byte) as *const u8).read_volatile();

@@ -4,13 +4,21 @@
 //! a check and its use. So the record decides whether `PVALIDATE` runs, not the RMP.
 
 use crate::guest::Guest;
-use crate::machine::{Failure, Machine};
+use crate::machine::{Failure, Fault, Machine};
 use crate::record::Role;
-use nestedsgx_abi::snp::PAGE;
 use nestedsgx_abi::snp::svsm::{ListHeader, PvalidateEntry, status};
+use nestedsgx_abi::snp::{PAGE, PageSize};
 use zerocopy::IntoBytes;
 
 const MAX_ENTRIES: usize = PAGE as usize / 8 - 1;
+
+/// Some processors keep cache lines from a page's time as shared memory. Reading the first and the
+/// last line of each 4 KiB evicts them (CVE-2025-38560). Nothing says that writing does.
+fn evict(machine: &impl Machine, start: u64, size: PageSize) -> Result<(), Fault> {
+    let pages = (start..start + size.bytes()).step_by(PAGE as usize);
+    let mut ends = pages.flat_map(|page| [page, page + PAGE - 8]);
+    ends.try_for_each(|end| machine.load(end).map(drop))
+}
 
 impl Guest<'_> {
     pub(crate) fn pvalidate(&self, machine: &impl Machine, list: u64) -> Result<(), u32> {
@@ -60,7 +68,8 @@ impl Guest<'_> {
             // The page may be one that held an enclave's secrets until the host moved it here.
             // Unless it is zeroed, its address is lost for good.
             hold.role = Role::Foreign;
-            if result.is_ok() && machine.zero(address, size).is_ok() {
+            let clean = || evict(machine, address, size).and_then(|()| machine.zero(address, size));
+            if result.is_ok() && clean().is_ok() {
                 hold.role = self.grant(machine, address, size);
             }
             (hold.role == Role::Guest)

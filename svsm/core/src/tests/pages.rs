@@ -47,6 +47,21 @@ fn a_validated_page_is_zeroed_before_the_guest_gets_it() {
 }
 
 #[test]
+fn both_ends_of_each_validated_page_are_read_before_it_is_zeroed() {
+    let vm = Vm::new();
+    assert_eq!(vm.pvalidate(&[entry(FREE, Large, true)]), 0);
+    let steps = vm.take_steps();
+    let place = |step| steps.iter().position(|it| *it == step).unwrap();
+    let between = &steps[place(Step::Pvalidate(FREE, true))..place(Step::Zero(FREE))];
+    for page in (FREE..FREE + LARGE_PAGE).step_by(PAGE as usize) {
+        for line in [page, page + PAGE - 64] {
+            let reads = |step: &Step| matches!(step, Step::Load(at) if at / 64 == line / 64);
+            assert!(between.iter().any(reads), "{line:#x}");
+        }
+    }
+}
+
+#[test]
 fn pvalidate_leaves_alone_what_is_not_the_guests() {
     let vm = Vm::new();
     vm.take_steps();
