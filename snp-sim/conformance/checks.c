@@ -344,6 +344,39 @@ static void storm(void)
 	expect("each_instruction_gets_an_hv", hv_count - before >= 20, true);
 }
 
+static void halt_for_ever(void)
+{
+	for (;;) {
+		ap_rounds++;
+		asm volatile("hlt");
+	}
+}
+
+static void leave_mark(void) { ap_value = 1; }
+
+static void ap_creation_for_the_guest(void)
+{
+	start_vmpl1();
+	at_vmpl1(leave_mark);
+	ap_value = 0;
+	make_vmsa(AP_VMSA, 0, halt_for_ever);
+	create_vcpu(AP_VMSA, 1, 0, true);
+	while (!ap_rounds)
+		;
+	/* One that comes before the HLT does not end it. */
+	while (ap_rounds < 2)
+		create_vcpu(VMPL1_VMSA, 1, 1, true);
+	report("vmpl1_ran", ap_value);
+}
+
+static void dropped_ipi(void)
+{
+	open_doorbell();
+	ghcb_request(0x80000015, 1 << 18 | TIMER_VECTOR, 0);
+	report("doorbell", AT(u64, SHARED(DOORBELL)));
+	report("dropped", counter(0x87));
+}
+
 /* Two instructions a turn, and two more. */
 static void count_down(void)
 {
@@ -449,6 +482,12 @@ void main(void)
 		break;
 	case 12:
 		instruction_counts();
+		break;
+	case 13:
+		dropped_ipi();
+		break;
+	case 14:
+		ap_creation_for_the_guest();
 		break;
 	}
 	msr_request(0x42 << 16 | 3 << 12 | 0x100);

@@ -6,7 +6,7 @@ use crate::mailbox::{MAX_CPUS, Mailbox};
 use crate::memory::{self, Memory};
 use crate::nested::NestedTables;
 use crate::vcpu::Vcpu;
-use crate::{HEAP, cpu, flash, fw_cfg, host_timer, lapic};
+use crate::{HEAP, cpu, flash, fw_cfg, host_timer, hostile, lapic};
 use alloc::boxed::Box;
 use alloc::format;
 use alloc::string::{String, ToString};
@@ -15,7 +15,9 @@ use core::slice;
 use core::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use nestedsgx_amd_sp::{self as amd_sp, AmdSp};
 use nestedsgx_snp_model::fields::Fields;
+use nestedsgx_snp_model::habits::Habits;
 use nestedsgx_snp_model::layout::{ADDRESS_LIMIT, Layout};
+use nestedsgx_snp_model::misdeeds::Misdeeds;
 use nestedsgx_snp_model::options::Options;
 use nestedsgx_snp_model::rmp::Rmp;
 use nestedsgx_snp_model::{LARGE_PAGE, PAGE, Page, VMPLS, cpuid, igvm};
@@ -196,6 +198,11 @@ fn launch(
     module: &[u8],
 ) -> Result<(Machine, &'static mut Page), String> {
     let options = Options::parse(setting)?;
+    let habits = Habits::parse(setting)?;
+    hostile::begin(Misdeeds::parse(setting)?);
+    if options.count_instructions && hostile::is_active() {
+        return Err("count-instructions does not work with hostile".into());
+    }
     let spare = usize::from(options.parallel);
     let cpus = usize::from(fw_cfg::cpu_count()) - spare;
     if cpus == 0 {
@@ -239,7 +246,7 @@ fn launch(
     let entropy = cpu::random();
     let mut rmp = Rmp::new(layout, entries, options.host_pages);
     let host = igvm::Host {
-        ram: &layout.usable,
+        ram: &hostile::memory_map(&layout.usable),
         vcpus: cpus as u32,
         cpuid: &cpuid::page(cpu::cpuid),
         secrets: &secrets_page(&entropy),
@@ -270,6 +277,7 @@ fn launch(
         memory: Mutex::new(Memory::new(layout, rmp, nested)),
         amd_sp: Mutex::new(amd_sp),
         options,
+        habits,
     };
     Ok((machine, Box::leak(Box::new(launched.vmsa))))
 }

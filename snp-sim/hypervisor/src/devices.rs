@@ -1,8 +1,8 @@
 //! The guest's accesses to ports, MMIO and MSRs. Nearly all go on to QEMU.
 
-use crate::cpu;
 use crate::events::{CONSOLE_PORT, EXIT_PORT, stop};
 use crate::machine::COUNTERS;
+use crate::{cpu, hostile};
 use core::ops::Range;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use nestedsgx_snp_model::fields::Fields;
@@ -33,6 +33,11 @@ pub const WATCHED_PORTS: [Range<u16>; 8] = [
 
 static LATCHED_COUNTER: AtomicU64 = AtomicU64::new(0);
 
+/// Sets what the guest reads next from the counters' ports.
+pub fn latch(value: u64) {
+    LATCHED_COUNTER.store(value, Relaxed);
+}
+
 pub fn read_port(port: u16, bytes: usize) -> u32 {
     if !COUNTER_VALUE.contains(&port) {
         return cpu::read_port(port, bytes);
@@ -58,7 +63,7 @@ pub fn write_port(port: u16, bytes: usize, value: u32) {
     } else if port == FW_CFG_SELECTOR && OWN_ITEMS.contains(&(value as u16)) {
         cpu::write_port(port, bytes, NO_ITEM);
     } else if port == COUNTER_INDEX {
-        LATCHED_COUNTER.store(COUNTERS.get(byte.into()), Relaxed);
+        latch(hostile::counter(byte.into()).unwrap_or_else(|| COUNTERS.get(byte.into())));
     } else if port != CONSOLE_PORT && !(EXIT_PORT..EXIT_PORT + 4).contains(&port) {
         cpu::write_port(port, bytes, value);
     }

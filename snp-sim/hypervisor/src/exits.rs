@@ -5,7 +5,7 @@ use crate::machine::COUNTERS;
 use crate::storm::RFLAGS_TF;
 use crate::svm::{self, Exception, RBX, RCX, RDX};
 use crate::vcpu::{Activity, Vcpu};
-use crate::{cpu, devices};
+use crate::{cpu, devices, hostile};
 use nestedsgx_snp_model::counters::Exit;
 use nestedsgx_snp_model::ghcb::PortAccess;
 use nestedsgx_snp_model::{cpuid, vmsa};
@@ -92,7 +92,7 @@ impl Vcpu {
         self.vmcb.skip(2);
         // An exit is most of what a request costs here, so a `VMGEXIT` that follows needs none.
         let stepping = self.vmcb.get(vmsa::RFLAGS) & RFLAGS_TF != 0;
-        let exact = stepping || self.machine.options.needs_every_exit();
+        let exact = stepping || self.machine.options.needs_every_exit() || hostile::is_active();
         if write && !exact && self.code_on_this_page() == Some(VMGEXIT) {
             self.vmcb.skip(VMGEXIT.len() as u64);
             self.vmgexit();
@@ -115,7 +115,7 @@ impl Vcpu {
             };
             let value = devices::read_port(access.port, access.bytes);
             self.vmcb.set(vmsa::RAX, kept | u64::from(value));
-        } else {
+        } else if !self.take_order(access.port, rax as u32) {
             devices::write_port(access.port, access.bytes, rax as u32);
         }
         self.vmcb.set(vmsa::RIP, next_rip);

@@ -1,5 +1,6 @@
 //! `PVALIDATE`, `RMPADJUST`, `INVLPGB` and `TLBSYNC` (APM volume 3).
 
+use crate::hostile;
 use crate::memory::VC_NOT_VALIDATED;
 use crate::svm::{self, Exception, RCX, RDX};
 use crate::vcpu::Vcpu;
@@ -87,6 +88,9 @@ impl Vcpu {
             return Err(Exception::PageFault { address, code: 9 }.into());
         }
         let gpa = page.gpa & !(PAGE - 1);
+        if hostile::is_active() {
+            self.before_page_instruction(gpa);
+        }
         let is_ram = self.change_memory(|memory| {
             let entry = memory.rmp.entry(gpa);
             if entry.is_some_and(|entry| !entry.is_private()) {
@@ -102,6 +106,12 @@ impl Vcpu {
             );
         }
         Ok(Some((gpa, size)))
+    }
+
+    fn end_page_instruction(&mut self, operand: Option<(u64, Size)>) {
+        if let Some((gpa, _)) = operand.filter(|_| hostile::is_active()) {
+            self.after_page_instruction(gpa);
+        }
     }
 
     fn set_result(&mut self, result: Result<(), Failure>) {
@@ -123,14 +133,16 @@ impl Vcpu {
             return Err(Exception::GeneralProtection.into());
         }
         let state = self.registers.general[RDX] as u32;
-        let changed = match self.page_operand()? {
+        let operand = self.page_operand()?;
+        let changed = match operand {
             Some((gpa, size)) if state <= 1 => self.change_memory(|memory| {
                 let changed = memory.rmp.pvalidate(gpa, size, state == 1)?;
-                memory.refresh(gpa, size);
+                memory.refresh_for_guest(gpa, size);
                 Ok(changed)
             }),
             _ => Err(Failure::Input),
         };
+        self.end_page_instruction(operand);
         self.set_result(changed.map(drop));
         let carry = if changed == Ok(false) { CARRY } else { 0 };
         self.vmcb
@@ -141,7 +153,8 @@ impl Vcpu {
     fn rmpadjust(&mut self) -> Result<(), Fault> {
         self.count(Exit::Rmpadjust);
         let (machine, vmpl, attributes) = (self.machine, self.vmpl, self.registers.general[RDX]);
-        let result = match self.page_operand()? {
+        let operand = self.page_operand()?;
+        let result = match operand {
             Some((gpa, size)) => self.change_memory(|memory| {
                 if !memory
                     .rmp
@@ -152,10 +165,11 @@ impl Vcpu {
                 }
                 let running = machine.mailboxes().any(|other| other.is_running(gpa));
                 let result = memory.rmp.rmpadjust(gpa, size, vmpl, attributes, running);
-                Ok(result.map(|()| memory.refresh(gpa, size)))
+                Ok(result.map(|()| memory.refresh_for_guest(gpa, size)))
             })?,
             None => Err(Failure::Input),
         };
+        self.end_page_instruction(operand);
         self.set_result(result);
         Ok(())
     }

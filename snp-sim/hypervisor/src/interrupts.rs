@@ -1,6 +1,7 @@
 //! Restricted Injection for VMPL0 (GHCB specification, section 5), and NMIs for the guest.
 
 use crate::host_timer;
+use crate::hostile::{self, Misdeed};
 use crate::machine::COUNTERS;
 use crate::svm::{self, Exception};
 use crate::vcpu::{Activity, Vcpu};
@@ -9,7 +10,7 @@ use nestedsgx_snp_model::counters::Total;
 use nestedsgx_snp_model::{apic, vmsa};
 
 const PENDING_VECTOR: u16 = 0xff;
-const NO_FURTHER_SIGNAL: u16 = 1 << 15;
+pub const NO_FURTHER_SIGNAL: u16 = 1 << 15;
 const STI: u8 = 0xfb;
 const HLT: u8 = 0xf4;
 pub const RFLAGS_IF: u64 = 1 << 9;
@@ -73,7 +74,7 @@ impl Vcpu {
         free
     }
 
-    fn pending_events(&self) -> Option<&'static AtomicU16> {
+    pub fn pending_events(&self) -> Option<&'static AtomicU16> {
         let gpa = self.doorbell.filter(|&gpa| self.is_shared(gpa, 2))?;
         // SAFETY: the page is shared RAM, and registration refuses address 0.
         Some(unsafe { AtomicU16::from_ptr(gpa as *mut u16) })
@@ -141,7 +142,9 @@ impl Vcpu {
         let sender = self.mailbox.apic_id();
         ((command >> 8) & 7 == 0).then(|| {
             for other in self.machine.mailboxes() {
-                if apic::is_destination(command, sender, other.apic_id()) {
+                if apic::is_destination(command, sender, other.apic_id())
+                    && !hostile::commits(Misdeed::DropIpis)
+                {
                     other.post(|mail| mail.vectors.insert(command as u8));
                 }
             }

@@ -6,6 +6,7 @@ use crate::svm::Intercepts;
 use nestedsgx_amd_sp::AmdSp;
 use nestedsgx_snp_model::VMPLS;
 use nestedsgx_snp_model::counters::Counters;
+use nestedsgx_snp_model::habits::Habits;
 use nestedsgx_snp_model::layout::Layout;
 use nestedsgx_snp_model::options::Options;
 use spin::{Mutex, Once};
@@ -16,6 +17,7 @@ pub static COUNTERS: Counters = Counters::new();
 pub struct Machine {
     pub layout: &'static Layout,
     pub options: Options,
+    pub habits: Habits,
     pub cpus: usize,
     /// Each VMPL's nested page table.
     pub roots: [u64; VMPLS],

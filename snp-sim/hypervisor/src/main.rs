@@ -13,6 +13,7 @@ mod exits;
 mod flash;
 mod fw_cfg;
 mod host_timer;
+mod hostile;
 mod instructions;
 mod interrupts;
 mod lapic;

@@ -1,6 +1,7 @@
 //! The guest's RAM: the RMP, the nested tables that follow it, and the simulator's own accesses.
 
 use crate::events::stop;
+use crate::hostile::{self, Misdeed};
 use crate::machine::COUNTERS;
 use crate::mailbox;
 use crate::nested::{NestedTables, View};
@@ -16,7 +17,7 @@ use nestedsgx_snp_model::{C_BIT, PAGE, vmsa};
 pub const VC_MMIO: u64 = 0x400;
 pub const VC_NOT_VALIDATED: u64 = 0x404;
 /// Stands in for the ciphertext that a page shows after it changes sides.
-const NOISE: u8 = 0xce;
+pub const NOISE: u8 = 0xce;
 
 /// Copies with an instruction, because the guest may use address 0 and Rust may not.
 unsafe fn copy(from: u64, to: u64, size: usize) {
@@ -41,6 +42,20 @@ pub unsafe fn write(gpa: u64, bytes: &[u8]) {
     unsafe { copy(bytes.as_ptr() as u64, gpa, bytes.len()) }
 }
 
+/// Whether one of the `count` words at `gpa` is `word`.
+///
+/// # Safety
+/// There must be at least one, and they must be the guest's RAM.
+pub unsafe fn holds(gpa: u64, count: u64, word: u64) -> bool {
+    let found: u8;
+    // SAFETY: the caller's promise.
+    unsafe {
+        asm!("repne scasq", "sete {}", out(reg_byte) found, in("rax") word,
+            inout("rdi") gpa => _, inout("rcx") count => _, options(readonly, nostack));
+    }
+    found != 0
+}
+
 pub struct Memory {
     layout: &'static Layout,
     pub rmp: Rmp<'static>,
@@ -62,6 +77,16 @@ impl Memory {
     /// To be called after each change to the RMP.
     pub fn refresh(&mut self, gpa: u64, size: Size) {
         self.stale |= self.nested.refresh(&self.rmp, gpa, size);
+    }
+
+    /// As `refresh`, after `PVALIDATE` or `RMPADJUST`, which need not reach another vCPU's TLB.
+    pub fn refresh_for_guest(&mut self, gpa: u64, size: Size) {
+        let shrank = self.nested.refresh(&self.rmp, gpa, size);
+        self.stale |= shrank && !hostile::commits(Misdeed::StaleTlbs);
+    }
+
+    pub fn was_used(&self, gpa: u64) -> bool {
+        self.nested.was_used(gpa)
     }
 
     /// Moves a page of RAM to the guest or to the host. What it held is lost.

@@ -1,6 +1,7 @@
 //! The host's side of `VMGEXIT` (GHCB specification, sections 2.3 and 4), as KVM behaves.
 
 use crate::events::{self, stop};
+use crate::hostile::{self, Misdeed};
 use crate::mailbox::VmsaChange;
 use crate::memory::{self, Memory};
 use crate::vcpu::Vcpu;
@@ -28,6 +29,7 @@ enum Then {
 
 fn change_page_state(memory: &mut Memory, gpa: u64, size: Size, operation: u8) -> bool {
     match operation {
+        _ if hostile::commits(Misdeed::SkipPageStates) => {}
         // KVM ignores a request for what is not RAM.
         ghcb::PSC_PRIVATE..=ghcb::PSC_UNSMASH if !memory.rmp.covers(gpa, size) => {
             for page in (gpa..gpa + size.bytes()).step_by(PAGE as usize) {
@@ -70,6 +72,7 @@ impl Vcpu {
         };
         match then {
             Then::Resume => {}
+            Then::Run(_) if self.withholds_guest() => {}
             Then::Run(vmpl) => self.switch_to(vmpl, svm::EXIT_VMGEXIT),
             Then::Park => self.leave(svm::EXIT_VMGEXIT),
         }
@@ -159,6 +162,7 @@ impl Vcpu {
             ));
         }
         ghcb.reply(outcome);
+        self.scramble_reply(page);
         then
     }
 
@@ -169,7 +173,7 @@ impl Vcpu {
         then: &mut Then,
     ) -> Outcome {
         self.count(cause_of(code, ghcb));
-        if !self.has_feature(ghcb::feature_for(code)) {
+        if !self.has_feature(ghcb::feature_for(code)) || self.refuses_request(code) {
             return Err(Refusal::InvalidEvent);
         }
         match code {
@@ -294,7 +298,8 @@ impl Vcpu {
             } else if msr == apic::MSR_ICR {
                 self.send_ipi(value)
             } else {
-                self.apic.write(msr, value, host_timer::now())
+                let now = self.time_of_apic_write(msr);
+                self.apic.write(msr, value, now)
             }
         } else {
             let value = if own_apic {
@@ -314,6 +319,9 @@ impl Vcpu {
         let request = *self.shared_page(from)?;
         let response = self.shared_page(to)?;
         let mut amd_sp = self.machine.amd_sp.lock();
+        if let Some(status) = self.replay_message(&mut amd_sp, &request, response) {
+            return Ok(status);
+        }
         let Some(ghcb) = extended else {
             return Ok(amd_sp.guest_request(&request, response));
         };
@@ -397,7 +405,10 @@ impl Vcpu {
                 continue;
             }
             let done = match get {
-                0 => self.apic.write_register(msr, ghcb.get(field)?, now),
+                0 => {
+                    let now = self.time_of_apic_write(msr);
+                    self.apic.write_register(msr, ghcb.get(field)?, now)
+                }
                 _ => self
                     .apic
                     .read_register(msr, now)

@@ -2,12 +2,13 @@
 
 use crate::events::stop;
 use crate::host_timer::Alarm;
+use crate::hostile::Misdeed;
 use crate::machine::{COUNTERS, Machine};
 use crate::mailbox::{Mailbox, VmsaChange};
 use crate::meter::Next;
 use crate::storm::Storm;
 use crate::svm::{MSR_PAT, MSR_TSC_AUX, Registers, Vmcb};
-use crate::{cpu, lapic};
+use crate::{cpu, hostile, lapic};
 use core::fmt;
 use nestedsgx_snp_model::apic::Apic;
 use nestedsgx_snp_model::counters::Total;
@@ -125,7 +126,11 @@ impl Vcpu {
                 self.begin_step();
                 self.mailbox.in_guest(|| self.vmcb.run(self.registers));
                 self.end_step();
+                let level = self.vmpl;
                 self.handle_exit();
+                if hostile::is_active() {
+                    self.misbehave_after_exit(level);
+                }
             }
         }
     }
@@ -145,7 +150,13 @@ impl Vcpu {
             level.change = change.or(level.change);
         }
         if let Some(vmpl) = mail.run {
-            self.switch_to(vmpl, crate::svm::EXIT_INTERRUPT);
+            // KVM stays with VMPL0 until that asks for another level.
+            let stays = vmpl != 0 && self.vmpl == 0 && self.activity != Activity::Parked;
+            if !stays || self.machine.habits.ap_creation_switches {
+                self.switch_to(vmpl, crate::svm::EXIT_INTERRUPT);
+            } else if !hostile::commits(Misdeed::DropIpis) {
+                self.activity = Activity::Running;
+            }
         } else if matches!(self.level().change, Some(VmsaChange::Destroy)) {
             self.leave(crate::svm::EXIT_INTERRUPT);
         }
@@ -158,6 +169,16 @@ impl Vcpu {
                 Some(change) => matches!(change, VmsaChange::Create { .. }),
                 None => level.vmsa.is_some(),
             })
+    }
+
+    /// Whether `VMRUN` would find `EFER.SVME` set for a level that has run before.
+    pub fn has_runnable_vmsa(&self, vmpl: usize) -> bool {
+        let level = &self.levels[vmpl];
+        let vmsa = level.vmsa.filter(|_| level.change.is_none());
+        // SAFETY: AP creation takes only pages of RAM.
+        vmsa.is_some_and(|page| {
+            unsafe { &*(page as *const Page) }.u64_at(vmsa::EFER) & vmsa::EFER_SVME != 0
+        })
     }
 
     pub fn switch_to(&mut self, vmpl: usize, exit_code: u32) {

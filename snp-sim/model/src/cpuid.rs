@@ -79,10 +79,9 @@ pub fn query(native: impl Fn(u32, u32) -> Leaf, leaf: u32, subleaf: u32, xcr0: u
         (0x8000_0007, _) => [a, b, c, d | bits(&[8])],
         (0x8000_0008, _) => [a, b | bits(&[3]), c, INVLPGB_MAX],
         (0x8000_001e, _) => [native(1, 0)[1] >> 24, 0, 0, 0],
-        // SEV, SEV-ES, SEV-SNP, VMPLs, coherent caches, Restricted Injection, DebugSwap, and no
-        // need to evict a page after validating it.
+        // SEV, SEV-ES, SEV-SNP, VMPLs, coherent caches, Restricted Injection and DebugSwap.
         (0x8000_001f, _) => [
-            bits(&[1, 3, 4, 5, 10, 12, 14, 31]),
+            bits(&[1, 3, 4, 5, 10, 12, 14]),
             C_BIT_POSITION | 1 << 6 | (VMPLS as u32) << 12,
             0,
             0,

@@ -45,10 +45,10 @@ impl Default for Options {
     }
 }
 
-struct Files<F>(F);
+pub(crate) struct Files<F>(pub F);
 
 impl<F: Fn(&str) -> Option<Vec<u8>>> Files<F> {
-    fn get<T>(
+    pub(crate) fn get<T>(
         &self,
         name: &str,
         expected: &str,
@@ -63,7 +63,7 @@ impl<F: Fn(&str) -> Option<Vec<u8>>> Files<F> {
         parse(text).map(Some).ok_or_else(refusal)
     }
 
-    fn switch(&self, name: &str) -> Result<Option<bool>, String> {
+    pub(crate) fn switch(&self, name: &str) -> Result<Option<bool>, String> {
         self.get(name, "on or off", |text| match text {
             "on" => Some(true),
             "off" => Some(false),

@@ -22,6 +22,9 @@ const VMSA: u16 = 1 << 14;
 const LARGE: u16 = 1 << 15;
 
 impl Entry {
+    /// A 4 KiB page that the host has just given to the guest.
+    pub const UNVALIDATED: Self = Self(ASSIGNED);
+
     pub fn is_private(self) -> bool {
         self.0 & ASSIGNED != 0
     }
@@ -223,6 +226,12 @@ impl<'a> Rmp<'a> {
             self.smash(gpa);
         }
         self.entries_mut(gpa, size).fill(Entry::default());
+    }
+
+    /// The host maps another of its 4 KiB pages at `gpa`. Gives the entry of the one that was there.
+    pub fn replace(&mut self, gpa: u64, entry: Entry) -> Entry {
+        self.smash(gpa);
+        core::mem::replace(&mut self.entries_mut(gpa, Size::Small)[0], entry)
     }
 
     /// `SNP_LAUNCH_UPDATE`: a private, validated page that only VMPL0 can use.

@@ -148,6 +148,22 @@ fn a_host_can_inject_hv_at_every_instruction() {
 }
 
 #[test]
+fn ap_creation_for_the_guest_only_wakes_vmpl0_unless_the_host_switches() {
+    for (switches, console) in [("off", "vmpl1_ran: 0x0\n"), ("on", "vmpl1_ran: 0x1\n")] {
+        let run = boot(14, &["-smp", "2"], &[("ap-creation-switches", switches)]);
+        assert_finished(&run);
+        assert_eq!(run.console, console);
+    }
+}
+
+#[test]
+fn a_host_can_drop_an_ipi() {
+    let run = boot(13, &[], &[("hostile", "drop-ipis")]);
+    assert_finished(&run);
+    assert_eq!(run.console, "doorbell: 0x0\ndropped: 0x1\n");
+}
+
+#[test]
 fn instructions_are_counted_exactly() {
     let counting = [("count-instructions", "on")];
     let run = boot(12, &["-icount", "shift=0"], &counting);
