@@ -132,4 +132,4 @@ LINT_TARGETS += lint-modules
 .PHONY: lint-modules
 lint-modules:
 	$(MAKE) -B -o '$(KERNEL_DIR)/release' BUILD=$(BUILD)/lint SPARSE='C=2 CF=-Wsparse-error' \
-		$(patsubst $(BUILD)/%,$(BUILD)/lint/%,$(PEEK) $(CORE_CALLS))
+		$(patsubst $(BUILD)/%,$(BUILD)/lint/%,$(PEEK) $(CORE_CALLS) $(RAW_CALLS))

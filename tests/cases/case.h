@@ -65,6 +65,9 @@ void check_child_passes(pid_t child);
 /* Anonymous, readable and writable. `sharing` is MAP_PRIVATE or MAP_SHARED. */
 void *new_memory(size_t size, int sharing);
 
+/* Keeps this thread, and those that it then starts, on one CPU. */
+void pin_to_cpu(int cpu);
+
 void write_file(const char *path, const char *text);
 
 /* Polls until the condition holds. The case's time-out ends a wait that never does. */

@@ -94,6 +94,9 @@ struct request {
 #define INSTRUCTION_NUMBER(name, code, vector) INSTRUCTION_##name,
 enum { INSTRUCTIONS(INSTRUCTION_NUMBER) };
 
+#define CHECKSUM_FACTOR 6364136223846793005
+#define CHECKSUM_TERM 1442695040888963407
+
 /*
  * Fills the words, then reads them back. Each page mixes in the word at `window`, if there is one.
  * The probe and the test both run this.
@@ -104,7 +107,7 @@ static inline uint64_t checksum(volatile uint64_t *words, size_t size, uint64_t 
 	uint64_t state = seed;
 
 	for (size_t i = 0; i < size / 8; i++)
-		words[i] = state = state * 6364136223846793005 + 1442695040888963407;
+		words[i] = state = state * CHECKSUM_FACTOR + CHECKSUM_TERM;
 	for (size_t i = 0; i < size / 8; i++) {
 		if (window && i % 512 == 0)
 			state += *window;

@@ -12,13 +12,7 @@
 #include <asm/sev.h>
 #include <asm/svm.h>
 
-/* From docs/firmware.md. */
-#define OWN_SECRETS	0x8000000
-#define IMAGE		0x8003000
-#define SHARED		0x8400000
-#define GUEST_SECRETS	0x8600000
-#define FIRST_VMSA	0x8604000
-#define UEFI		0xffc00000
+#include "addresses.h"
 
 #define WITHDRAW_MEM	5
 #define VALIDATE	4
@@ -111,7 +105,7 @@ static int __init core_calls_init(void)
 
 	if (secrets && pages) {
 		const u64 foreign[] = {
-			OWN_SECRETS, IMAGE, SHARED, FIRST_VMSA, UEFI, secrets->svsm_base, epc,
+			OWN_SECRETS, OWN_IMAGE, OWN_SHARED, FIRST_VMSA, UEFI, secrets->svsm_base, epc,
 			secrets->svsm_base + secrets->svsm_size - PAGE_SIZE,
 			epc | sme_me_mask, __pa(pages) | sme_me_mask, PAGE_MASK,
 		};

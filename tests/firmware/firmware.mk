@@ -9,12 +9,19 @@ $(FIRMWARE_APP): tests/firmware/guest.c $(KIT_HOST) examples/secret/kernel.h tes
 	@mkdir -p $(@D)
 	$(CC) $(KIT_CFLAGS) -Iguest-driver/include -pthread -o $@ $(filter %.c,$^) $(LDLIBS)
 
-$(CORE_CALLS): tests/firmware/core_calls.c $(KERNEL_DIR)/release
-	@mkdir -p $(@D)
-	cp $< $(@D)
-	printf 'obj-m := core_calls.o\nccflags-y := -Werror\n' >$(@D)/Kbuild
-	$(MAKE) -s -C '$(KERNEL_HEADERS)' M='$(abspath $(@D))' CONFIG_DEBUG_INFO_BTF_MODULES= $(SPARSE) modules
-	@touch $@
+# Kbuild writes beside its sources, so it gets copies.
+define BUILD_TEST_MODULE
+@mkdir -p $(@D)
+cp $(filter %.c %.h,$^) $(@D)
+printf 'obj-m := $(@F:.ko=.o)\nccflags-y := -Werror\n' >$(@D)/Kbuild
+$(MAKE) -s -C '$(KERNEL_HEADERS)' M='$(abspath $(@D))' CONFIG_DEBUG_INFO_BTF_MODULES= $(SPARSE) modules
+@touch $@
+endef
+
+$(CORE_CALLS): tests/firmware/core_calls.c tests/firmware/addresses.h $(KERNEL_DIR)/release
+	+$(BUILD_TEST_MODULE)
+
+include tests/hostile/hostile.mk
 
 FIRMWARE_GUESTS := firmware-vcpus firmware-memory firmware-hv-storm
 VM_TARGETS += $(FIRMWARE_GUESTS) firmware-launch
@@ -22,10 +29,12 @@ VM_TARGETS += $(FIRMWARE_GUESTS) firmware-launch
 
 $(FIRMWARE_GUESTS): $(RUN_CASES) $(FIRMWARE_APP) $(CORE_CALLS) $(IMAGES)/probe.enclave
 
-# APIC IDs 0, 1, 2 and 4, a timer that resumes VMPL0 without a call, and COCONUT's level.
-firmware-vcpus:
-	GUEST_VMPL=2 CASES=the_level,every_vcpu,apic_ids,hot_plug,no_call,core_calls \
-	$(RUN_CASES) $(FIRMWARE_APP) -- --cpus 4 --memory 512M --sim wake-vmpl0=on \
+# APIC IDs 0, 1, 2 and 4, a timer that resumes VMPL0 without a call, and COCONUT's level and features.
+# The hostile cases come last, because they leave a vCPU offline.
+firmware-vcpus: $(HOSTILE_FILES)
+	GUEST_VMPL=2 CASES=the_level,every_vcpu,apic_ids,hot_plug,no_call,core_calls,host::,guest:: \
+	$(RUN_CASES) $(FIRMWARE_APP) $(HOSTILE_APPS) -- --cpus 4 --memory 512M \
+		--sim wake-vmpl0=on --sim ghcb-features=0x37 --sim hostile=take-orders \
 		--qemu-arg=-smp --qemu-arg=sockets=2,cores=3,maxcpus=6 \
 		--qemu-arg=-fw_cfg --qemu-arg=opt/org.nestedsgx/guest-vmpl,string=2 $(RUN_FLAGS)
 
@@ -37,7 +46,7 @@ firmware-memory:
 		--qemu-arg=-bios --qemu-arg=qboot.rom --watchdog 300 $(RUN_FLAGS)
 
 firmware-hv-storm:
-	CASES=no_call,every_vcpu \
+	CASES=no_call,every_vcpu,the_storm \
 	$(RUN_CASES) $(FIRMWARE_APP) -- --memory 512M --sim hv-storm=1000 --watchdog 300 $(RUN_FLAGS)
 
 MOCK_OVMF := $(TESTS)/mock-ovmf.fd

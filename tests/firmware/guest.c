@@ -1,5 +1,4 @@
 /* What the firmware owes a guest, whatever the host's habits. */
-#include <sched.h>
 #include <sys/klog.h>
 
 #include "../../examples/secret/kernel.h"
@@ -8,15 +7,6 @@
 static int vcpus(void)
 {
 	return sysconf(_SC_NPROCESSORS_ONLN);
-}
-
-static void move_to(int cpu)
-{
-	cpu_set_t set;
-
-	CPU_ZERO(&set);
-	CPU_SET(cpu, &set);
-	CHECK(!sched_setaffinity(0, sizeof(set), &set));
 }
 
 static int guest_vmpl(void)
@@ -38,7 +28,7 @@ static void share_a_vcpu_with_a_looping_enclave(struct enclave *e, int cpu)
 {
 	struct visitor visitor;
 
-	move_to(cpu);
+	pin_to_cpu(cpu);
 	start_counting(&visitor, e, 0, HOLD_STATE);
 	for (int turn = 0; turn < 10; turn++) {
 		uint64_t seen = visitor.count;
@@ -71,7 +61,7 @@ CASE(apic_ids_have_a_gap)
 	unsigned int eax, ebx, ecx, edx;
 
 	CHECK_EQ(vcpus(), 4);
-	move_to(3);
+	pin_to_cpu(3);
 	__cpuid(1, eax, ebx, ecx, edx);
 	CHECK_EQ(ebx >> 24, 4);
 }
@@ -85,9 +75,9 @@ CASE(timers_go_on_after_hot_plug)
 		char path[64];
 
 		/* It leaves VMPL0's timer running. */
-		move_to(cpu);
+		pin_to_cpu(cpu);
 		run(e, READ, heap_of(e));
-		move_to(0);
+		pin_to_cpu(0);
 		snprintf(path, sizeof(path), "/sys/devices/system/cpu/cpu%d/online", cpu);
 		write_file(path, "0");
 		write_file(path, "1");
@@ -141,6 +131,16 @@ CASE(no_call_is_lost_or_run_twice)
 		if (call % 10 == 0)
 			usleep(5000);
 	}
+}
+
+/* A tick brings at most one #HV, so the rest are the storm's: one for each instruction so far. */
+CASE(the_storm_has_struck)
+{
+	enum { TIMER_EVENTS = 1, HV_INJECTIONS };
+	long struck = simulator_counter(HV_INJECTIONS) - simulator_counter(TIMER_EVENTS);
+
+	printf("%ld instructions\n", struck);
+	COMPARE(struck, >, 1000);
 }
 
 CASE(core_calls_refuse_what_is_not_the_guests)

@@ -9,9 +9,8 @@ refused() {
     ((status == 125))
 }
 
-# The first argument is what the firmware must say.
+# The first argument is what the firmware must say. The logs stay in $output.
 stops_with() {
-    local output
     output=$(refused "${@:2}")
     echo "$output"
     grep -Eq -- "^svsm: fatal: .*$1" <<<"$output"
@@ -60,12 +59,16 @@ the_measurement_is_the_computed_one_whatever_the_vcpus_and_the_epc() {
     [ "$(launched --cpus 4 --kernel-arg quiet)" = "$expected" ]
 }
 
-extra_vmsas_and_other_features_change_the_measurement() {
+extra_vmsas_and_other_features_change_the_measurement_and_fail_an_id_block() {
     local expected measured option
     expected=$(computed)
+    work=$(mktemp -d) && trap 'rm -r "$work"' EXIT
+    "$NESTEDSGX" policy keygen "$work/key"
+    "$NESTEDSGX" measure "$IGVM" --id-block "$work/id" --key "$work/key" --guest-svn 1
     for option in extra-vmsas=1 debug-swap=off; do
         measured=$(launched --cpus 2 --sim "$option")
         [ "$measured" != "$expected" ]
+        refused --cpus 2 --sim "$option" --id-block "$work/id" | grep BAD_MEASUREMENT
     done
 }
 
@@ -94,6 +97,38 @@ a_launch_with_no_usable_ovmf_is_refused_with_its_cause() {
         *'svsm: fatal: cannot start OVMF: there is RAM between 2 and 4 GiB'* ]]
 }
 
+# The host must have acted, and the firmware must say this.
+misdeed_stops_with() {
+    stops_with "$2" --sim "hostile=$1"
+    grep -q "hostile host: $1" <<<"$output"
+}
+
+a_memory_map_that_cannot_be_true_is_refused() {
+    misdeed_stops_with overlapping-map 'memory map has ranges that overlap'
+    misdeed_stops_with distant-map 'memory map has RAM above'
+    misdeed_stops_with splintered-map 'memory map has more than'
+}
+
+# On hardware the firmware would wait in PVALIDATE for the host to supply a page.
+ram_that_is_only_in_the_memory_map_is_never_used() {
+    refused --sim hostile=phantom-map | grep 'rmp_violation.*VMPL0 .*no memory there to validate'
+}
+
+a_firmware_page_that_is_remapped_or_aliased_stops_the_vm() {
+    misdeed_stops_with remap-stack 'exception 29 .*error code 0x404'
+    misdeed_stops_with alias-pages 'exception 29 .*error code 0x404'
+}
+
+an_event_that_cannot_be_survived_stops_the_vm() {
+    misdeed_stops_with nest-hv '#HV before the last one was handled'
+    misdeed_stops_with forge-machine-check 'machine check'
+}
+
+a_boot_does_not_go_on_past_a_refusal_or_a_senseless_reply() {
+    misdeed_stops_with refuse-requests 'the host refused'
+    misdeed_stops_with scramble-replies 'the host refused'
+}
+
 cases=(
     ovmf_starts_from_the_igvm_file_and_leaves_its_measurement
     a_launch_with_no_usable_ovmf_is_refused_with_its_cause
@@ -102,7 +137,12 @@ cases=(
     the_guest_cannot_be_given_vmpl0
     an_epc_that_does_not_fit_is_refused_with_the_sizes
     the_measurement_is_the_computed_one_whatever_the_vcpus_and_the_epc
-    extra_vmsas_and_other_features_change_the_measurement
+    extra_vmsas_and_other_features_change_the_measurement_and_fail_an_id_block
+    a_memory_map_that_cannot_be_true_is_refused
+    ram_that_is_only_in_the_memory_map_is_never_used
+    a_firmware_page_that_is_remapped_or_aliased_stops_the_vm
+    an_event_that_cannot_be_survived_stops_the_vm
+    a_boot_does_not_go_on_past_a_refusal_or_a_senseless_reply
 )
 
 if [ "${1-}" = --list ]; then

@@ -39,11 +39,21 @@ void check_all_returned(struct nestedsgx_machine_info before)
 	COMPARE(idle_machine().table_free, >=, before.table_free);
 }
 
-uint64_t vmpl_switches(void)
+uint64_t simulator_latch(void)
+{
+	return (uint64_t)inl(COUNTER_VALUE_PORT + 4) << 32 | inl(COUNTER_VALUE_PORT);
+}
+
+uint64_t simulator_counter(uint8_t index)
 {
 	CHECK(!ioperm(COUNTER_INDEX_PORT, 16, 1));
-	outb(0, COUNTER_INDEX_PORT);
-	return (uint64_t)inl(COUNTER_VALUE_PORT + 4) << 32 | inl(COUNTER_VALUE_PORT);
+	outb(index, COUNTER_INDEX_PORT);
+	return simulator_latch();
+}
+
+uint64_t vmpl_switches(void)
+{
+	return simulator_counter(0);
 }
 
 int add_zeros(int fd, uint64_t offset, uint64_t length, uint64_t *count)

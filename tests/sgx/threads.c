@@ -1,27 +1,16 @@
 /* Many threads on many vCPUs. Needs four of those, and an EPC of at most 8 MiB. */
-#include <sched.h>
-
 #include "accounts.h"
 #include "growth.h"
 
 #define THREADS 8
 #define CPUS 4
 
-static void move_to(int cpu)
-{
-	cpu_set_t set;
-
-	CPU_ZERO(&set);
-	CPU_SET(cpu, &set);
-	CHECK(!sched_setaffinity(0, sizeof(set), &set));
-}
-
 CASE(a_thread_moves_between_vcpus)
 {
 	struct enclave *e = load("probe");
 
 	for (int turn = 0; turn < 3 * CPUS; turn++) {
-		move_to(turn % CPUS);
+		pin_to_cpu(turn % CPUS);
 		CHECK_EQ(run(e, READ, heap_of(e)), turn);
 		run(e, WRITE, heap_of(e), turn + 1);
 	}
@@ -49,9 +38,9 @@ CASE(atomic_operations_meet_across_the_boundary)
 static void start_writer(struct visitor *v, struct enclave *e, void *word)
 {
 	*v = (struct visitor){ e, 1, COUNT, .request = { OPERANDS(word, &v->stop) } };
-	move_to(1);
+	pin_to_cpu(1);
 	start_visit(v);
-	move_to(0);
+	pin_to_cpu(0);
 }
 
 CASE(mprotect_reaches_a_thread_on_another_vcpu)
@@ -98,7 +87,7 @@ static void *restore_x87_state(void *stop)
 {
 	_Alignas(16) uint8_t state[512];
 
-	move_to(1);
+	pin_to_cpu(1);
 	__builtin_ia32_fxsave(state);
 	while (!*(volatile bool *)stop)
 		__builtin_ia32_fxrstor(state);
@@ -113,7 +102,7 @@ CASE(restoring_x87_state_leaves_the_first_vcpu_alone)
 	pthread_t other;
 
 	CHECK_EQ(pthread_create(&other, NULL, restore_x87_state, (void *)&stop), 0);
-	move_to(0);
+	pin_to_cpu(0);
 	for (int i = 0; i < 2000; i++)
 		CHECK_EQ(bare(e, BARE_ECHO, i).rsi, i + 1);
 	stop = true;
