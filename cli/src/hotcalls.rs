@@ -1,5 +1,6 @@
 //! `nestedsgx hotcalls`
 
+use std::io::{Write, stdout};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -17,16 +18,18 @@ pub struct Args {
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let [trusted, untrusted] =
         nestedsgx_hotcalls::generate(&args.calls, &args.trusted, &args.untrusted)?;
-    println!(
+    writeln!(
+        stdout(),
         "Link {} into the enclave in place of {}.",
         trusted.display(),
         args.trusted.display()
-    );
-    println!(
+    )?;
+    writeln!(
+        stdout(),
         "Link {} into the application in place of {}, with -pthread \
          -Wl,--wrap=sgx_destroy_enclave.",
         untrusted.display(),
         args.untrusted.display()
-    );
+    )?;
     Ok(ExitCode::SUCCESS)
 }

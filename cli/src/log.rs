@@ -3,13 +3,18 @@
 use std::io::{Write, stderr};
 
 fn write(text: &str) {
-    let is_unsafe = |letter: char| letter.is_control() && letter != '\n';
+    let is_unsafe = |letter: char| letter.is_control() && !matches!(letter, '\n' | '\t');
+    // A closed stderr must not change our status.
     let _ = stderr().write_all(text.replace(is_unsafe, "?").as_bytes());
 }
 
-/// Why a command failed. It may have several lines.
+/// It may have several lines.
+pub fn note(text: &str) {
+    write(&format!("nestedsgx: {text}\n"));
+}
+
 pub fn error(error: &anyhow::Error) {
-    write(&format!("nestedsgx: {error:#}\n"));
+    note(&format!("{error:#}"));
 }
 
 /// One event in the log of a service. Further lines are indented, so that none passes for an event.

@@ -1,7 +1,7 @@
 //! `nestedsgx run`
 
 use std::ffi::OsString;
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -11,6 +11,7 @@ use nestedsgx_attest::input;
 use nestedsgx_vm::{Ending, Machine, Outcome, Publish, Run, SimOption, Trust, parse_size};
 
 use crate::input::read_binary;
+use crate::log::note;
 
 // The statuses of `timeout` and `env`.
 const TIMED_OUT: u8 = 124;
@@ -98,11 +99,6 @@ fn seconds(text: &str) -> Result<Duration> {
     })
 }
 
-fn notify(message: &str) {
-    // A closed stderr must not change our status.
-    let _ = io::stderr().write_all(format!("nestedsgx: {message}\n").as_bytes());
-}
-
 fn binary_file(path: Option<PathBuf>, maker: &str) -> Result<Option<Vec<u8>>> {
     path.map(|path| read_binary(&path, maker)).transpose()
 }
@@ -141,14 +137,14 @@ fn request(mut args: Args) -> Result<Run> {
         watchdog: args.watchdog,
         verbose: args.verbose,
     };
-    trust.apply(&mut run.machine, notify)?;
+    trust.apply(&mut run.machine, note)?;
     Ok(run)
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let program = PathBuf::from(&args.command[0]);
     let limit = args.timeout.unwrap_or_default().as_secs_f64();
-    let (status, message) = match request(args).and_then(|run| nestedsgx_vm::run(&run, notify)) {
+    let (status, message) = match request(args).and_then(|run| nestedsgx_vm::run(&run, note)) {
         Ok(Outcome::Ended(Ending::Exited(status))) => return Ok(status.into()),
         Ok(Outcome::Ended(Ending::Signalled(signal))) => {
             nestedsgx_vm::die_by_signal(signal);
@@ -166,6 +162,6 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Ok(Outcome::TimedOut) => (TIMED_OUT, format!("timed out after {limit} s (--timeout)")),
         Err(error) => (FAILED, format!("{error:#}")),
     };
-    notify(&message);
+    note(&message);
     Ok(status.into())
 }

@@ -149,7 +149,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let expected = &mut verifier.expectations;
     if expected.names_enclave() && !expected.names_firmware() {
         if let Some(measurement) = installed_measurement() {
-            eprintln!("nestedsgx: expecting the installed firmware; --measurement names another");
+            crate::log::note("expecting the installed firmware; --measurement names another");
             expected.measurement.push(measurement);
         }
     }

@@ -44,12 +44,14 @@ static void store(const char *path, const struct sealed *sealed)
 
 static FILE *await_server(const char *port)
 {
-	struct sockaddr_in address = { .sin_family = AF_INET, .sin_port = htons(atoi(port)) };
+	char *end;
+	unsigned long number = strtoul(port, &end, 10);
+	struct sockaddr_in address = { .sin_family = AF_INET, .sin_port = htons(number) };
 	int listener = socket(AF_INET, SOCK_STREAM, 0);
 	FILE *server;
 
-	if (!address.sin_port)
-		errx(2, "%s is not a port", port);
+	if (*end || !number || number > 65535)
+		errx(2, "%s is not a port: give 1 to 65535", port);
 	if (setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &(int){ 1 }, sizeof(int)) ||
 	    bind(listener, (void *)&address, sizeof(address)) || listen(listener, 1))
 		err(1, "port %s", port);

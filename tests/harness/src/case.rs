@@ -1,10 +1,11 @@
 //! One case: finding it, and running it under its time-out.
 
 use anyhow::{Context, Result, ensure};
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::process::{Pid, Signal, kill_process_group};
 use serde::{Deserialize, Serialize};
 use std::fs::File;
 use std::io::{Read, Seek};
-use std::os::fd::FromRawFd;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -63,11 +64,7 @@ impl Case {
 
     pub fn run(&self) -> Result<Outcome> {
         // A file, unlike a pipe, does not make us wait for a process that the case left behind.
-        // SAFETY: the name is a C string.
-        let fd = unsafe { libc::memfd_create(c"output".as_ptr(), libc::MFD_CLOEXEC) };
-        ensure!(fd >= 0, std::io::Error::last_os_error());
-        // SAFETY: the descriptor is new, and nothing else owns it.
-        let mut log = unsafe { File::from_raw_fd(fd) };
+        let mut log = File::from(memfd_create("output", MemfdFlags::CLOEXEC)?);
 
         let start = Instant::now();
         let mut child = Command::new(&self.program)
@@ -78,7 +75,7 @@ impl Case {
             .process_group(0)
             .spawn()
             .with_context(|| format!("cannot start {}", self.program.display()))?;
-        let group = child.id() as libc::pid_t;
+        let group = Pid::from_child(&child);
         let (sender, ended) = mpsc::channel();
         std::thread::spawn(move || sender.send(child.wait()));
         let verdict = match ended.recv_timeout(Duration::from_secs(self.seconds)) {
@@ -89,8 +86,8 @@ impl Case {
                 status => Verdict::Failed(status.to_string()),
             },
         };
-        // SAFETY: it takes no pointer. The group is the one made for this case.
-        unsafe { libc::killpg(group, libc::SIGKILL) };
+        // It fails if the case left nothing behind.
+        let _ = kill_process_group(group, Signal::KILL);
 
         let mut output = Vec::new();
         log.rewind()?;

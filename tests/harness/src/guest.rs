@@ -3,6 +3,7 @@
 
 use crate::case::{Case, Outcome, Verdict};
 use anyhow::{Context, Result};
+use rustix::process::{Pid, Signal, kill_process};
 use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -76,8 +77,7 @@ pub fn run(
             cases = rest;
         }
         if !alive {
-            // SAFETY: it takes no pointer. The child is ours, and has not been waited for.
-            unsafe { libc::kill(vm.id() as libc::pid_t, libc::SIGTERM) };
+            kill_process(Pid::from_child(&vm), Signal::TERM)?;
         }
         let status = vm.wait()?;
         anyhow::ensure!(
