@@ -1,5 +1,8 @@
 //! The owner's signed, numbered policy: where enclaves may go. See docs/evidence.md.
 
+#[cfg(feature = "verify")]
+use alloc::boxed::Box;
+
 use p384::ecdsa::signature::{Signer, Verifier};
 use p384::ecdsa::{Signature, SigningKey, VerifyingKey};
 use p384::pkcs8::DecodePublicKey;
@@ -206,6 +209,29 @@ impl<'a> Policy<'a> {
     pub fn rules(&self) -> impl Iterator<Item = Rule> + use<'a> {
         let mut rest = self.rules;
         core::iter::from_fn(move || Rule::take(&mut rest).ok())
+    }
+}
+
+/// A [`Policy`] that owns its bytes, so that its signature is checked only once.
+#[cfg(feature = "verify")]
+pub struct OwnedPolicy(Box<[u8]>);
+
+#[cfg(feature = "verify")]
+impl OwnedPolicy {
+    /// As [`Policy::verify`].
+    pub fn verify(bytes: Box<[u8]>, host_data: &[u8; 32]) -> Result<Self, Error> {
+        Policy::verify(&bytes, host_data)?;
+        Ok(Self(bytes))
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.0
+    }
+
+    pub fn policy(&self) -> Policy<'_> {
+        let signed = &self.0[..self.0.len() - SIGNATURE_SIZE];
+        let (header, rules) = Header::ref_from_prefix(signed).expect("it was read before");
+        Policy { header, rules }
     }
 }
 

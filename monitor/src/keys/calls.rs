@@ -24,8 +24,7 @@ impl Keys {
         match number {
             call::QUOTING_TARGET => Ok(platform.write_guest(buffer, quote::target().as_bytes())?),
             call::QUOTE => {
-                let mut report = Report::new_zeroed();
-                platform.read_guest(GuestAddress(args.r8), report.as_mut_bytes())?;
+                let report: Report = platform.guest_value(GuestAddress(args.r8))?;
                 let mut out = <[u8; MAX_QUOTE]>::new_box_zeroed().or(Err(Refusal::NoMemory))?;
                 let size = self.quote(platform, &report, &mut out)?;
                 deliver(platform, &out[..size], args)
@@ -33,7 +32,9 @@ impl Keys {
             call::LOAD_POLICY => self.load_policy(platform, args),
             call::READ_POLICY => {
                 let policy = self.policy.lock();
-                let bytes = policy.as_ref().map_or(&[][..], |policy| &policy.bytes);
+                let bytes = policy
+                    .as_ref()
+                    .map_or(&[][..], |policy| policy.signed.bytes());
                 deliver(platform, bytes, args)
             }
             call::CPUSVN => {

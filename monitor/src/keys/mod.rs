@@ -214,7 +214,7 @@ impl Keys {
     /// Runs `action` on the policy in force, which cannot change meanwhile.
     pub(crate) fn with_policy<T>(&self, action: impl FnOnce(Option<Policy>) -> T) -> T {
         let in_force = self.policy.lock();
-        action((in_force.as_ref()).and_then(|policy| Policy::of_any_owner(&policy.bytes).ok()))
+        action(in_force.as_ref().map(|policy| policy.signed.policy()))
     }
 
     /// What the policy in force says of this machine, without the cost of reading it again.

@@ -4,11 +4,11 @@ use alloc::boxed::Box;
 
 use nestedsgx_abi::protocol::keys::policy_refusal;
 use nestedsgx_attest_core::key_service;
-use nestedsgx_attest_core::policy::{Error, Permissions, Policy, PublicKey};
+use nestedsgx_attest_core::policy::{Error, OwnedPolicy, Permissions, PublicKey};
 
 /// A policy that the owner named by `HOST_DATA` signed.
 pub(super) struct InForce {
-    pub bytes: Box<[u8]>,
+    pub signed: OwnedPolicy,
     pub terms: Terms,
 }
 
@@ -26,20 +26,22 @@ pub(super) fn replace(
     bytes: Box<[u8]>,
     host_data: &[u8; 32],
 ) -> Result<Terms, u64> {
-    let policy = Policy::verify(&bytes, host_data).map_err(|error| match error {
+    let signed = OwnedPolicy::verify(bytes, host_data).map_err(|error| match error {
         Error::Signature => policy_refusal::BAD_SIGNATURE,
         Error::OtherOwner => policy_refusal::OTHER_OWNER,
         _ => policy_refusal::UNREADABLE,
     })?;
+    let policy = signed.policy();
     let terms = Terms {
         number: policy.number(),
         permissions: policy.permissions(),
         key_service: key_service::named_by(&policy),
     };
-    if (in_force.as_ref()).is_some_and(|old| terms.number <= old.terms.number && bytes != old.bytes)
+    if (in_force.as_ref())
+        .is_some_and(|old| terms.number <= old.terms.number && signed.bytes() != old.signed.bytes())
     {
         return Err(policy_refusal::SUPERSEDED);
     }
-    *in_force = Some(InForce { bytes, terms });
+    *in_force = Some(InForce { signed, terms });
     Ok(terms)
 }

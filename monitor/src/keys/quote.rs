@@ -97,7 +97,7 @@ impl Keys {
         let contents = Contents {
             report_body: zerocopy::transmute_ref!(&report.body),
             snp_report: &voucher.report,
-            policy: policy.as_ref().map(|policy| &*policy.bytes),
+            policy: policy.as_ref().map(|policy| policy.signed.bytes()),
             // A verifier can get certificates elsewhere, so a broken table does not stop a quote.
             certificates: CertTable::parse(&*voucher.certificates).unwrap_or_default(),
         };

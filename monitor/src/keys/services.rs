@@ -11,7 +11,7 @@ use nestedsgx_abi::svsm_attestation::{
     ServicesManifest,
 };
 use sha2::{Digest, Sha512};
-use zerocopy::{FromBytes, FromZeros, IntoBytes};
+use zerocopy::{FromZeros, IntoBytes};
 
 use super::Certificates;
 use crate::error::require;
@@ -27,25 +27,22 @@ pub fn attest(platform: &impl Platform, number: u32, args: &mut Arguments) -> Re
     };
     match number {
         ATTEST_SERVICES => {
-            let (request, all) = (read(platform, args.rcx)?, ServicesManifest::from(manifest));
+            let (request, all) = (
+                platform.guest_value(GuestAddress(args.rcx))?,
+                ServicesManifest::from(manifest),
+            );
             answer(platform, &request, all.as_bytes(), args)
         }
         ATTEST_SINGLE_SERVICE => {
-            let request = read(platform, args.rcx)?;
+            let request = platform.guest_value(GuestAddress(args.rcx))?;
             let after = args.rcx.saturating_add(size_of::<Request>() as u64);
-            let service: Service = read(platform, after)?;
+            let service: Service = platform.guest_value(GuestAddress(after))?;
             let known = (service.guid, service.manifest_version, service.reserved);
             require(known == (NESTEDSGX, 0, 0), Refusal::InvalidParameter)?;
             answer(platform, &request, manifest.as_bytes(), args)
         }
         _ => Err(Refusal::UnsupportedCall),
     }
-}
-
-fn read<T: FromBytes + IntoBytes>(platform: &impl Platform, address: u64) -> Result<T, Refusal> {
-    let mut value = T::new_zeroed();
-    platform.read_guest(GuestAddress(address), value.as_mut_bytes())?;
-    Ok(value)
 }
 
 fn answer(
