@@ -2,8 +2,8 @@
 
 use crate::error::{is_zero, require};
 use nestedsgx_abi::sgx::{ErrorCode, SigStruct};
-use rsa::{BigUint, Pkcs1v15Sign, RsaPublicKey};
-use sha2::{Digest, Sha256};
+use ring::signature::{RSA_PKCS1_2048_8192_SHA256, RsaPublicKeyComponents};
+use rsa::BigUint;
 
 const INTEL: u32 = 0x8086;
 
@@ -21,17 +21,25 @@ pub(super) fn verify(sig: &SigStruct) -> Result<(), ErrorCode> {
         && reserved.into_iter().all(is_zero);
     require(well_formed, ErrorCode::InvalidSigStruct)?;
 
-    let modulus = BigUint::from_bytes_le(&sig.modulus);
-    let [head, body] = sig.signed_parts();
-    let digest = Sha256::new_with_prefix(head).chain_update(body).finalize();
-    let mut big_endian = sig.signature;
-    big_endian.reverse();
-    RsaPublicKey::new(modulus.clone(), SigStruct::EXPONENT.into())
-        .and_then(|key| key.verify(Pkcs1v15Sign::new::<Sha256>(), &digest, &big_endian))
-        .map_err(|_| ErrorCode::InvalidSignature)?;
+    let [n, big_endian] = [sig.modulus, sig.signature].map(|mut number| {
+        number.reverse();
+        number
+    });
+    let e = [SigStruct::EXPONENT as u8];
+    let key = RsaPublicKeyComponents {
+        n: &n[..],
+        e: &e[..],
+    };
+    key.verify(
+        &RSA_PKCS1_2048_8192_SHA256,
+        &sig.signed_parts().concat(),
+        &big_endian,
+    )
+    .map_err(|_| ErrorCode::InvalidSignature)?;
 
     // Intel's processors verify with these two quotients, and so refuse wrong ones. The modulus
     // is not zero: it has just verified a signature.
+    let modulus = BigUint::from_bytes_le(&sig.modulus);
     let signature = BigUint::from_bytes_le(&sig.signature);
     let square = &signature * &signature;
     let q1 = &square / &modulus;

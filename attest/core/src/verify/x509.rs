@@ -6,7 +6,9 @@ use alloc::vec::Vec;
 use nestedsgx_abi::snp_report::{AttestationReport, SigningKey};
 use p384::ecdsa::signature::Verifier;
 use p384::ecdsa::{Signature, VerifyingKey};
+use ring::signature::{RSA_PSS_2048_8192_SHA384, UnparsedPublicKey};
 use rsa::pkcs1::DecodeRsaPublicKey;
+use rsa::traits::PublicKeyParts;
 use rsa::{Pss, RsaPublicKey};
 use sha2::{Digest, Sha384};
 use x509_cert::crl::CertificateList;
@@ -38,6 +40,8 @@ pub enum Role {
     Intermediate,
     Signing(SigningKey),
 }
+
+const AMD_RSA_BITS: usize = 4096;
 
 /// Twice as deep as anything in AMD's certificates.
 const MAX_DEPTH: u8 = 16;
@@ -212,9 +216,15 @@ impl Certificate {
     ) -> bool {
         let verify = || {
             let content = AnyRef::from_der(der).ok()?.value();
-            let digest = Sha384::digest(SliceReader::new(content).ok()?.tlv_bytes().ok()?);
+            let signed = SliceReader::new(content).ok()?.tlv_bytes().ok()?;
+            let signature = signature.as_bytes()?;
             let key = RsaPublicKey::from_pkcs1_der(self.key()).ok()?;
-            key.verify(Pss::new::<Sha384>(), &digest, signature.as_bytes()?)
+            // `ring` is several times as fast, but refuses a private root's key if that is short.
+            if key.n().bits() == AMD_RSA_BITS {
+                let key = UnparsedPublicKey::new(&RSA_PSS_2048_8192_SHA384, self.key());
+                return key.verify(signed, signature).ok();
+            }
+            key.verify(Pss::new::<Sha384>(), &Sha384::digest(signed), signature)
                 .ok()
         };
         algorithm.oid == rfc5912::ID_RSASSA_PSS && verify().is_some()
