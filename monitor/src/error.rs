@@ -28,6 +28,7 @@ pub enum Refusal {
 }
 
 impl Refusal {
+    #[inline]
     pub(crate) fn status_of(result: Result<(), Self>) -> u32 {
         result.map_or_else(Self::status, |()| status::SUCCESS)
     }
@@ -106,7 +107,15 @@ impl Fault {
 
 /// Fails with `error` unless `condition` holds, so that a leaf reads as its list of checks.
 pub(crate) fn require<E>(condition: bool, error: E) -> Result<(), E> {
-    if condition { Ok(()) } else { Err(error) }
+    /// Tells the compiler which way to lay the code out.
+    #[cold]
+    fn rarely() {}
+
+    if condition {
+        return Ok(());
+    }
+    rarely();
+    Err(error)
 }
 
 /// The check that reserved fields get.

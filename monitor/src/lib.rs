@@ -103,14 +103,18 @@ impl Monitor {
     }
 
     /// Returns the status for RAX. `arguments` goes back to the guest whatever the status.
-    #[inline]
+    #[inline(always)]
     pub fn call<P: Platform>(&self, platform: &P, number: u32, arguments: &mut Arguments) -> u32 {
         let (machine, Arguments { rcx, rdx, r8, .. }) = (self.on(platform), *arguments);
         // An entry is spared the stack frame of all the other calls.
-        Refusal::status_of(match number {
-            call::ENTER => machine.enter(rcx, GuestAddress(rdx), r8),
-            _ => machine.call(number, arguments),
-        })
+        if number == call::ENTER {
+            return machine.enter(rcx, GuestAddress(rdx), r8);
+        }
+        // On a copy, so that an entry's arguments can stay in registers.
+        let mut results = *arguments;
+        let status = Refusal::status_of(machine.call(number, &mut results));
+        *arguments = results;
+        status
     }
 
     /// Takes the guest's pages at these addresses out of every shadow table and every TLB. See
@@ -152,7 +156,7 @@ impl<P: Platform> Machine<'_, P> {
             call::MACHINE_INFO => self.machine_info(GuestAddress(rcx)),
             call::ENCLAVE_INFO => self.enclave_info(rcx, GuestAddress(rdx)),
             call::ECREATE => self.ecreate(GuestAddress(rcx)).map(|id| arguments.rcx = id),
-            call::EADD => batch(arguments)?.each(&mut arguments.rcx, Batch::eadd),
+            call::EADD => batch(arguments)?.add(&mut arguments.rcx),
             call::EINIT => self.einit(rcx, GuestAddress(rdx)),
             call::EREMOVE => batch(arguments)?.each(&mut arguments.rcx, Batch::eremove),
             call::DESTROY => self.destroy(rcx),

@@ -144,6 +144,31 @@ pub trait Platform: crate::keys::SecureProcessor {
         enter(&mut ThreadArea::new_zeroed())
     }
 
+    /// Copies in the [`protocol::Thread`] at the start of `page`, as far as the first `xsave_bytes`
+    /// of its vector state. It may copy more of that, and may leave out the reserved bytes and those
+    /// that `XSAVE` never writes.
+    fn read_thread(
+        &self,
+        page: GuestAddress,
+        area: &mut ThreadArea,
+        xsave_bytes: usize,
+    ) -> Result<(), NotGuestMemory> {
+        let used = offset_of!(ThreadArea, xsave) + xsave_bytes;
+        self.read_guest(page, &mut area.as_mut_bytes()[..used])
+    }
+
+    /// Copies back the very bytes that [`read_thread`](Self::read_thread) copies in. Any others
+    /// may be an earlier thread's.
+    fn write_thread(
+        &self,
+        page: GuestAddress,
+        area: &ThreadArea,
+        xsave_bytes: usize,
+    ) -> Result<(), NotGuestMemory> {
+        let used = offset_of!(ThreadArea, xsave) + xsave_bytes;
+        self.write_guest(page, &area.as_bytes()[..used])
+    }
+
     #[inline(always)]
     fn value<T: FromBytes + IntoBytes>(&self, from: PrivateAddress) -> T {
         let mut value = T::new_zeroed();
@@ -158,6 +183,11 @@ pub trait Platform: crate::keys::SecureProcessor {
         let mut value = T::new_zeroed();
         self.read_guest(from, value.as_mut_bytes())?;
         Ok(value)
+    }
+
+    /// Adds to a word atomically, and wraps round.
+    fn add(&self, at: PrivateAddress, amount: u64) {
+        self.update(at, |word| Some(word.wrapping_add(amount)));
     }
 
     /// Changes a word atomically, unless `change` declines. Returns whether it did.

@@ -116,10 +116,15 @@ impl Processor {
             [bytes.start as u32, bytes.end as u32]
         })
     }
+}
 
-    pub(crate) fn xsave_size(&self, mask: u64) -> usize {
-        self.components(mask)
-            .fold(XSAVE_MINIMUM, |size, bytes| size.max(bytes.end))
+/// How much of an XSAVE area an XFRM that a processor has accepted takes, PKRU apart.
+pub(crate) const fn xsave_size(accepted: u64) -> usize {
+    let [(_, avx), _, _, (_, avx512), ..] = &KNOWN;
+    match (accepted & xfrm::AVX512, accepted & xfrm::AVX) {
+        (0, 0) => XSAVE_MINIMUM,
+        (0, _) => avx.end,
+        _ => avx512.end,
     }
 }
 

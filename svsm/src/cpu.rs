@@ -4,7 +4,7 @@ use crate::private::PrivateMemory;
 use crate::timer::Timer;
 use crate::{area, boot, dispatch, exception, host, machine, paging, ring3};
 use core::arch::asm;
-use core::cell::RefCell;
+use core::cell::{Cell, RefCell};
 use core::sync::atomic::{AtomicBool, Ordering};
 use nestedsgx_abi::snp::PageSize;
 use nestedsgx_abi::snp::vmsa::{EFER_SVME, Vmsa, feature};
@@ -33,6 +33,12 @@ pub struct Cpu {
     pub index: usize,
     pub ghcb: Ghcb,
     pub timer: Timer,
+    /// Which of the guest's VMSAs made the call that is being served.
+    pub generation: Cell<u32>,
+    /// [`XCR0`], or the XFRM of the last enclave if that has all of it.
+    pub xcr0: Cell<u64>,
+    /// The firmware's own CR3.
+    pub root: u64,
     pub private: PrivateMemory,
     pub thread_area: RefCell<ThreadArea>,
 }
@@ -73,6 +79,9 @@ impl Cpu {
             index: area::current(),
             ghcb: host::ghcb(),
             timer: Timer::new(),
+            generation: Cell::new(0),
+            xcr0: Cell::new(XCR0),
+            root: paging::root(),
             private: PrivateMemory::NONE,
             thread_area: RefCell::new(ThreadArea::new_zeroed()),
         }

@@ -18,12 +18,18 @@ const PROTOCOLS: &[(u32, u32)] = &[
 #[inline(always)]
 fn answer(cpu: &Cpu, firmware: &Firmware, call: &mut Call) -> u32 {
     if call.protocol != protocol::PROTOCOL {
-        return answer_other(cpu, firmware, call);
+        // On a copy, so that an entry's call can stay in registers.
+        let mut copy = *call;
+        let status = answer_other(cpu, firmware, &mut copy);
+        *call = copy;
+        return status;
     }
     let number = call.number;
-    with_arguments(call, |arguments| {
-        firmware.monitor.call(cpu, number, arguments)
-    })
+    with_arguments(
+        call,
+        #[inline(always)]
+        |arguments| firmware.monitor.call(cpu, number, arguments),
+    )
 }
 
 #[inline(never)]
@@ -78,11 +84,20 @@ pub fn await_guest(cpu: &Cpu, firmware: &Firmware) {
 pub fn run(cpu: &mut Cpu, firmware: &'static Firmware) -> ! {
     cpu.private = PrivateMemory::of(&firmware.layout);
     let (cpu, guest) = (&*cpu, &firmware.guest);
+    let vcpu = guest.vcpu(cpu.index);
     loop {
-        guest.serve(cpu, cpu.index, |call| answer(cpu, firmware, call));
+        guest.serve(
+            cpu,
+            cpu.index,
+            #[inline(always)]
+            |call| {
+                cpu.generation.set(vcpu.generation());
+                answer(cpu, firmware, call)
+            },
+        );
         // A host may keep VMPL0 running for as long as it has an event to take.
         cpu.timer.acknowledge();
-        if guest.vcpu(cpu.index).binding().is_none() {
+        if vcpu.binding().is_none() {
             await_guest(cpu, firmware);
         } else if let Err(refusal) = cpu
             .ghcb

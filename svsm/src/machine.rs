@@ -3,12 +3,12 @@
 use crate::boot::firmware;
 use crate::cpu::Cpu;
 use crate::guarded::{
-    guarded_copy, guarded_exchange, guarded_load, guarded_pvalidate, guarded_rmpadjust,
-    guarded_store, guarded_zero,
+    guarded_change_bits, guarded_copy, guarded_exchange, guarded_load, guarded_load_call,
+    guarded_pvalidate, guarded_rmpadjust, guarded_store, guarded_store_call, guarded_zero,
 };
 use crate::paging::{self, direct};
 use core::ops::Range;
-use nestedsgx_abi::snp::PageSize;
+use nestedsgx_abi::snp::{PAGE, PageSize};
 use nestedsgx_svsm_core::machine::{Access, Failure, Fault, Machine, NoSuchVcpu};
 
 /// # Safety
@@ -35,6 +35,12 @@ pub unsafe fn rmpadjust(
     // SAFETY: left to the caller.
     unsafe { guarded_rmpadjust(direct(page), size as u32, attributes | u64::from(vmpl)) }
         .instruction_result()
+}
+
+/// As [`direct`], in a form that fields of one page can share.
+#[inline(always)]
+fn field(at: u64) -> u64 {
+    direct(at - at % PAGE).wrapping_add(at % PAGE)
 }
 
 /// Only `Guest` calls these methods, and only for pages that its record gives to the guest. No
@@ -82,7 +88,7 @@ impl Machine for Cpu {
     #[inline(always)]
     fn load(&self, at: u64) -> Result<u64, Fault> {
         // SAFETY: the word is the guest's.
-        unsafe { guarded_load(direct(at)) }
+        unsafe { guarded_load(field(at)) }
     }
 
     #[inline(always)]
@@ -95,6 +101,24 @@ impl Machine for Cpu {
     fn compare_exchange(&self, at: u64, old: u64, new: u64) -> Result<u64, Fault> {
         // SAFETY: the word is the guest's.
         unsafe { guarded_exchange(direct(at), old, new) }
+    }
+
+    #[inline(always)]
+    fn change_bits(&self, at: u64, bits: u64, set: bool) -> Result<(), Fault> {
+        // SAFETY: the word is the guest's.
+        unsafe { guarded_change_bits(field(at), bits, set) }
+    }
+
+    #[inline(always)]
+    fn load_call(&self, vmsa: u64) -> Result<[u64; 5], Fault> {
+        // SAFETY: the page is the guest's.
+        unsafe { guarded_load_call(direct(vmsa)) }
+    }
+
+    #[inline(always)]
+    fn store_call(&self, vmsa: u64, values: [u64; 5]) -> Result<(), Fault> {
+        // SAFETY: the page is the guest's.
+        unsafe { guarded_store_call(direct(vmsa), values) }
     }
 
     fn flush_tlbs(&self) {

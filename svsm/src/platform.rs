@@ -2,13 +2,16 @@
 
 use crate::boot::firmware;
 use crate::cpu::Cpu;
+use crate::guarded::guarded_copy_thread;
 use crate::{paging, ring3};
 use core::sync::atomic::Ordering;
 use nestedsgx_abi::protocol::Context;
+use nestedsgx_abi::snp::PAGE;
 use nestedsgx_monitor::Platform;
 use nestedsgx_monitor::platform::{
     Event, GuestAddress, NoEntropy, NotGuestMemory, PrivateAddress, ThreadArea, XsaveArea,
 };
+use nestedsgx_svsm_core::machine::Fault;
 
 /// `RDRAND` may run dry for a moment. AMD and Intel both advise ten tries.
 fn random_word() -> Option<u64> {
@@ -17,6 +20,24 @@ fn random_word() -> Option<u64> {
         // SAFETY: the boot has checked that the processor has the instruction.
         (unsafe { core::arch::x86_64::_rdrand64_step(&mut word) } == 1).then_some(word)
     })
+}
+
+/// Has `copy` use the guest's page, by its linear address.
+#[inline(always)]
+fn with_guest_page(
+    GuestAddress(page): GuestAddress,
+    copy: impl FnOnce(u64) -> Result<(), Fault>,
+) -> Result<(), NotGuestMemory> {
+    if page % PAGE != 0 {
+        return Err(NotGuestMemory);
+    }
+    (firmware().guest)
+        .with_page(
+            page,
+            #[inline(always)]
+            || copy(paging::direct(page)),
+        )
+        .or(Err(NotGuestMemory))
 }
 
 impl Platform for Cpu {
@@ -57,6 +78,11 @@ impl Platform for Cpu {
             .is_ok()
     }
 
+    #[inline(always)]
+    fn add(&self, at: PrivateAddress, amount: u64) {
+        self.private.word(at).fetch_add(amount, Ordering::SeqCst);
+    }
+
     fn vcpu(&self) -> usize {
         self.index
     }
@@ -84,6 +110,36 @@ impl Platform for Cpu {
             .guest
             .write(self, to.0, from)
             .or(Err(NotGuestMemory))
+    }
+
+    #[inline(always)]
+    fn read_thread(
+        &self,
+        page: GuestAddress,
+        area: &mut ThreadArea,
+        xsave_bytes: usize,
+    ) -> Result<(), NotGuestMemory> {
+        // SAFETY: a thread fills a page, and any bytes are one.
+        with_guest_page(
+            page,
+            #[inline(always)]
+            |from| unsafe { guarded_copy_thread(&raw mut *area as u64, from, xsave_bytes) },
+        )
+    }
+
+    #[inline(always)]
+    fn write_thread(
+        &self,
+        page: GuestAddress,
+        area: &ThreadArea,
+        xsave_bytes: usize,
+    ) -> Result<(), NotGuestMemory> {
+        // SAFETY: a thread fills a page.
+        with_guest_page(
+            page,
+            #[inline(always)]
+            |to| unsafe { guarded_copy_thread(to, &raw const *area as u64, xsave_bytes) },
+        )
     }
 
     fn compare_exchange_guest(
@@ -114,8 +170,7 @@ impl Platform for Cpu {
 
     #[inline(always)]
     fn begin_slice(&self) {
-        self.timer
-            .begin_slice(firmware().guest.vcpu(self.index).generation());
+        self.timer.begin_slice(self.generation.get());
     }
 
     #[inline(always)]
@@ -128,7 +183,7 @@ impl Platform for Cpu {
     ) -> Event {
         // SAFETY: the monitor began the table with `map_firmware`, and fills its lower half only
         // with the EPC and with pages that the guest owns.
-        unsafe { ring3::run(&self.timer, root.0, xfrm, context, xsave) }
+        unsafe { ring3::run(self, root.0, xfrm, context, xsave) }
     }
 
     fn random(&self, bytes: &mut [u8]) -> Result<(), NoEntropy> {

@@ -2,7 +2,9 @@
 //!
 //! The monitor has no `unsafe` code. The checks here keep its mistakes inside its own regions too.
 
+use crate::guarded::{Outcome, guarded_copy, guarded_zero};
 use crate::paging;
+use core::arch::asm;
 use core::sync::atomic::AtomicU64;
 use nestedsgx_abi::snp::PAGE;
 use nestedsgx_ghcb::opaque_copy;
@@ -11,6 +13,8 @@ use nestedsgx_svsm_core::layout::Layout;
 
 /// The longest copy that is made in place, a word at a time. It fits a TCS.
 const SHORT: usize = 72;
+/// The shortest that is made with AVX.
+const LONG: usize = 512;
 
 #[derive(Clone, Copy)]
 #[repr(C, packed)]
@@ -22,11 +26,20 @@ pub struct PrivateMemory {
     linear: u64,
     bytes: u64,
     words: u64,
+    /// From below this offset, a short copy stays inside.
+    roomy: u64,
 }
 
 #[cold]
 fn outside() -> ! {
     panic!("the monitor reached outside its memory")
+}
+
+/// The regions are the firmware's own memory.
+fn must(outcome: Outcome) {
+    if outcome.value().is_err() {
+        fatal!("the host took away a page of the monitor's");
+    }
 }
 
 impl PrivateMemory {
@@ -35,6 +48,7 @@ impl PrivateMemory {
         linear: 8,
         bytes: 0,
         words: 0,
+        roomy: 0,
     };
 
     pub fn of(layout: &Layout) -> Self {
@@ -44,15 +58,26 @@ impl PrivateMemory {
             linear: paging::direct(start),
             bytes,
             words: bytes / 8,
+            roomy: bytes.saturating_sub(SHORT as u64),
         }
     }
 
     #[inline(always)]
     fn pointer(&self, at: PrivateAddress, length: usize) -> *mut u8 {
         let offset = at.0.wrapping_sub(self.start);
-        match offset.checked_add(length as u64) {
-            Some(end) if end <= self.bytes => (self.linear + offset) as *mut u8,
-            _ => outside(),
+        if length > SHORT || offset >= self.roomy {
+            self.check(offset, length);
+        }
+        (self.linear + offset) as *mut u8
+    }
+
+    #[cold]
+    fn check(&self, offset: u64, length: usize) {
+        if offset
+            .checked_add(length as u64)
+            .is_none_or(|end| end > self.bytes)
+        {
+            outside();
         }
     }
 
@@ -94,12 +119,13 @@ impl PrivateMemory {
     }
 
     pub fn zero_page(&self, page: PrivateAddress) {
-        // SAFETY: the page is inside the regions.
-        unsafe { (self.pointer(page, PAGE as usize)).write_bytes(0, PAGE as usize) };
+        assert!(page.0 % PAGE == 0);
+        // SAFETY: the page is aligned, and inside the regions.
+        must(unsafe { guarded_zero(self.pointer(page, PAGE as usize) as u64, PAGE) });
     }
 }
 
-/// An enclave may be using its side, so each byte there is touched once, and the compiler assumes
+/// An enclave may be using its side, so each byte is copied for good here, and the compiler assumes
 /// nothing about it. `reading` says that this side is the source.
 ///
 /// # Safety
@@ -126,9 +152,17 @@ unsafe fn copy_once(to: *mut u8, from: *const u8, length: usize, reading: bool) 
             4 => one::<u32>(to, from, reading),
             ..=SHORT if length % 8 == 0 => {
                 for word in 0..length / 8 {
-                    one::<u64>(to.add(8 * word), from.add(8 * word), reading);
+                    let (to, from) = (to.add(8 * word), from.add(8 * word));
+                    if reading {
+                        one::<u64>(to, from, true);
+                    } else {
+                        // A volatile write of an unaligned word would go by way of the stack.
+                        let value = from.cast::<u64>().read_unaligned();
+                        asm!("mov [{}], {}", in(reg) to, in(reg) value, options(nostack, preserves_flags));
+                    }
                 }
             }
+            LONG.. => must(guarded_copy(to as u64, from as u64, length)),
             _ => opaque_copy(to, from, length),
         }
     }

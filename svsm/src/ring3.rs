@@ -1,9 +1,8 @@
 //! Running an enclave's code.
 
-use crate::cpu::XCR0;
+use crate::cpu::{Cpu, XCR0};
 use crate::exception::{self, HV};
 use crate::paging;
-use crate::timer::Timer;
 use core::arch::asm;
 use nestedsgx_abi::protocol::{Context, XSAVE_BYTES, vector};
 use nestedsgx_abi::sgx::Registers;
@@ -37,7 +36,7 @@ unsafe extern "C" {
 }
 
 /// # Safety
-/// Until XCR0 has the firmware's value again, no code may run that uses more than SSE.
+/// Until XCR0 has the firmware's bits again, no code may run that uses more than SSE.
 pub unsafe fn set_xcr0(value: u64) {
     // SAFETY: left to the caller.
     unsafe {
@@ -51,7 +50,7 @@ pub unsafe fn set_xcr0(value: u64) {
 /// `root` must map the firmware, and give ring 3 nothing of the firmware's.
 #[inline(always)]
 pub unsafe fn run(
-    timer: &Timer,
+    cpu: &Cpu,
     root: u64,
     xfrm: u64,
     context: &mut Context,
@@ -61,7 +60,8 @@ pub unsafe fn run(
     // registers, nor their bases, nor PKRU, and this function is compiled for SSE alone.
     unsafe {
         paging::switch_to(root | paging::encryption_mask());
-        if xfrm != XCR0 {
+        if xfrm != cpu.xcr0.get() {
+            cpu.xcr0.set(xfrm);
             set_xcr0(xfrm);
         }
         asm!(
@@ -71,33 +71,12 @@ pub unsafe fn run(
             in("eax") context.pkru, in("ecx") 0, in("edx") 0, options(nostack, preserves_flags),
         );
     }
-    let event = loop {
+    let stop = loop {
+        let (registers, doorbell) = (&mut context.registers, cpu.timer.doorbell());
         // SAFETY: it returns as a C function does, whatever ring 3 has done.
-        let stop = unsafe {
-            enter_ring3(
-                &mut context.registers,
-                xsave,
-                xfrm & !PKRU,
-                timer.doorbell(),
-            )
-        };
-        match stop.vector as u8 {
-            HV if timer.slice_is_over() => break Event::Timer,
-            HV => {}
-            // Ring 3 cannot be resumed from these.
-            vector @ (DOUBLE_FAULT | MACHINE_CHECK) => fatal!("exception {vector} in an enclave"),
-            vector => {
-                let address = if vector == vector::PF {
-                    exception::fault_address()
-                } else {
-                    0
-                };
-                break Event::Exception {
-                    vector,
-                    error_code: stop.error_code,
-                    address,
-                };
-            }
+        let stop = unsafe { enter_ring3(registers, xsave, xfrm & !PKRU, doorbell) };
+        if stop.vector as u8 != HV || cpu.timer.slice_is_over() {
+            break stop;
         }
     };
     // SAFETY: this puts back the firmware's own state.
@@ -107,10 +86,37 @@ pub unsafe fn run(
             out(reg) context.fs_base, out(reg) context.gs_base,
             out("eax") context.pkru, in("ecx") 0, out("edx") _, options(nostack, preserves_flags),
         );
-        if xfrm != XCR0 {
+        // A wider XCR0 stays for the next call. Its registers have just been wiped.
+        if xfrm & XCR0 != XCR0 {
+            cpu.xcr0.set(XCR0);
             set_xcr0(XCR0);
         }
-        paging::switch_to(paging::root());
+        paging::switch_to(cpu.root);
     }
-    event
+    match stop.vector as u8 {
+        // Every `ENCLU` comes this way.
+        vector @ vector::UD => Event::Exception {
+            vector,
+            error_code: 0,
+            address: 0,
+        },
+        _ => other_event(stop),
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn other_event(Stop { vector, error_code }: Stop) -> Event {
+    let address = match vector as u8 {
+        HV => return Event::Timer,
+        // Ring 3 cannot be resumed from these.
+        DOUBLE_FAULT | MACHINE_CHECK => fatal!("exception {vector} in an enclave"),
+        vector::PF => exception::fault_address(),
+        _ => 0,
+    };
+    Event::Exception {
+        vector: vector as u8,
+        error_code,
+        address,
+    }
 }

@@ -36,7 +36,21 @@ fn record(leaf: &[u8; 8], operands: [&[u8]; 2]) -> Record {
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Extension(Record, [u8; CHUNK]);
+struct Extension {
+    leaf: [u8; 8],
+    offset: u64,
+    zeros: [u8; 48],
+    chunk: [u8; CHUNK],
+}
+
+/// Room for one page after another, so that none has to be cleared.
+#[derive(FromBytes)]
+#[repr(C, align(64))]
+struct Loading {
+    content: PageBytes,
+    /// Gathered, since SHA-NI is faster on one long input than on 32 short ones.
+    stream: [Extension; PAGE_SIZE as usize / CHUNK],
+}
 
 /// A page can be written only if it can be read.
 pub(crate) fn is_coherent(flags: SecInfoFlags) -> bool {
@@ -130,40 +144,42 @@ impl<'a, P: Platform> Machine<'a, P> {
 }
 
 impl<P: Platform> Batch<'_, P> {
+    pub(crate) fn add(self, added: &mut u64) -> Result<(), Refusal> {
+        let mut room = Loading::new_zeroed();
+        self.each(added, |batch, op| batch.eadd(op, &mut room))
+    }
+
     /// `EADD`, then `EEXTEND`. The guest's page is read once, and that copy is both what the EPC
     /// gets and what is measured.
-    pub(crate) fn eadd(&mut self, op: &PageOp) -> Result<(), Refusal> {
+    fn eadd(&mut self, op: &PageOp, room: &mut Loading) -> Result<(), Refusal> {
+        let Loading { content, stream } = room;
         let source = guest_page(op)?;
         let mut flags = SecInfoFlags::from_bits_retain(op.flags);
         require((SecInfoFlags::RWX | SecInfoFlags::TYPE).contains(flags), GP)?;
         let chunks = u16::try_from(op.chunks).map_err(|_| Refusal::InvalidParameter)?;
-        let mut content: PageBytes = self.platform.guest_value(source)?;
+        self.platform.read_guest(source, content)?;
         match flags.page_type() {
             Some(PageType::Reg) => require(is_coherent(flags), GP)?,
             Some(PageType::Tcs) => {
-                reset_tcs(&mut content)?;
+                reset_tcs(content)?;
                 flags -= SecInfoFlags::RWX;
             }
             _ => return Err(GP),
         }
         require(!self.enclave.has(AttributeFlags::INIT), GP)?;
-        self.add_page(op.offset, flags, &content)?;
+        self.add_page(op.offset, flags, content)?;
 
         let Enclave { measurement, .. } = &mut *self.enclave;
         let operands = [op.offset, flags.bits()];
         measurement.update(record(b"EADD\0\0\0\0", [operands.as_bytes(), &[]]));
-        if chunks != 0 {
-            // Gathered, since SHA-NI is faster on one long input than on 32 short ones.
-            let mut stream: [Extension; 16] = FromZeros::new_zeroed();
-            let chosen = (0..).zip(content.chunks_exact(CHUNK));
-            let chosen = chosen.filter(|(index, _)| chunks >> index & 1 == 1);
-            for (extension, (index, chunk)) in stream.iter_mut().zip(chosen) {
-                let offset = op.offset + index * CHUNK as u64;
-                extension.0 = record(b"EEXTEND\0", [offset.as_bytes(), &[]]);
-                extension.1.copy_from_slice(chunk);
-            }
-            measurement.update(stream[..chunks.count_ones() as usize].as_bytes());
+        let chosen = (0..).zip(content.chunks_exact(CHUNK));
+        let chosen = chosen.filter(|(index, _)| chunks >> index & 1 == 1);
+        for (extension, (index, chunk)) in stream.iter_mut().zip(chosen) {
+            extension.leaf = *b"EEXTEND\0";
+            extension.offset = op.offset + index * CHUNK as u64;
+            extension.chunk.copy_from_slice(chunk);
         }
+        measurement.update(stream[..chunks.count_ones() as usize].as_bytes());
         Ok(())
     }
 

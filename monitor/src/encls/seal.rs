@@ -14,8 +14,9 @@ use crate::Refusal;
 use crate::error::{is_zero, require};
 use crate::memory::epcm::{MAX_VERSION, Page};
 use crate::platform::Platform;
+use core::mem::offset_of;
 use nestedsgx_abi::protocol::migration::form::{CLEAR, FINAL, ZERO};
-use nestedsgx_abi::sgx::{ErrorCode, PAGE_SIZE};
+use nestedsgx_abi::sgx::ErrorCode;
 use ring::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, Tag, UnboundKey};
 use zerocopy::{FromBytes, FromZeros, IntoBytes, transmute};
 use zeroize::Zeroizing;
@@ -77,11 +78,14 @@ impl Forms {
 
 /// Room for a page in the clear, after the associated data that every form has. It is wiped a word at a
 /// time when the batch ends.
-pub(crate) struct Scratch(Zeroizing<[u64; 2 + PAGE_SIZE as usize / 8]>);
+#[repr(C, align(64))]
+pub(crate) struct Scratch(Zeroizing<[u64; size_of::<Labelled>() / 8]>);
 
 #[derive(FromBytes, IntoBytes)]
 #[repr(C)]
 struct Labelled {
+    /// So that the content begins a cache line.
+    padding: [u64; 6],
     label: [u64; 2],
     content: PageBytes,
 }
@@ -125,7 +129,7 @@ impl Binding {
             (self.version >> 32) as u32,
             self.form as u32,
         ];
-        let Labelled { label, content } = page.labelled();
+        let Labelled { label, content, .. } = page.labelled();
         *label = [FORMAT, self.number];
         let (label, content) = (size_of_val(label), content.len());
         let (associated, encrypted) = match (self.form & ZERO, self.form & CLEAR) {
@@ -133,7 +137,8 @@ impl Binding {
             (0, _) => (label + content, 0),
             _ => (label, 0),
         };
-        let (associated, rest) = page.0.as_mut_bytes().split_at_mut(associated);
+        let (associated, rest) =
+            page.0.as_mut_bytes()[offset_of!(Labelled, label)..].split_at_mut(associated);
         (
             Nonce::assume_unique_for_key(transmute!(nonce)),
             Aad::from(associated),

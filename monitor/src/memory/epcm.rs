@@ -221,6 +221,6 @@ impl Pin {
     /// Needs the enclave's lock, for reading at least.
     #[inline(always)]
     pub fn release(self, platform: &impl Platform) {
-        platform.update(self.at, |word| Some(word - ONE_PIN));
+        platform.add(self.at, ONE_PIN.wrapping_neg());
     }
 }

@@ -54,6 +54,18 @@ impl ViewId {
     }
 }
 
+/// A thread's part in its view's count.
+#[must_use]
+pub(crate) struct Counted(PrivateAddress);
+
+impl Counted {
+    /// Needs the enclave's lock, for reading at least.
+    #[inline(always)]
+    pub fn release(self, platform: &impl Platform) {
+        platform.add(self.0, 1u64.wrapping_neg());
+    }
+}
+
 /// An enclave's views.
 #[derive(Clone, Copy)]
 pub(crate) struct ViewList(Option<PrivateAddress>);
@@ -152,9 +164,10 @@ impl<P: Platform> View<'_, P> {
     }
 
     #[inline(always)]
-    pub fn count_thread(self, change: i64) {
+    pub fn count_thread(self) -> Counted {
         let at = self.thread_count(self.platform.vcpu() as u64);
-        (self.platform).update(at, |threads| Some(threads.wrapping_add_signed(change)));
+        self.platform.add(at, 1);
+        Counted(at)
     }
 
     /// Removes the shadow entries for these linear pages.

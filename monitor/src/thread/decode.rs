@@ -29,7 +29,7 @@ pub(super) fn is_plain_enclu(
     rip: u64,
 ) -> bool {
     let offset = rip % PAGE_SIZE;
-    let find = |page| frame_of(platform, enclave, page);
+    let find = move |page| frame_of(platform, enclave, page);
     let Ok(frame) = recent.code.or_find(rip - offset, find) else {
         return false;
     };

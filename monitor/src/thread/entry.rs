@@ -1,6 +1,7 @@
 //! `EENTER` and `ERESUME`, with AEX-Notify.
 
 use super::pkey::Rights;
+use super::recent::Door;
 use super::ssa::{FramePages, SsaFrame};
 use super::xstate::VectorState;
 use super::{Outside, Recent, Stop, Thread, rflags};
@@ -9,9 +10,8 @@ use crate::enclave::{Count, Enclave, Slot};
 use crate::error::{Fault, require};
 use crate::lease::Notes;
 use crate::memory::access::{Access, Target};
-use crate::memory::epcm::Pinnable;
 use crate::memory::is_canonical;
-use crate::memory::view::{View, ViewId};
+use crate::memory::view::View;
 use crate::platform::Platform;
 use nestedsgx_abi::protocol::{Context, need, vector};
 use nestedsgx_abi::sgx::{AttributeFlags, ENCLU, PAGE_SIZE, PageType, Tcs, TcsFlags, enclu};
@@ -30,7 +30,6 @@ struct Start {
 struct Entry<'a, 'b, P> {
     machine: Machine<'a, P>,
     enclave: &'b Enclave,
-    recent: &'b mut Recent,
     view: View<'a, P>,
     tcs: Tcs,
     /// It turns from the registers outside into those inside.
@@ -41,7 +40,7 @@ fn find_tcs(
     platform: &impl Platform,
     enclave: &Enclave,
     (space, address): (u64, u64),
-) -> Result<(ViewId, Pinnable), Fault> {
+) -> Result<Door, Fault> {
     require(!enclave.is_held(), Fault::page(address, 0, need::RETRY))?;
     let view = enclave.views.find(platform, space);
     let target = Target::mapped(platform, enclave, view, address, Access::Write)?;
@@ -50,7 +49,12 @@ fn find_tcs(
         .resident()?;
     require(enclave.has(AttributeFlags::INIT), GP)?;
     // The TCS is mapped and resident, so there are both.
-    view.map(View::id).zip(target.page.pinnable()).ok_or(GP)
+    let (view, tcs) = view.zip(target.page.pinnable()).ok_or(GP)?;
+    Ok(Door {
+        view: view.id(),
+        root: view.shadow().root(),
+        tcs,
+    })
 }
 
 impl<'a, P: Platform> Thread<'a, P> {
@@ -61,33 +65,32 @@ impl<'a, P: Platform> Thread<'a, P> {
         machine: Machine<'a, P>,
         slot: &'a Slot,
         (enclave, notes): (&Enclave, &mut Notes),
-        space: u64,
+        (leaf, space, xfrm): (u32, u64, u64),
         context: &'a mut Context,
         vectors: &mut VectorState,
     ) -> Result<(Self, Option<Stop>), Fault> {
         let platform = machine.platform;
-        let (leaf, outside) = (context.registers.rax as u32, Outside::of(context));
+        let outside = Outside::of(context);
         require(matches!(leaf, enclu::EENTER | enclu::ERESUME), GP)?;
         require(
             outside.tcs % PAGE_SIZE == 0 && is_canonical(outside.aep),
             GP,
         )?;
-        let find = |key| find_tcs(platform, enclave, key);
-        let (view, tcs_page) = notes.recent.tcs.or_find((space, outside.tcs), find)?;
-        let view = view.on(platform);
+        let find = move |key| find_tcs(platform, enclave, key);
+        let &door = notes.recent.tcs.or_find((space, outside.tcs), find)?;
+        let view = door.view.on(platform);
         // Pinned before it is read, since a thread that is leaving it still changes CSSA.
-        let tcs_page = tcs_page.pin(platform).ok_or(GP)?;
+        let tcs_page = door.tcs.pin(platform).ok_or(GP)?;
         let tcs: Tcs = platform.value(tcs_page.frame);
 
         let mut entry = Entry {
             machine,
             enclave,
-            recent: &mut notes.recent,
             view,
             tcs,
             context: &mut *context,
         };
-        let start = match entry.start(leaf, vectors) {
+        let start = match entry.start(leaf, &mut notes.recent, vectors) {
             Ok(start) => start,
             Err(fault) => {
                 tcs_page.release(platform);
@@ -95,7 +98,7 @@ impl<'a, P: Platform> Thread<'a, P> {
             }
         };
 
-        view.count_thread(1);
+        let counted = view.count_thread();
         notes.count(match leaf {
             enclu::EENTER => Count::Eenter,
             _ => Count::Eresume,
@@ -107,7 +110,9 @@ impl<'a, P: Platform> Thread<'a, P> {
             machine,
             slot,
             view,
-            xfrm: enclave.identity.attributes.xfrm,
+            root: door.root,
+            counted,
+            xfrm,
             context,
             outside,
             ossa: tcs.ossa,
@@ -128,7 +133,12 @@ impl<'a, P: Platform> Thread<'a, P> {
 
 impl<P: Platform> Entry<'_, '_, P> {
     #[inline(always)]
-    fn start(&mut self, leaf: u32, vectors: &mut VectorState) -> Result<Start, Fault> {
+    fn start(
+        &mut self,
+        leaf: u32,
+        recent: &mut Recent,
+        vectors: &mut VectorState,
+    ) -> Result<Start, Fault> {
         let tcs = &self.tcs;
         require((tcs.ossa | tcs.ofsbase | tcs.ogsbase) % PAGE_SIZE == 0, GP)?;
         let flags = TcsFlags::from_bits(tcs.flags).ok_or(GP)?;
@@ -136,27 +146,27 @@ impl<P: Platform> Entry<'_, '_, P> {
         let as_signed = notifies == self.enclave.has(AttributeFlags::AEXNOTIFY);
         require(as_signed || flags.contains(TcsFlags::DBGOPTIN), GP)?;
         if leaf == enclu::ERESUME {
-            if let Some(start) = self.eresume(notifies, vectors)? {
+            if let Some(start) = self.eresume(notifies, recent, vectors)? {
                 return Ok(start);
             }
         }
-        self.eenter()
+        self.eenter(recent)
     }
 
     #[inline(always)]
-    fn frame(&mut self, index: u32) -> Result<FramePages, Fault> {
+    fn frame<'r>(&self, recent: &'r mut Recent, index: u32) -> Result<&'r FramePages, Fault> {
         let (platform, enclave) = (self.machine.platform, self.enclave);
         let start = FramePages::address(enclave, self.tcs.ossa, index);
-        (self.recent.ssa).or_find((self.view.id(), start), |(view, start)| {
+        (recent.ssa).or_find((self.view.id(), start), move |(view, start)| {
             FramePages::find(platform, enclave, view.on(platform), start)
         })
     }
 
     #[inline(always)]
-    fn eenter(&mut self) -> Result<Start, Fault> {
+    fn eenter(&mut self, recent: &mut Recent) -> Result<Start, Fault> {
         let (platform, tcs, base) = (self.machine.platform, self.tcs, self.enclave.base);
         require(tcs.cssa < tcs.nssa, GP)?;
-        let frame = self.frame(tcs.cssa)?;
+        let frame = self.frame(recent, tcs.cssa)?;
         let context = &mut *self.context;
         context.registers.rax = tcs.cssa.into();
         context.registers.rcx = context.registers.rip.wrapping_add(ENCLU.len() as u64);
@@ -165,7 +175,7 @@ impl<P: Platform> Entry<'_, '_, P> {
         context.gs_base = base.wrapping_add(tcs.ogsbase);
         require(can_load(context), GP)?;
         let ssa = frame.pin(platform)?;
-        ssa.set_outside_stack(platform, &context.registers);
+        frame.set_outside_stack(platform, &context.registers);
         Ok(Start {
             ssa,
             cssa: tcs.cssa,
@@ -178,11 +188,12 @@ impl<P: Platform> Entry<'_, '_, P> {
     fn eresume(
         &mut self,
         notifies: bool,
+        recent: &mut Recent,
         vectors: &mut VectorState,
     ) -> Result<Option<Start>, Fault> {
         let Machine { platform, monitor } = self.machine;
         let cssa = self.tcs.cssa.checked_sub(1).ok_or(GP)?;
-        let frame = self.frame(cssa)?;
+        let frame = self.frame(recent, cssa)?;
         let saved = frame.gpr(platform);
         if notifies && saved.aexnotify & 1 != 0 {
             return Ok(None);

@@ -6,6 +6,7 @@ use super::{Stop, Thread, rflags};
 use crate::Machine;
 use crate::enclave::{Count, Enclave};
 use crate::error::Fault;
+use crate::lease::Leased;
 use crate::platform::Platform;
 use nestedsgx_abi::protocol::{Context, Exit, cause, vector};
 use nestedsgx_abi::sgx::{PAGE_SIZE, Registers, enclu};
@@ -14,9 +15,13 @@ use zerocopy::IntoBytes;
 impl<P: Platform> Thread<'_, P> {
     /// Leaves in the context and in `vectors` what the guest may see.
     #[inline(always)]
-    pub(super) fn leave(mut self, stop: Stop, vectors: &mut VectorState) -> Exit {
+    pub(super) fn leave(
+        mut self,
+        mut lease: Leased,
+        stop: Stop,
+        vectors: &mut VectorState,
+    ) -> Exit {
         let platform = self.machine.platform;
-        let mut lease = self.slot.lease(platform);
         let (enclave, notes) = lease.parts();
         platform.write(self.tcs_page.frame, self.rights().as_bytes());
         let only = |cause| Exit {
@@ -46,7 +51,7 @@ impl<P: Platform> Thread<'_, P> {
         };
         self.ssa.release(platform);
         self.tcs_page.release(platform);
-        self.view.count_thread(-1);
+        self.counted.release(platform);
         exit
     }
 

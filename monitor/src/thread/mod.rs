@@ -13,16 +13,18 @@ mod xstate;
 
 use crate::enclave::{Count, Enclave, Slot};
 use crate::error::{Fault, require};
+use crate::lease::Leased;
 use crate::memory::access::{Access, NoShadowTable};
 use crate::memory::epcm::Pin;
 use crate::memory::is_canonical;
-use crate::memory::view::View;
-use crate::platform::{Event, GuestAddress, Platform, ThreadArea};
+use crate::memory::view::{Counted, View};
+use crate::platform::{Event, GuestAddress, Platform, PrivateAddress, ThreadArea, XsaveArea};
+use crate::processor::xsave_size;
 use crate::{Machine, Refusal};
 use core::mem::offset_of;
 use decode::Instruction;
 use nestedsgx_abi::protocol::{Context, Exit, cause, need, page_fault, vector};
-use nestedsgx_abi::sgx::{ENCLU, PAGE_SIZE, Tcs};
+use nestedsgx_abi::sgx::{ENCLU, PAGE_SIZE, Registers, Tcs, enclu};
 use ssa::{FramePages, SsaFrame};
 use xstate::VectorState;
 use zerocopy::IntoBytes;
@@ -45,6 +47,9 @@ struct Thread<'a, P> {
     machine: Machine<'a, P>,
     slot: &'a Slot,
     view: View<'a, P>,
+    /// The view's shadow table.
+    root: PrivateAddress,
+    counted: Counted,
     xfrm: u64,
     context: &'a mut Context,
     outside: Outside,
@@ -113,73 +118,136 @@ impl Fault {
     }
 }
 
-impl<P: Platform> Machine<'_, P> {
-    #[inline(never)]
-    pub(crate) fn enter(self, id: u64, page: GuestAddress, space: u64) -> Result<(), Refusal> {
-        require(page.0 % PAGE_SIZE == 0, Refusal::InvalidParameter)?;
-        (self.platform).with_thread_area(|area| self.enter_with(area, id, page, space))
+/// Keeps rarer work, and what it borrows, out of the code of a plain call.
+#[cold]
+#[inline(never)]
+fn apart<T>(work: impl FnOnce() -> T) -> T {
+    work()
+}
+
+const fn is_undefined(event: Event) -> bool {
+    matches!(event, Event::Exception { vector, .. } if vector == vector::UD)
+}
+
+/// The arguments of `ENTER`.
+#[derive(Clone, Copy)]
+struct Request {
+    id: u64,
+    page: GuestAddress,
+    space: u64,
+}
+
+impl<'a, P: Platform> Machine<'a, P> {
+    /// Returns the call's status.
+    #[inline(always)]
+    pub(crate) fn enter(self, id: u64, page: GuestAddress, space: u64) -> u32 {
+        let request = Request { id, page, space };
+        Refusal::status_of((self.platform).with_thread_area(
+            #[inline(always)]
+            |area| self.enter_with(area, request),
+        ))
     }
 
     /// The functions on this path are inlined by force, and change the one copy of the thread's
     /// registers in place. Moving it between them would cost more than all the checks.
     #[inline(always)]
-    fn enter_with(
-        self,
-        area: &mut ThreadArea,
-        id: u64,
-        page: GuestAddress,
-        space: u64,
-    ) -> Result<(), Refusal> {
-        let (platform, processor) = (self.platform, &self.monitor.processor);
-        let slot = self.monitor.enclaves.slot(id);
-        let mut lease = slot.lease(platform);
-        let (enclave, notes) = lease.parts();
-        enclave.answers_to(id)?;
+    fn enter_with(self, area: &mut ThreadArea, request: Request) -> Result<(), Refusal> {
+        require(request.page.0 % PAGE_SIZE == 0, Refusal::InvalidParameter)?;
+        let slot = self.monitor.enclaves.slot(request.id);
+        let mut lease = slot.lease(self.platform);
+        let (enclave, _) = lease.parts();
+        enclave.answers_to(request.id)?;
         let xfrm = enclave.identity.attributes.xfrm;
-        let size = VectorState::size(processor, xfrm);
         // All that goes back to the guest comes from it now, so nothing of an earlier thread's can.
-        let used = offset_of!(ThreadArea, xsave) + size;
-        platform.read_guest(page, &mut area.as_mut_bytes()[..used])?;
-        let mut vectors = VectorState::new(&mut area.xsave, size, processor, xfrm);
-        require(vectors.make_restorable(), Refusal::InvalidParameter)?;
+        (self.platform).read_thread(request.page, area, xsave_size(xfrm))?;
+        match area.context.registers.rax as u32 {
+            enclu::EENTER => self.visit(enclu::EENTER, (slot, lease), xfrm, area, request),
+            leaf => apart(move || self.visit(leaf, (slot, lease), xfrm, area, request)),
+        }
+    }
 
-        let context = &mut area.context;
-        match Thread::enter(self, slot, (enclave, notes), space, context, &mut vectors) {
-            Ok((mut thread, pending)) => {
-                drop(lease);
-                let stop = match pending {
-                    Some(stop) => stop,
-                    None => thread.run(&mut vectors),
-                };
-                area.exit = thread.leave(stop, &mut vectors);
-                Ok(platform.write_guest(page, &area.as_bytes()[..used])?)
+    #[inline(always)]
+    fn visit(
+        self,
+        leaf: u32,
+        (slot, mut lease): (&'a Slot, Leased),
+        xfrm: u64,
+        area: &mut ThreadArea,
+        Request { page, space, .. }: Request,
+    ) -> Result<(), Refusal> {
+        let platform = self.platform;
+        let mut vectors = VectorState::new(&mut area.xsave, &self.monitor.processor, xfrm);
+        require(vectors.make_restorable(), Refusal::InvalidParameter)?;
+        let (parts, context) = (lease.parts(), &mut area.context);
+        let entered = Thread::enter(
+            self,
+            slot,
+            parts,
+            (leaf, space, xfrm),
+            context,
+            &mut vectors,
+        );
+        drop(lease);
+        match entered {
+            Ok((thread, pending)) => {
+                thread.stay(pending, vectors, &mut area.exit);
+                Ok(platform.write_thread(page, area, xsave_size(xfrm))?)
             }
-            Err(fault) => {
-                drop(lease);
+            Err(fault) => apart(move || {
                 let field = GuestAddress(page.0 + offset_of!(ThreadArea, exit) as u64);
                 Ok(platform.write_guest(field, fault.exit(cause::FAULT).as_bytes())?)
-            }
+            }),
         }
     }
 }
 
 impl<P: Platform> Thread<'_, P> {
+    /// Runs the thread until it has left. A call that ends in `EEXIT` at once takes no other turn.
     #[inline(always)]
-    fn run(&mut self, vectors: &mut VectorState) -> Stop {
+    fn stay(mut self, pending: Option<Stop>, mut vectors: VectorState, exit: &mut Exit) {
         let platform = self.machine.platform;
-        let root = self.view.shadow().root();
+        if let Some(stop) = pending {
+            return apart(move || *exit = self.stop(stop, vectors));
+        }
         platform.begin_slice();
-        loop {
-            let registers = &mut self.context.registers;
-            if !is_canonical(registers.rip) {
-                return Fault::GP.into();
+        // The entry has found RIP canonical.
+        let event = self.run(vectors.area);
+        let Registers { rax, rbx, .. } = self.context.registers;
+        if is_undefined(event) && rax as u32 == enclu::EEXIT && is_canonical(rbx) {
+            let mut lease = self.slot.lease(platform);
+            if self.is_at_enclu(&mut lease) {
+                *exit = self.leave(lease, Stop::Eexit, &mut vectors);
+                return;
             }
-            registers.rflags &= rflags::USER | if self.opted_in { rflags::TF } else { 0 };
-            let served = match platform.run(root, self.xfrm, self.context, vectors.area) {
+        }
+        apart(move || {
+            let stop = self.go_on(event, vectors.area);
+            *exit = self.stop(stop, vectors);
+        });
+    }
+
+    #[inline(never)]
+    fn stop(self, stop: Stop, mut vectors: VectorState) -> Exit {
+        let lease = self.slot.lease(self.machine.platform);
+        self.leave(lease, stop, &mut vectors)
+    }
+
+    #[inline(always)]
+    fn run(&mut self, xsave: &mut XsaveArea) -> Event {
+        self.context.registers.rflags &= rflags::USER | if self.opted_in { rflags::TF } else { 0 };
+        (self.machine.platform).run(self.root, self.xfrm, self.context, xsave)
+    }
+
+    /// Answers `event` and those after it, until one makes the thread leave.
+    #[inline(never)]
+    fn go_on(&mut self, mut event: Event, xsave: &mut XsaveArea) -> Stop {
+        let (platform, slot) = (self.machine.platform, self.slot);
+        loop {
+            // The lease ends here, because a leaf takes the enclave's lock.
+            let plain_enclu = is_undefined(event) && self.is_at_enclu(&mut slot.lease(platform));
+            let served = match event {
                 Event::Timer => Err(Stop::Interrupt),
-                Event::Exception { vector, .. } if vector == vector::UD && self.is_at_enclu() => {
-                    self.enclu(ENCLU.len() as u64)
-                }
+                _ if plain_enclu => self.enclu(ENCLU.len() as u64),
                 Event::Exception {
                     vector,
                     error_code,
@@ -189,13 +257,16 @@ impl<P: Platform> Thread<'_, P> {
             if let Err(stop) = served {
                 return stop;
             }
+            if !is_canonical(self.context.registers.rip) {
+                return Fault::GP.into();
+            }
+            event = self.run(xsave);
         }
     }
 
     #[inline(always)]
-    fn is_at_enclu(&self) -> bool {
+    fn is_at_enclu(&self, lease: &mut Leased) -> bool {
         let (platform, rip) = (self.machine.platform, self.context.registers.rip);
-        let mut lease = self.slot.lease(platform);
         let (enclave, notes) = lease.parts();
         decode::is_plain_enclu(platform, enclave, &mut notes.recent, rip)
     }

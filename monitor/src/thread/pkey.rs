@@ -69,12 +69,11 @@ impl ProtectionKeys {
     pub fn at_entry(&self, of_ssa: Option<Rights>, of_tcs: Rights, outside: u32) -> Rights {
         let generation = self.current();
         let current = |rights: &Rights| rights.generation == generation;
-        let own = match generation {
-            0 => None,
-            _ => Some(of_tcs).filter(current),
-        };
-        let pkru = if generation == 0 { outside } else { CLOSED };
-        (of_ssa.filter(current).or(own)).unwrap_or(Rights { pkru, generation })
+        let fresh = |pkru| Rights { pkru, generation };
+        (of_ssa.filter(current)).unwrap_or_else(|| match generation {
+            0 => fresh(outside),
+            _ => Some(of_tcs).filter(current).unwrap_or(fresh(CLOSED)),
+        })
     }
 
     fn check(&self, key: u64) -> Result<u64, i64> {

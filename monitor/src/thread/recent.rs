@@ -9,10 +9,19 @@ use crate::memory::epcm::Pinnable;
 use crate::memory::view::ViewId;
 use crate::platform::PrivateAddress;
 
+/// A TCS, as one process has it mapped.
+#[derive(Clone, Copy)]
+pub(super) struct Door {
+    pub view: ViewId,
+    /// The view's shadow table.
+    pub root: PrivateAddress,
+    pub tcs: Pinnable,
+}
+
 #[derive(Default)]
 pub(crate) struct Recent {
     /// By space and address.
-    pub(super) tcs: Last<(u64, u64), (ViewId, Pinnable)>,
+    pub(super) tcs: Last<(u64, u64), Door>,
     /// By view and address.
     pub(super) ssa: Last<(ViewId, u64), FramePages>,
     /// The frame of a page of code, by the page's address.
@@ -27,22 +36,22 @@ impl<K, V> Default for Last<K, V> {
     }
 }
 
-impl<K: Copy + PartialEq, V: Copy> Last<K, V> {
+impl<K: Copy + PartialEq, V> Last<K, V> {
     #[inline(always)]
     pub fn or_find(
         &mut self,
         key: K,
         find: impl FnOnce(K) -> Result<V, Fault>,
-    ) -> Result<V, Fault> {
-        match self.0 {
-            Some((last, value)) if last == key => Ok(value),
-            _ => self.renew(key, find),
+    ) -> Result<&V, Fault> {
+        if self.0.as_ref().is_none_or(|(last, _)| *last != key) {
+            self.renew(key, find)?;
         }
+        Ok(&self.0.as_ref().expect("it was there, or is now").1)
     }
 
     #[cold]
     #[inline(never)]
-    fn renew(&mut self, key: K, find: impl FnOnce(K) -> Result<V, Fault>) -> Result<V, Fault> {
-        find(key).inspect(|&value| self.0 = Some((key, value)))
+    fn renew(&mut self, key: K, find: impl FnOnce(K) -> Result<V, Fault>) -> Result<(), Fault> {
+        find(key).map(|value| self.0 = Some((key, value)))
     }
 }

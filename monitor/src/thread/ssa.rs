@@ -20,7 +20,6 @@ const GPR_AT: u64 = PAGE_SIZE - size_of::<GprSgx>() as u64;
 const RIGHTS_MARK: u64 = u64::from_le_bytes(*b"NSGXpkru");
 
 /// A frame's first page, with the XSAVE area, and its last, with the general registers.
-#[derive(Clone, Copy)]
 pub(super) struct FramePages {
     first: Pinnable,
     last: Pinnable,
@@ -52,14 +51,20 @@ impl FramePages {
     }
 
     #[inline(always)]
-    pub fn gpr(self, platform: &impl Platform) -> GprSgx {
+    pub fn gpr(&self, platform: &impl Platform) -> GprSgx {
         platform.value(self.last.frame.plus(GPR_AT))
+    }
+
+    #[inline(always)]
+    pub fn set_outside_stack(&self, platform: &impl Platform, outside: &Registers) {
+        let at = (self.last.frame).plus(GPR_AT + offset_of!(GprSgx, ursp) as u64);
+        platform.write(at, [outside.rsp, outside.rbp].as_bytes());
     }
 
     /// Loads the vector state, and returns the thread's PKRU if the frame still has it. The
     /// checks are made on the copy, since another thread can write to the frame.
     pub fn restore(
-        self,
+        &self,
         platform: &impl Platform,
         processor: &Processor,
         xcr0: u64,
@@ -81,7 +86,7 @@ impl FramePages {
 
     /// Fails only if more than 15 threads share the frame.
     #[inline(always)]
-    pub fn pin(self, platform: &impl Platform) -> Result<SsaFrame, Fault> {
+    pub fn pin(&self, platform: &impl Platform) -> Result<SsaFrame, Fault> {
         let mut frame = SsaFrame {
             first: self.first.pin(platform).ok_or(Fault::GP)?,
             last: None,
@@ -113,12 +118,6 @@ impl SsaFrame {
     #[inline(always)]
     fn gpr_field(&self, offset: usize) -> PrivateAddress {
         self.last_frame().plus(GPR_AT + offset as u64)
-    }
-
-    #[inline(always)]
-    pub fn set_outside_stack(&self, platform: &impl Platform, outside: &Registers) {
-        let at = self.gpr_field(offset_of!(GprSgx, ursp));
-        platform.write(at, [outside.rsp, outside.rbp].as_bytes());
     }
 
     /// RSP and RBP as they now stand: the enclave may have moved them to protect an OCALL's

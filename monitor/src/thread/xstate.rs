@@ -2,7 +2,7 @@
 
 use crate::error::is_zero;
 use crate::platform::XsaveArea;
-use crate::processor::Processor;
+use crate::processor::{Processor, xsave_size};
 use core::ops::Range;
 use nestedsgx_abi::protocol::vector;
 use nestedsgx_abi::sgx::xfrm;
@@ -26,32 +26,20 @@ pub(super) struct VectorState<'a> {
     processor: &'a Processor,
     /// The enclave's XFRM, less PKRU.
     mask: u64,
-    size: usize,
 }
 
 impl<'a> VectorState<'a> {
-    /// How much of an area the state of such an enclave takes. Nothing uses the rest.
-    #[inline(always)]
-    pub fn size(processor: &Processor, enclave_xfrm: u64) -> usize {
-        processor.xsave_size(enclave_xfrm & !xfrm::PKRU)
-    }
-
-    pub const fn new(
-        area: &'a mut XsaveArea,
-        size: usize,
-        processor: &'a Processor,
-        enclave_xfrm: u64,
-    ) -> Self {
+    pub const fn new(area: &'a mut XsaveArea, processor: &'a Processor, enclave_xfrm: u64) -> Self {
         Self {
             area,
             processor,
             mask: enclave_xfrm & !xfrm::PKRU,
-            size,
         }
     }
 
+    /// Nothing uses the rest of the area.
     pub fn bytes(&mut self) -> &mut [u8] {
-        &mut self.area.0[..self.size]
+        &mut self.area.0[..xsave_size(self.mask)]
     }
 
     pub fn get<T: FromBytes + IntoBytes>(&self, at: usize) -> T {
@@ -84,21 +72,7 @@ impl<'a> VectorState<'a> {
         self.area.0[UNUSED].fill(0);
         match self.mask & !self.get::<u64>(XSTATE_BV) {
             0 => {}
-            initial => self.reset(initial),
-        }
-    }
-
-    fn reset(&mut self, initial: u64) {
-        if initial & xfrm::X87 != 0 {
-            self.area.0[X87_CONTROL].fill(0);
-            self.area.0[X87_REGISTERS].fill(0);
-            self.set(FCW, 0x037f_u16);
-        }
-        if initial & xfrm::SSE != 0 {
-            self.area.0[XMM_REGISTERS].fill(0);
-        }
-        for component in self.processor.components(initial) {
-            self.area.0[component].fill(0);
+            initial => reset(self.area, self.processor, initial),
         }
     }
 
@@ -116,5 +90,21 @@ impl<'a> VectorState<'a> {
         self.set(FSW, fsw);
         self.set(MXCSR, mxcsr);
         self.set(XSTATE_BV, xfrm::LEGACY);
+    }
+}
+
+/// Writes out the initial value of these components.
+#[inline(never)]
+fn reset(XsaveArea(area): &mut XsaveArea, processor: &Processor, initial: u64) {
+    if initial & xfrm::X87 != 0 {
+        area[X87_CONTROL].fill(0);
+        area[X87_REGISTERS].fill(0);
+        area[FCW..FSW].copy_from_slice(0x037f_u16.as_bytes());
+    }
+    if initial & xfrm::SSE != 0 {
+        area[XMM_REGISTERS].fill(0);
+    }
+    for component in processor.components(initial) {
+        area[component].fill(0);
     }
 }

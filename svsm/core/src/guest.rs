@@ -89,6 +89,17 @@ impl<'a> Guest<'a> {
         self.record.has_role(address, Role::Guest)
     }
 
+    /// Runs `access` while the page with this address stays the guest's. It must not wait.
+    #[inline(always)]
+    pub fn with_page<T>(
+        &self,
+        address: u64,
+        access: impl FnOnce() -> Result<T, Fault>,
+    ) -> Result<T, NotGuestMemory> {
+        let _pin = self.record.pin(address).ok_or(NotGuestMemory)?;
+        Ok(access()?)
+    }
+
     /// Calls `copy` for each page's share of `length` bytes, while that page is pinned.
     #[inline(always)]
     fn each_page(
@@ -98,10 +109,7 @@ impl<'a> Guest<'a> {
         mut copy: impl FnMut(u64, Range<usize>) -> Result<(), Fault>,
     ) -> Result<(), NotGuestMemory> {
         let room = |at: u64| (PAGE - at % PAGE) as usize;
-        let mut part = |at: u64, bytes: Range<usize>| {
-            let _pin = self.record.pin(at).ok_or(NotGuestMemory)?;
-            Ok(copy(at, bytes)?)
-        };
+        let mut part = |at: u64, bytes: Range<usize>| self.with_page(at, || copy(at, bytes));
         if (1..=room(address)).contains(&length) {
             return part(address, 0..length);
         }
@@ -161,39 +169,36 @@ impl<'a> Guest<'a> {
     }
 
     /// A first look, which spares a guest that has made no call from being stopped.
-    pub(crate) fn may_have_call(&self, machine: &impl Machine, index: usize) -> bool {
-        self.vcpus[index]
-            .binding()
-            .is_some_and(|(_, calling_area)| {
-                self.owns(calling_area)
-                    && machine
-                        .load(calling_area)
-                        .is_ok_and(|word| word & 0xff != 0)
-            })
+    #[inline(always)]
+    pub(crate) fn may_have_call(&self, machine: &impl Machine, calling_area: u64) -> bool {
+        self.owns(calling_area) && (machine.load(calling_area)).is_ok_and(|word| word & 0xff != 0)
     }
 
     /// If the guest on this vCPU has made a call, has `handler` answer it with a status. The host
     /// resumes VMPL0 when it likes, so being run is no evidence of a call.
+    #[inline(always)]
     pub fn serve(
         &self,
         machine: &impl Machine,
         index: usize,
         handler: impl FnOnce(&mut Call) -> u32,
     ) {
-        if !self.may_have_call(machine, index) {
-            return;
-        }
         let vcpu = &self.vcpus[index];
         let Some((vmsa, calling_area)) = vcpu.binding() else {
             return;
         };
-        let Ok(_hold) = self.record.hold(vmsa, PAGE, Role::Vmsa) else {
+        if !self.may_have_call(machine, calling_area) {
+            return;
+        }
+        let Some(_hold) = self.record.hold_vmsa(vmsa) else {
             return;
         };
         // The page may have been deleted and given to another vCPU before it was held.
         if vcpu.binding() != Some((vmsa, calling_area)) {
             return;
         }
+        // It is aligned already. Knowing that, the compiler maps it once for all its fields.
+        let vmsa = vmsa - vmsa % PAGE;
         // A fault means that the host took the VMSA away. Then that vCPU never runs again.
         if set_runnable(machine, vmsa, false).is_ok()
             && self.answer(machine, vmsa, calling_area, handler).is_ok()
@@ -202,6 +207,7 @@ impl<'a> Guest<'a> {
         }
     }
 
+    #[inline(always)]
     fn answer(
         &self,
         machine: &impl Machine,
@@ -209,37 +215,31 @@ impl<'a> Guest<'a> {
         calling_area: u64,
         handler: impl FnOnce(&mut Call) -> u32,
     ) -> Result<(), Fault> {
-        let field = |offset: usize| vmsa + offset as u64;
-        if machine.load(field(offset_of!(Vmsa, guest_exit_code)))? != exit::VMGEXIT
-            || !self.take_pending(machine, calling_area)
+        if machine.load(vmsa + offset_of!(Vmsa, guest_exit_code) as u64)? != exit::VMGEXIT
+            || self.take_pending(machine, calling_area) != Ok(true)
         {
             return Ok(());
         }
-        let rax = machine.load(field(offset_of!(Vmsa, rax)))?;
+        let [rax, rcx, rdx, r8, r9] = machine.load_call(vmsa)?;
         let mut call = Call {
             protocol: (rax >> 32) as u32,
             number: rax as u32,
-            rcx: machine.load(field(offset_of!(Vmsa, rcx)))?,
-            rdx: machine.load(field(offset_of!(Vmsa, rdx)))?,
-            r8: machine.load(field(offset_of!(Vmsa, r8)))?,
-            r9: machine.load(field(offset_of!(Vmsa, r9)))?,
+            rcx,
+            rdx,
+            r8,
+            r9,
         };
-        let status = handler(&mut call);
-        machine.store(field(offset_of!(Vmsa, rax)), status.into())?;
-        machine.store(field(offset_of!(Vmsa, rcx)), call.rcx)?;
-        machine.store(field(offset_of!(Vmsa, rdx)), call.rdx)?;
-        machine.store(field(offset_of!(Vmsa, r8)), call.r8)?;
-        machine.store(field(offset_of!(Vmsa, r9)), call.r9)
+        let status = handler(&mut call).into();
+        machine.store_call(vmsa, [status, call.rcx, call.rdx, call.r8, call.r9])
     }
 
     /// Clears `SVSM_CALL_PENDING`, and says whether it was set.
-    fn take_pending(&self, machine: &impl Machine, calling_area: u64) -> bool {
-        let Some(_pin) = self.record.pin(calling_area) else {
-            return false;
-        };
-        machine
-            .load(calling_area)
-            .is_ok_and(|word| word & 0xff == 1 && machine.store(calling_area, word & !0xff).is_ok())
+    #[inline(always)]
+    fn take_pending(&self, machine: &impl Machine, area: u64) -> Result<bool, NotGuestMemory> {
+        self.with_page(area, || match machine.load(area)? {
+            word if word & 0xff == 1 => machine.store(area, word & !0xff).map(|()| true),
+            _ => Ok(false),
+        })
     }
 
     /// Takes a page from the guest's level and from those that it may have passed it on to. The
@@ -271,17 +271,5 @@ impl<'a> Guest<'a> {
 /// `VMRUN` refuses a VMSA whose `EFER.SVME` is clear.
 #[inline(always)]
 pub(crate) fn set_runnable(machine: &impl Machine, vmsa: u64, runnable: bool) -> Result<(), Fault> {
-    let at = vmsa + offset_of!(Vmsa, efer) as u64;
-    let mut old = machine.load(at)?;
-    loop {
-        let new = if runnable {
-            old | EFER_SVME
-        } else {
-            old & !EFER_SVME
-        };
-        match machine.compare_exchange(at, old, new)? {
-            seen if seen == old => return Ok(()),
-            seen => old = seen,
-        }
-    }
+    machine.change_bits(vmsa + offset_of!(Vmsa, efer) as u64, EFER_SVME, runnable)
 }

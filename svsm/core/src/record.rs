@@ -82,15 +82,27 @@ impl<'a> Record<'a> {
     #[inline(always)]
     pub(crate) fn pin(&self, address: u64) -> Option<Pin<'a>> {
         let word = self.word(address)?;
-        let pinned = |old: u16| (old & !PINS == Role::Guest as u16).then(|| old + 1);
-        word.fetch_update(SeqCst, SeqCst, pinned)
-            .ok()
-            .map(|_| Pin(word))
+        #[cold]
+        fn join_others(word: &AtomicU16) -> bool {
+            let pinned = |old: u16| (old & !PINS == Role::Guest as u16).then(|| old + 1);
+            word.fetch_update(SeqCst, SeqCst, pinned).is_ok()
+        }
+        let first =
+            word.compare_exchange(Role::Guest as u16, Role::Guest as u16 + 1, SeqCst, SeqCst);
+        (first.is_ok() || join_others(word)).then(|| Pin(word))
+    }
+
+    /// As [`hold`](Self::hold) for one VMSA, which never has a pin to wait for.
+    #[inline(always)]
+    pub(crate) fn hold_vmsa(&self, page: u64) -> Option<Hold<'a>> {
+        let (word, role) = (self.word(page)?, Role::Vmsa);
+        (word.compare_exchange(role as u16, Role::Held as u16, SeqCst, SeqCst)).ok()?;
+        let words = core::slice::from_ref(word);
+        Some(Hold { words, role })
     }
 
     /// Takes sole hold of pages that all have `role`, once no access to them is in progress.
     /// Otherwise gives the role of a page that has another.
-    #[inline(always)]
     pub(crate) fn hold(&self, page: u64, bytes: u64, role: Role) -> Result<Hold<'a>, Role> {
         let rest = self.0.get((page / PAGE) as usize..);
         let words = rest.and_then(|rest| rest.get(..(bytes / PAGE) as usize));

@@ -190,7 +190,7 @@ fn a_calling_area_can_move_to_a_free_page_of_the_guest() {
     vm.model.write(FREE, &[1]).unwrap();
     assert_eq!(vm.call(call::REMAP_CA, FREE), 0);
     assert_eq!(vm.guest.vcpu(0).binding(), Some((GUEST_VMSA, FREE)));
-    assert!(!vm.guest.may_have_call(&vm.model, 0));
+    assert!(!vm.guest.may_have_call(&vm.model, FREE));
 }
 
 /// VMPL0 halts until then. Afterwards it must go back to the guest even if it finds no call.
