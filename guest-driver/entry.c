@@ -16,6 +16,28 @@
 static DEFINE_PER_CPU(struct nsgx_thread *, thread_page);
 static u64 xcr0 __ro_after_init;
 
+/* A reference to an enclave, and where a process had it mapped. */
+struct lookup {
+	struct nsgx_enclave *enclave;
+	struct mm_struct *mm;
+	unsigned long start, end;
+	/* The count of @unmappings before the mapping was seen. */
+	long unmappings;
+};
+
+/*
+ * Each CPU keeps its last look-up, so that the next entry needs neither
+ * mmap_lock nor a new reference. Only nsgx_forget_lookups() takes another
+ * CPU's lock.
+ */
+struct shelf {
+	spinlock_t lock;
+	struct lookup lookup;
+};
+
+static DEFINE_PER_CPU_SHARED_ALIGNED(struct shelf, shelves);
+static atomic_long_t unmappings __cacheline_aligned_in_smp;
+
 static void save_vector_state(struct nsgx_thread *thread, u64 mask)
 {
 	struct xregs_state *area = (struct xregs_state *)thread->xsave;
@@ -128,18 +150,76 @@ static enum nsgx_outcome enter(struct nsgx_enclave *enclave, struct nestedsgx_re
 	return nsgx_page_fault(enclave, space, exit.need, exception);
 }
 
-static struct nsgx_enclave *get_enclave_at(unsigned long address)
+static bool take_lookup(struct lookup *lookup, unsigned long address)
+{
+	/* If we move to another CPU meanwhile, this one's serves as well. */
+	struct shelf *shelf = raw_cpu_ptr(&shelves);
+	bool found;
+
+	spin_lock(&shelf->lock);
+	*lookup = shelf->lookup;
+	found = lookup->enclave && lookup->mm == current->mm &&
+		address >= lookup->start && address < lookup->end;
+	if (found)
+		shelf->lookup.enclave = NULL;
+	spin_unlock(&shelf->lock);
+	return found;
+}
+
+static bool make_lookup(struct lookup *lookup, unsigned long address)
 {
 	struct nsgx_enclave *enclave;
+	struct vm_area_struct *vma;
+	bool found;
 
 	mmap_read_lock(current->mm);
-	enclave = nsgx_enclave_of(vma_lookup(current->mm, address));
-	if (enclave && nsgx_contains(enclave, address))
+	vma = vma_lookup(current->mm, address);
+	enclave = nsgx_enclave_of(vma);
+	found = enclave && nsgx_contains(enclave, address);
+	if (found) {
 		kref_get(&enclave->ref);
-	else
-		enclave = NULL;
+		*lookup = (struct lookup){
+			.enclave = enclave,
+			.mm = current->mm,
+			.start = max_t(u64, vma->vm_start, enclave->base),
+			.end = min_t(u64, vma->vm_end, enclave->base + enclave->size),
+			.unmappings = atomic_long_read(&unmappings),
+		};
+	}
 	mmap_read_unlock(current->mm);
-	return enclave;
+	return found;
+}
+
+/* One whose mapping may have gone meanwhile is not kept: nobody would come to drop it. */
+static void put_lookup(struct lookup *lookup)
+{
+	struct shelf *shelf = raw_cpu_ptr(&shelves);
+
+	spin_lock(&shelf->lock);
+	if (lookup->unmappings == atomic_long_read(&unmappings))
+		swap(*lookup, shelf->lookup);
+	spin_unlock(&shelf->lock);
+	if (lookup->enclave)
+		nsgx_enclave_put(lookup->enclave);
+}
+
+/* A kept look-up has a mapping, which holds its enclave too. So this destroys none. */
+void nsgx_forget_lookups(struct mm_struct *mm)
+{
+	int cpu;
+
+	atomic_long_inc(&unmappings);
+	for_each_possible_cpu(cpu) {
+		struct shelf *shelf = per_cpu_ptr(&shelves, cpu);
+		struct nsgx_enclave *enclave = NULL;
+
+		spin_lock(&shelf->lock);
+		if (shelf->lookup.mm == mm)
+			swap(enclave, shelf->lookup.enclave);
+		spin_unlock(&shelf->lock);
+		if (enclave)
+			nsgx_enclave_put(enclave);
+	}
 }
 
 /*
@@ -151,23 +231,22 @@ enum nsgx_outcome nsgx_enter(struct nestedsgx_registers *registers, bool adopt_s
 {
 	u32 leaf = registers->rax;
 	u64 tcs = registers->rbx;
-	struct nsgx_enclave *enclave;
 	enum nsgx_outcome outcome;
+	struct lookup lookup;
 
 	*exception = (struct nsgx_exception){};
 	if ((leaf != NESTEDSGX_EENTER && leaf != NESTEDSGX_ERESUME) || !PAGE_ALIGNED(tcs) ||
 	    !__is_canonical_address(tcs, __VIRTUAL_MASK_SHIFT + 1))
 		return general_protection(exception);
 
-	enclave = get_enclave_at(tcs);
-	if (!enclave) {
+	if (!take_lookup(&lookup, tcs) && !make_lookup(&lookup, tcs)) {
 		exception->vector = X86_TRAP_PF;
 		exception->error_code = X86_PF_USER | X86_PF_WRITE;
 		exception->address = tcs;
 		return nsgx_page_fault(NULL, NULL, NSGX_NEED_GRANT, exception);
 	}
-	outcome = enter(enclave, registers, adopt_state, exception);
-	nsgx_enclave_put(enclave);
+	outcome = enter(lookup.enclave, registers, adopt_state, exception);
+	put_lookup(&lookup);
 	return outcome;
 }
 
@@ -209,6 +288,7 @@ int __init nsgx_entry_init(void)
 		xcr0 = xgetbv(XCR_XFEATURE_ENABLED_MASK);
 
 	for_each_possible_cpu(cpu) {
+		spin_lock_init(&per_cpu(shelves, cpu).lock);
 		per_cpu(thread_page, cpu) = (struct nsgx_thread *)get_zeroed_page(GFP_KERNEL);
 		if (!per_cpu(thread_page, cpu)) {
 			nsgx_entry_exit();

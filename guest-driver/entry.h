@@ -26,6 +26,7 @@ struct nsgx_exception {
 enum nsgx_outcome nsgx_enter(struct nestedsgx_registers *registers, bool adopt_state,
 			     struct nsgx_exception *exception);
 long nsgx_ioctl_enter(void __user *argument);
+void nsgx_forget_lookups(struct mm_struct *mm);
 int nsgx_entry_init(void);
 void nsgx_entry_exit(void);
 

@@ -7,7 +7,7 @@
 #include <linux/module.h>
 #include <linux/slab.h>
 
-#include "mapping.h"
+#include "entry.h"
 
 /* After this many flushes with no entry, withdraw everything and stop paying for more. */
 #define IDLE_FLUSHES 8
@@ -71,6 +71,7 @@ void nsgx_withdraw_grants(struct mm_struct *mm, unsigned long start, unsigned lo
 {
 	struct nsgx_space *space = xa_load(&spaces, (unsigned long)mm);
 
+	nsgx_forget_lookups(mm);
 	if (space)
 		withdraw(space, start, end, NSGX_WITHDRAW_GRANTS);
 }

@@ -55,6 +55,29 @@ CASE(so_does_exec_while_another_thread_is_inside)
 	check_all_returned(before);
 }
 
+static void *call_until_it_fails(void *visitor)
+{
+	struct visitor *v = visitor;
+	long result;
+
+	CHECK(enclave_try_call(v->enclave, 0, COUNT, &v->request, &result));
+	return NULL;
+}
+
+/* The driver keeps a thread's look-up of the enclave for its next entry. This one has none. */
+CASE(so_does_unmapping_it_while_another_thread_is_inside)
+{
+	struct nestedsgx_machine_info before = idle_machine();
+	struct enclave *e = load("probe");
+	struct visitor v = { .enclave = e, .request = { OPERANDS(&v.count, &v.stop) } };
+
+	CHECK_EQ(pthread_create(&v.id, NULL, call_until_it_fails, &v), 0);
+	AWAIT(v.count);
+	CHECK(!munmap(e->base, e->image->size) && !close(e->fd));
+	CHECK_EQ(pthread_join(v.id, NULL), 0);
+	check_all_returned(before);
+}
+
 CASE(so_does_an_enclave_that_was_never_initialised)
 {
 	struct nestedsgx_machine_info before = idle_machine();
