@@ -1,5 +1,6 @@
 //! The test rig's machine with plain copies in the place of its locks, as the firmware has it.
 
+use crate::memory::{guarded_copy, guarded_zero};
 use crate::rig::{C_BIT, EPC, Rig, Vcpu};
 use nestedsgx_abi::protocol::Context;
 use nestedsgx_abi::snp_report::AttestationReport;
@@ -67,20 +68,34 @@ impl<'a> Direct<'a> {
     }
 }
 
+/// Chooses as svsm/src/private.rs does.
+///
+/// # Safety
+/// Both sides must be valid for `length` bytes, and apart.
+unsafe fn copy(to: *mut u8, from: *const u8, length: usize) {
+    // SAFETY: left to the caller.
+    unsafe {
+        match length {
+            512.. => guarded_copy(to, from, length),
+            _ => to.copy_from_nonoverlapping(from, length),
+        }
+    }
+}
+
 impl Platform for Direct<'_> {
     fn read(&self, from: PrivateAddress, to: &mut [u8]) {
         // SAFETY: `at` has checked the range, and no two threads are given the same page.
-        unsafe { (self.at(from.0, to.len())).copy_to_nonoverlapping(to.as_mut_ptr(), to.len()) };
+        unsafe { copy(to.as_mut_ptr(), self.at(from.0, to.len()), to.len()) };
     }
 
     fn write(&self, to: PrivateAddress, from: &[u8]) {
         // SAFETY: as in `read`.
-        unsafe { (self.at(to.0, from.len())).copy_from_nonoverlapping(from.as_ptr(), from.len()) };
+        unsafe { copy(self.at(to.0, from.len()), from.as_ptr(), from.len()) };
     }
 
     fn zero_page(&self, page: PrivateAddress) {
         // SAFETY: as in `read`.
-        unsafe { self.at(page.0, 4096).write_bytes(0, 4096) };
+        unsafe { guarded_zero(self.at(page.0, 4096), 4096) };
     }
 
     fn load(&self, at: PrivateAddress) -> u64 {

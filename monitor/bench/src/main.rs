@@ -3,6 +3,7 @@
 
 mod direct;
 mod leaves;
+mod memory;
 mod pages;
 #[allow(dead_code, unused_imports, reason = "the monitor's tests use the rest")]
 #[path = "../../tests/machine/rig/mod.rs"]

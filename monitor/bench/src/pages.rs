@@ -5,7 +5,8 @@ use crate::rig::moving::{Host, Move, step};
 use crate::rig::*;
 use crate::{Goal, best, row, seconds, yardsticks};
 use serde_json::Value;
-use std::sync::Barrier;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::time::Instant;
 
 const BATCH: u64 = 512;
 const BYTES: usize = (BATCH * PAGE_SIZE) as usize;
@@ -84,30 +85,47 @@ fn paging(rig: &Rig, lane: &Lane, id: u64, batches: u64) -> [f64; 5] {
     samples.map(best)
 }
 
-/// The time in which each of the lanes, all at once, exports a batch of a frozen enclave.
+/// The time in which all of the lanes export a batch each of a frozen enclave: from the first one's
+/// start to the last one's end, so that threads which take turns on one core gain nothing.
 fn exporting(rig: &Rig, lanes: &[Lane], id: u64, batches: u64) -> f64 {
-    let barrier = &Barrier::new(lanes.len());
-    let lane_times = |(index, lane): (u64, &Lane)| {
-        let sample = |sample| {
-            lane.aim(rig, (sample * lanes.len() as u64 + index) % batches, 0);
-            barrier.wait();
-            let time = lane.time(rig, step::EXPORT, id);
-            barrier.wait();
-            time
-        };
-        (0..SAMPLES).map(sample).collect::<Vec<_>>()
+    let (arrived, count) = (&AtomicU64::new(0), lanes.len() as u64);
+    // A thread that slept would start late.
+    let meet = move |meeting: u64| {
+        arrived.fetch_add(1, SeqCst);
+        while arrived.load(SeqCst) < meeting * count {
+            std::thread::yield_now();
+        }
     };
-    let times = std::thread::scope(|scope| {
+    let spans_of = |(index, lane): (u64, &Lane)| {
+        let vcpu = Direct::new(rig);
+        let sample = |sample| {
+            lane.aim(rig, (sample * count + index) % batches, 0);
+            meet(2 * sample + 1);
+            let start = Instant::now();
+            assert_eq!(vcpu.call(step::EXPORT, [id, lane.list, BATCH]), BATCH);
+            let end = Instant::now();
+            meet(2 * sample + 2);
+            start..end
+        };
+        (0..10 * SAMPLES).map(sample).collect::<Vec<_>>()
+    };
+    let spans = std::thread::scope(|scope| {
         let threads: Vec<_> = (0..)
             .zip(lanes)
-            .map(|lane| scope.spawn(move || lane_times(lane)))
+            .map(|lane| scope.spawn(move || spans_of(lane)))
             .collect();
-        let times = threads
-            .into_iter()
-            .map(|thread| thread.join().expect("the export works"));
-        times.reduce(|a, b| a.into_iter().zip(b).map(|(a, b)| a.max(b)).collect())
+        let spans = (threads.into_iter()).map(|thread| thread.join().expect("the export works"));
+        spans.reduce(|a, b| {
+            let pairs = a.into_iter().zip(b);
+            (pairs.map(|(a, b)| a.start.min(b.start)..a.end.max(b.end))).collect()
+        })
     });
-    best(times.expect("there is a lane"))
+    let spans = spans.expect("there is a lane").into_iter();
+    best(
+        spans
+            .map(|span| (span.end - span.start).as_secs_f64())
+            .collect(),
+    )
 }
 
 pub fn rows(suffix: &str, batches: u64) -> Vec<Value> {
