@@ -146,8 +146,8 @@ pub unsafe fn guarded_store_call(vmsa: u64, [a, b, c, d, e]: [u64; 5]) -> Result
 }
 
 /// Copies a [`Thread`] between the guest's page and our own: the context, the exit, and the vector
-/// state up to the end of AVX's or to `xsave_bytes`, whichever is more. It leaves out the bytes that
-/// `XSAVE` and `XRSTOR` pass over.
+/// state up to the end of AVX's or to `xsave_bytes`, whichever is more. It leaves out bytes 416 to 511
+/// of that, which `XSAVE` and `XRSTOR` pass over.
 #[inline(always)]
 pub unsafe fn guarded_copy_thread(to: u64, from: u64, xsave_bytes: usize) -> Result<(), Fault> {
     const HEAD: usize = offset_of!(Thread, reserved);

@@ -93,30 +93,32 @@ pub unsafe fn run(
         }
         paging::switch_to(cpu.root);
     }
-    match stop.vector as u8 {
-        // Every `ENCLU` comes this way.
-        vector @ vector::UD => Event::Exception {
+    let Stop { vector, error_code } = stop;
+    let vector = vector as u8;
+    // Every `ENCLU` is a #UD.
+    let address = if vector == vector::UD {
+        0
+    } else {
+        address_of(vector)
+    };
+    match vector {
+        HV => Event::Timer,
+        _ => Event::Exception {
             vector,
-            error_code: 0,
-            address: 0,
+            error_code,
+            address,
         },
-        _ => other_event(stop),
     }
 }
 
+/// The address that goes with an exception from ring 3.
 #[cold]
 #[inline(never)]
-fn other_event(Stop { vector, error_code }: Stop) -> Event {
-    let address = match vector as u8 {
-        HV => return Event::Timer,
+fn address_of(vector: u8) -> u64 {
+    match vector {
         // Ring 3 cannot be resumed from these.
         DOUBLE_FAULT | MACHINE_CHECK => fatal!("exception {vector} in an enclave"),
         vector::PF => exception::fault_address(),
         _ => 0,
-    };
-    Event::Exception {
-        vector: vector as u8,
-        error_code,
-        address,
     }
 }

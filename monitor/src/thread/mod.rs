@@ -138,8 +138,8 @@ struct Request {
 }
 
 impl<'a, P: Platform> Machine<'a, P> {
-    /// Returns the call's status.
-    #[inline(always)]
+    /// Returns the call's status. As a function of its own it has every register to itself.
+    #[inline(never)]
     pub(crate) fn enter(self, id: u64, page: GuestAddress, space: u64) -> u32 {
         let request = Request { id, page, space };
         Refusal::status_of((self.platform).with_thread_area(

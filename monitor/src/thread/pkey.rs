@@ -58,22 +58,29 @@ impl ProtectionKeys {
         self.allocated != 0
     }
 
-    const fn current(&self) -> u32 {
+    #[inline(always)]
+    pub fn at_entry(&self, of_ssa: Option<Rights>, of_tcs: Rights, outside: u32) -> Rights {
         if self.is_enabled() {
-            self.generation
-        } else {
-            0
+            return self.latest([of_ssa, Some(of_tcs)]);
         }
+        let without_keys = of_ssa.filter(|rights| rights.generation == 0);
+        without_keys.unwrap_or(Rights {
+            pkru: outside,
+            generation: 0,
+        })
     }
 
-    pub fn at_entry(&self, of_ssa: Option<Rights>, of_tcs: Rights, outside: u32) -> Rights {
-        let generation = self.current();
-        let current = |rights: &Rights| rights.generation == generation;
-        let fresh = |pkru| Rights { pkru, generation };
-        (of_ssa.filter(current)).unwrap_or_else(|| match generation {
-            0 => fresh(outside),
-            _ => Some(of_tcs).filter(current).unwrap_or(fresh(CLOSED)),
-        })
+    /// The first of these that speaks of the present keys.
+    #[cold]
+    #[inline(never)]
+    fn latest(&self, kept: [Option<Rights>; 2]) -> Rights {
+        let generation = self.generation;
+        let mut kept = kept.into_iter().flatten();
+        kept.find(|rights| rights.generation == generation)
+            .unwrap_or(Rights {
+                pkru: CLOSED,
+                generation,
+            })
     }
 
     fn check(&self, key: u64) -> Result<u64, i64> {

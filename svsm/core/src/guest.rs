@@ -171,7 +171,7 @@ impl<'a> Guest<'a> {
     /// A first look, which spares a guest that has made no call from being stopped.
     #[inline(always)]
     pub(crate) fn may_have_call(&self, machine: &impl Machine, calling_area: u64) -> bool {
-        self.owns(calling_area) && (machine.load(calling_area)).is_ok_and(|word| word & 0xff != 0)
+        self.owns(calling_area) && machine.load(calling_area).unwrap_or(0) & 0xff != 0
     }
 
     /// If the guest on this vCPU has made a call, has `handler` answer it with a status. The host
