@@ -90,6 +90,7 @@ static long enclave_ioctl(struct file *file, unsigned int command, unsigned long
 	case NESTEDSGX_IOC_OPEN_MAPPED:
 	case NESTEDSGX_IOC_EXPORT:
 	case NESTEDSGX_IOC_DESCRIBE:
+	case NESTEDSGX_IOC_CHANGES:
 	case NESTEDSGX_IOC_IMPORT:
 	case NESTEDSGX_IOC_LEARN:
 	case NESTEDSGX_IOC_DEMANDS:

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 /* The source's side of a migration: copies of pages, and descriptions of their groups. */
 
+#include <linux/slab.h>
 #include <linux/uaccess.h>
 
 #include "pager.h"
@@ -194,6 +195,23 @@ long nsgx_ioctl_export(struct nsgx_enclave *enclave, void __user *argument)
 	}
 	nsgx_transfer_end(&transfer, true);
 	return err;
+}
+
+long nsgx_ioctl_changes(struct nsgx_enclave *enclave, void __user *argument)
+{
+	struct nestedsgx_changes *request __free(kfree) = kmalloc(sizeof(*request), GFP_KERNEL);
+	struct nsgx_args args;
+	int err;
+
+	if (!request)
+		return -ENOMEM;
+	if (copy_from_user(request, argument, sizeof(*request)))
+		return -EFAULT;
+	if (request->reserved)
+		return -EINVAL;
+	args = (struct nsgx_args){ enclave->id, request->changed.first, __pa(&request->changed) };
+	err = nsgx_refusal(nsgx_call(NSGX_MIGRATE_CHANGES, &args), &request->status);
+	return copy_to_user(argument, request, sizeof(*request)) ? -EFAULT : err;
 }
 
 int nsgx_describe(struct nsgx_enclave *enclave, struct nestedsgx_group *request)

@@ -159,6 +159,8 @@ long nsgx_ioctl_migration(struct file *file, unsigned int command, void __user *
 		return nsgx_ioctl_export(enclave, argument);
 	case NESTEDSGX_IOC_DESCRIBE:
 		return on_group(enclave, argument, nsgx_describe);
+	case NESTEDSGX_IOC_CHANGES:
+		return nsgx_ioctl_changes(enclave, argument);
 	case NESTEDSGX_IOC_SAMPLE_USE:
 		return nsgx_ioctl_sample_use(enclave, argument);
 	}

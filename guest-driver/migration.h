@@ -41,6 +41,7 @@ long nsgx_ioctl_open_session(struct file *device, u32 role, void __user *argumen
 
 /* export.c */
 long nsgx_ioctl_export(struct nsgx_enclave *enclave, void __user *argument);
+long nsgx_ioctl_changes(struct nsgx_enclave *enclave, void __user *argument);
 int nsgx_describe(struct nsgx_enclave *enclave, struct nestedsgx_group *request);
 
 /* import.c */

@@ -56,6 +56,7 @@
 /* On an offered enclave, from any number of threads. */
 #define NESTEDSGX_IOC_EXPORT		_IOWR(NESTEDSGX_MAGIC, 0xB0, struct nestedsgx_pages)
 #define NESTEDSGX_IOC_DESCRIBE		_IOWR(NESTEDSGX_MAGIC, 0xB1, struct nestedsgx_group)
+#define NESTEDSGX_IOC_CHANGES		_IOWR(NESTEDSGX_MAGIC, 0xB6, struct nestedsgx_changes)
 
 /* On an adopted enclave, from any number of threads. */
 #define NESTEDSGX_IOC_IMPORT		_IOWR(NESTEDSGX_MAGIC, 0xB2, struct nestedsgx_pages)
@@ -129,6 +130,20 @@ struct nestedsgx_pages {
 	__u32 flags;
 	__u64 cursor;
 	__u64 end;
+	__u32 status;
+	__u32 reserved;
+};
+
+struct nestedsgx_changed_pages {
+	/* In: a page's number. Out: the enclave's first page from there on, or else its end. */
+	__u64 first;
+	/* Bit n % 64 of word n / 64: page @first + n has no good copy. */
+	__u64 pages[512];
+};
+
+/* CHANGES says which pages are worth an EXPORT before the freeze. Earlier firmware refuses it. */
+struct nestedsgx_changes {
+	struct nestedsgx_changed_pages changed;
 	__u32 status;
 	__u32 reserved;
 };

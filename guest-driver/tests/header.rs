@@ -3,7 +3,7 @@
 use nestedsgx_abi::protocol::key_service::{ArchiveKey, AttestedEnrolment, Petition};
 use nestedsgx_abi::protocol::keys::{call as key_call, policy_refusal};
 use nestedsgx_abi::protocol::migration::{
-    Description, Frozen, Hello, Manifest, Token, call as migrate, form, refusal, role,
+    Changes, Description, Frozen, Hello, Manifest, Token, call as migrate, form, refusal, role,
 };
 use nestedsgx_abi::protocol::split::call as split_call;
 use nestedsgx_abi::protocol::{self, *};
@@ -62,7 +62,8 @@ fn facts() -> Vec<Fact> {
         constants!("NESTEDSGX_", enclu: EENTER ERESUME),
         constants!("NSGX_", migration: MAX_ENCLAVES MAX_CERTIFICATES GROUP),
         constants!("NSGX_MIGRATE_", migrate: OPEN ATTEST VERIFY OFFER ADOPT EXPORT FREEZE PREPARE
-            READY COMMIT START DESCRIBE LEARN CLOSE STATE BEQUEATH INHERIT PETITION UNLOCK ARCHIVE_KEY),
+            READY COMMIT START DESCRIBE LEARN CLOSE STATE CHANGES BEQUEATH INHERIT
+            PETITION UNLOCK ARCHIVE_KEY),
         constants!("NSGX_ROLE_", role: SOURCE DESTINATION),
         constants!("NESTEDSGX_ROLE_", role: SOURCE DESTINATION BACKUP RESTORE ESCROW RECOVER),
         constants!("NSGX_FORM_", form: FINAL ZERO SUPPLIED MAY_BE_CLEAR KEPT VERSION_SHIFT),
@@ -89,6 +90,7 @@ fn facts() -> Vec<Fact> {
         ]
         .map(|(name, value)| (name.into(), value as u64))
         .into(),
+        layout!("nestedsgx_changed_pages", Changes: first pages),
         layout!("nsgx_description", Description: from group pages mac),
         layout!("nsgx_attributes", Attributes: flags xfrm),
         layout!("nsgx_machine_info", MachineInfo: epc_pages epc_free table_pages table_free

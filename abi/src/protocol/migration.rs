@@ -87,6 +87,10 @@ pub mod call {
     pub const CLOSE: u32 = 0x8d;
     /// Returns the session's [`state`](super::state).
     pub const STATE: u32 = 0x8e;
+    /// Source. RCX: an offered enclave, RDX: the number of a page. Writes the
+    /// [`Changes`](super::Changes) from there on, so that a round of pre-copy need not ask `EXPORT`
+    /// about every page. Earlier firmware lacks it.
+    pub const CHANGES: u32 = 0x8f;
     /// Source. Reads [`EarlierVersions`](crate::protocol::keys::EarlierVersions). Writes the seal
     /// keys of the enclaves offered so far, in at most
     /// [`KEYRING_BYTES`](crate::protocol::keys::KEYRING_BYTES), and returns their size.
@@ -252,6 +256,20 @@ pub struct Frozen {
     pub count: u64,
     pub enclaves: [FrozenEnclave; MAX_ENCLAVES],
     pub mac: Mac,
+}
+
+/// Which pages have no good copy. It is for the source's own guest.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Changes {
+    /// The first page that the enclave has from the one asked for on, or else its size in pages.
+    pub first: u64,
+    /// Bit `n % 64` of word `n / 64` is for page `first + n`.
+    pub pages: [u64; Self::PAGES as usize / 64],
+}
+
+impl Changes {
+    pub const PAGES: u64 = 64 * GROUP;
 }
 
 /// The EPCM of one group of pages, as it was frozen.

@@ -44,7 +44,6 @@ struct Report {
     bytes_sent: u64,
     pause_bytes: u64,
     pages_sent: u64,
-    rounds: u32,
 }
 
 /// From probe.c.
@@ -197,11 +196,7 @@ impl Rows {
         for (side, probe) in large.sides() {
             let pages = ratio(large.report.pages_sent, probe.round_trips);
             let what = format!("{side}_pages_a_round_trip");
-            let row = self.add(large, &what, pages, "pages", &how);
-            // Each round of pre-copy asks about every group, in calls that may move no page.
-            if large.report.rounds == 0 || side == "destination" {
-                row.at_least(256.0);
-            }
+            self.add(large, &what, pages, "pages", &how).at_least(256.0);
         }
     }
 
@@ -302,7 +297,7 @@ mod tests {
             "client": { "steps_a_second": 80, "longest_gap_ms": 1, "recovery_ms": 2 },
             "report": {
                 "mode": mode, "enclave_bytes": bytes, "bytes_sent": bytes, "pages_sent": mib * 256,
-                "rounds": 0, "pause_ms": 100, "criu_ms": 50, "total_ms": 50 * mib, "pause_bytes": 1000,
+                "pause_ms": 100, "criu_ms": 50, "total_ms": 50 * mib, "pause_bytes": 1000,
             },
         });
         serde_json::from_value(record).unwrap()

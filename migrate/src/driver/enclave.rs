@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 
 use anyhow::{Context, Result, ensure};
-use nestedsgx_abi::protocol::migration::{Description, GROUP, form};
+use nestedsgx_abi::protocol::migration::{Changes, Description, GROUP, form};
 use serde::{Deserialize, Serialize};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
@@ -82,6 +82,14 @@ struct Group {
 
 #[derive(FromBytes, IntoBytes)]
 #[repr(C)]
+struct ChangesRequest {
+    changes: Changes,
+    status: u32,
+    reserved: u32,
+}
+
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
 struct DemandsRequest {
     flags: u32,
     count: u32,
@@ -147,19 +155,16 @@ impl Batch {
 
     pub fn pack_part(&self, part: usize, out: &mut Vec<u8>) -> u64 {
         let all = self.entries.iter().zip(&self.pages);
-        let copies = all.skip(part * BATCH_PAGES).take(BATCH_PAGES);
-        out.reserve(copies.len() * (size_of::<Entry>() + size_of::<Page>()));
-        let mut count = 0;
-        for (entry, page) in copies {
-            if entry.status == 0 {
-                out.extend_from_slice(entry.as_bytes());
-                if entry.form & (form::ZERO | STORED) == 0 {
-                    out.extend_from_slice(&page.0);
-                }
-                count += 1;
-            }
-        }
-        count
+        let part = all.skip(part * BATCH_PAGES).take(BATCH_PAGES);
+        let copies = part.filter(|(entry, _)| entry.status == 0);
+        let pieces = copies.clone().flat_map(|(entry, page)| {
+            let has_content = entry.form & (form::ZERO | STORED) == 0;
+            [entry.as_bytes(), if has_content { &page.0 } else { &[] }]
+        });
+        // No more than is needed: in time, Linux backs spare room with huge pages.
+        out.reserve_exact(pieces.clone().map(<[u8]>::len).sum());
+        pieces.for_each(|piece| out.extend_from_slice(piece));
+        copies.count() as u64
     }
 
     pub fn unpack(&mut self, mut bytes: &[u8]) -> Result<()> {
@@ -221,14 +226,33 @@ impl Enclave {
         batch.transfer(&self.0, 0xb0, Some(range))
     }
 
-    /// Seals these pages of a frozen enclave: at most as many as the batch has room for.
-    pub fn export(&self, offsets: &[u64], batch: &mut Batch) -> Result<()> {
+    /// The offsets of the pages that have changed in a stretch from `offset` on, and its end.
+    pub fn changes(&self, offset: u64) -> Result<(Vec<u64>, u64)> {
+        let mut request = ChangesRequest::new_zeroed();
+        request.changes.first = offset / PAGE;
+        // SAFETY: it holds no address.
+        let result = unsafe { ioctl(&self.0, READ | WRITE, 0xb6, &mut request) };
+        judged(result, request.status)?;
+        let Changes { first, pages } = &request.changes;
+        let is_set = |bit: &u64| pages[*bit as usize / 64] >> (bit % 64) & 1 == 1;
+        let offset = |bit| (first + bit) * PAGE;
+        let offsets = (0..Changes::PAGES).filter(is_set).map(offset);
+        Ok((offsets.collect(), offset(Changes::PAGES)))
+    }
+
+    /// Seals those of these pages that it can now: at most as many as the batch has room for.
+    pub fn try_export(&self, offsets: &[u64], batch: &mut Batch) -> Result<()> {
         let entry = |&offset: &u64| Entry {
             offset,
             ..Entry::new_zeroed()
         };
         batch.entries = offsets.iter().map(entry).collect();
-        batch.transfer(&self.0, 0xb0, None)?;
+        batch.transfer(&self.0, 0xb0, None).map(drop)
+    }
+
+    /// The same for a frozen enclave, which must give every one.
+    pub fn export(&self, offsets: &[u64], batch: &mut Batch) -> Result<()> {
+        self.try_export(offsets, batch)?;
         match batch.entries.iter().find(|entry| entry.status != 0) {
             Some(failed) => Err(refusal::explain(failed.status))
                 .with_context(|| format!("cannot seal the page at offset {:#x}", failed.offset)),

@@ -1,6 +1,6 @@
 //! Sending pages, over several streams. Each has one batch in flight, which bounds our memory.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -38,6 +38,13 @@ fn take(missing: &mut Missing, group: u64, pages: Range<u64>) -> Vec<u64> {
 /// How far a pass has come: an enclave, and an offset in it.
 #[derive(Default)]
 struct Cursor(usize, u64);
+
+/// How far a round of pre-copy has looked, and the offsets that it has yet to send from there.
+#[derive(Default)]
+struct Round {
+    cursor: Cursor,
+    changed: VecDeque<u64>,
+}
 
 /// What is left of the groups that a demand reached before the background streams did. A group is
 /// named by its enclave and its number.
@@ -155,27 +162,39 @@ impl<'a> Sender<'a> {
         (self.sent)(count).map(|()| count)
     }
 
-    /// One round of pre-copy. Gives the number of pages that had changed.
-    pub fn send_changed(&self, links: &mut [Link]) -> Result<u64> {
-        let (cursor, count) = (Mutex::new(Cursor::default()), AtomicU64::new(0));
-        self.on_each(links, |link, batch| {
-            let (index, start) = {
-                let mut cursor = lock(&cursor);
-                let Some(next) = self.next(&mut cursor) else {
-                    return Ok(false);
-                };
-                cursor.1 += GROUP_BYTES;
-                next
+    /// Seals the round's next pages, and gives their enclave.
+    fn seal_changed(
+        &self,
+        mut round: MutexGuard<'_, Round>,
+        batch: &mut Batch,
+    ) -> Result<Option<usize>> {
+        while round.changed.is_empty() {
+            let Some((index, start)) = self.next(&mut round.cursor) else {
+                return Ok(None);
             };
             let enclave = &self.enclaves[index];
-            enclave.export_changed(start..start + GROUP_BYTES, batch)?;
-            if batch.is_empty() {
-                // Find the next page in one step, because an enclave's range may be vast.
-                let mut cursor = lock(&cursor);
-                if cursor.0 == index {
-                    cursor.1 = enclave.export_changed(cursor.1..self.sizes[index], batch)?;
-                }
-            }
+            // An earlier driver or firmware must be asked about each page.
+            let Ok((changed, end)) = enclave.changes(start) else {
+                round.cursor.1 = enclave.export_changed(start..self.sizes[index], batch)?;
+                return Ok(Some(index));
+            };
+            (round.changed, round.cursor.1) = (changed.into(), end);
+        }
+        let count = round.changed.len().min(GROUPS_A_CALL * GROUP as usize);
+        let offsets: Vec<u64> = round.changed.drain(..count).collect();
+        let index = round.cursor.0;
+        drop(round);
+        self.enclaves[index].try_export(&offsets, batch)?;
+        Ok(Some(index))
+    }
+
+    /// One round of pre-copy. Gives the number of pages that had changed.
+    pub fn send_changed(&self, links: &mut [Link]) -> Result<u64> {
+        let (round, count) = (Mutex::new(Round::default()), AtomicU64::new(0));
+        self.on_each(links, |link, batch| {
+            let Some(index) = self.seal_changed(lock(&round), batch)? else {
+                return Ok(false);
+            };
             self.divert(index, batch)?;
             count.fetch_add(self.send(link, index, batch, None)?, Relaxed);
             Ok(true)

@@ -13,12 +13,15 @@ use crate::error::require;
 use crate::memory::shootdown::Shootdown;
 use crate::platform::{GuestAddress, Platform};
 use crate::{Machine, Refusal};
+use core::ops::ControlFlow;
+use nestedsgx_abi::protocol::migration::Changes;
 use nestedsgx_abi::protocol::migration::form::{
     FINAL, MAY_BE_CLEAR, SUPPLIED, VERSION_SHIFT, ZERO,
 };
 use nestedsgx_abi::protocol::migration::refusal::{UNCHANGED, WRONG_STATE};
 use nestedsgx_abi::protocol::{PageOp, status};
 use nestedsgx_abi::sgx::{ErrorCode, PAGE_SIZE};
+use zerocopy::{FromZeros, IntoBytes};
 
 /// One call's work. It seals with no lock held, so that several vCPUs can share an enclave.
 struct Export<'a, P> {
@@ -31,6 +34,25 @@ struct Export<'a, P> {
 }
 
 impl<P: Platform> Machine<'_, P> {
+    /// It tells the guest no more than `EXPORT` does by `UNCHANGED`.
+    pub(super) fn changes(self, id: u64, from: u64, output: GuestAddress) -> Result<(), Refusal> {
+        let platform = self.platform;
+        let enclave = self.monitor.enclaves.slot(id).read(id)?;
+        require(enclave.outbound.is_some(), Refusal::Migration(WRONG_STATE))?;
+
+        let (epcm, end) = (enclave.epcm, enclave.size / PAGE_SIZE);
+        let first = epcm.scan(platform, from..end, |page, _, _| ControlFlow::Break(page));
+        let first = first.unwrap_or(end);
+        let mut changes = Changes::new_zeroed();
+        changes.first = first;
+        epcm.for_each(platform, first..first + Changes::PAGES, |page, _, _| {
+            let bit = (page - first) as usize;
+            changes.pages[bit / 64] |=
+                u64::from(enclave.copy_of(platform, page) == 0) << (bit % 64);
+        });
+        Ok(platform.write_guest(output, changes.as_bytes())?)
+    }
+
     pub(super) fn export(
         self,
         id: u64,

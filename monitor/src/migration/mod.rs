@@ -136,6 +136,7 @@ impl<P: Platform> Machine<'_, P> {
         arguments.rcx = match number {
             call::OPEN => self.open(rcx, GuestAddress(r8))?,
             call::EXPORT => return self.export(rcx, GuestAddress(rdx), r8, &mut arguments.rcx),
+            call::CHANGES => self.changes(rcx, rdx, GuestAddress(r8)).map(|()| 0)?,
             call::DESCRIBE => self.describe(rcx, rdx, GuestAddress(r8)).map(|()| 0)?,
             call::LEARN => self.learn(rcx, GuestAddress(rdx))?.into(),
             _ => self.session_call(number, rcx, rdx, r8)?,

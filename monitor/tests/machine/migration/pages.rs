@@ -88,6 +88,42 @@ fn each_write_that_the_monitor_makes_spoils_a_copy_too() {
 }
 
 #[test]
+fn the_changes_are_the_pages_without_a_good_copy() {
+    let far = 100 << 21;
+    let moved = Move::of(&Image::with(|image| {
+        image.secs.size = 256 << 21;
+        image.pages.push((far, PT_REG | R, vec![1]));
+    }));
+    let changed = |from: u64| -> Vec<u64> {
+        let changes = moved.source.changes(moved.old, from).unwrap();
+        let words = changes.pages.iter();
+        let bits = words.flat_map(|word| (0..64).map(move |bit| word >> bit & 1 == 1));
+        let set = bits.zip(changes.first..).filter(|&(is_set, _)| is_set);
+        set.map(|(_, page)| page * PAGE_SIZE).collect()
+    };
+    assert!(changed(0).contains(&VAULT) && !changed(0).contains(&FREE));
+    for offset in changed(0) {
+        moved.export(offset).unwrap();
+    }
+    assert!(changed(0).is_empty());
+    let mut cpu = moved.from().eenter(moved.old).unwrap();
+    cpu.word(BASE + VAULT).unwrap();
+    cpu.write(BASE + DATA, 1u8).unwrap();
+    cpu.eexit();
+    let mut written = [TCS, SSA, DATA];
+    written.sort();
+    assert_eq!(changed(0), written);
+
+    assert_eq!(changed(GROUP), [far]);
+    for from in [far / PAGE_SIZE + 1, u64::MAX] {
+        let changes = moved.source.changes(moved.old, from).unwrap();
+        assert_eq!((changes.first, changes.pages), (256 * GROUP, [0; 512]));
+    }
+    let refusal = moved.destination.changes(moved.new, 0).err();
+    assert_eq!(refusal, Some(WRONG_STATE));
+}
+
+#[test]
 fn the_pages_of_a_running_thread_wait_for_the_freeze() {
     let moved = Move::of(&Image::new());
     let _cpu = moved.from().eenter(moved.old).unwrap();

@@ -161,6 +161,10 @@ impl Side {
             .0)
     }
 
+    pub fn changes(&self, id: u64, from: u64) -> Result<migration::Changes, u32> {
+        Ok(self.call(step::CHANGES, id, from)?.1)
+    }
+
     pub fn describe(&self, id: u64, from: u64) -> Result<Description, u32> {
         Ok(self.call(step::DESCRIBE, id, from)?.1)
     }
