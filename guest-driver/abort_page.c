@@ -46,7 +46,7 @@ static DECLARE_WAIT_QUEUE_HEAD(loan_ended);
 static DEFINE_XARRAY(holds);
 static struct page *ones;
 
-static struct page *alloc_ones(gfp_t gfp)
+struct page *nsgx_alloc_ones(gfp_t gfp)
 {
 	struct page *page = alloc_page(gfp);
 
@@ -210,7 +210,7 @@ vm_fault_t nsgx_abort_page_map(struct nsgx_enclave *enclave, struct vm_fault *vm
 
 	guard(mutex)(&enclave->scratch_lock);
 	if (!enclave->scratch)
-		enclave->scratch = alloc_ones(GFP_KERNEL_ACCOUNT);
+		enclave->scratch = nsgx_alloc_ones(GFP_KERNEL_ACCOUNT);
 	if (!enclave->scratch)
 		return VM_FAULT_OOM;
 	zap_vma_ptes(vma, vmf->address, PAGE_SIZE);
@@ -245,7 +245,7 @@ static struct notifier_block debug_trap_notifier = { .notifier_call = on_debug_t
 
 int __init nsgx_abort_page_init(void)
 {
-	ones = alloc_ones(GFP_KERNEL);
+	ones = nsgx_alloc_ones(GFP_KERNEL);
 	if (!ones)
 		return -ENOMEM;
 	register_die_notifier(&debug_trap_notifier);

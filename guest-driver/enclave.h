@@ -104,6 +104,9 @@ struct nsgx_enclave {
 	struct address_space mapping;
 	struct mutex scratch_lock;
 	struct page *scratch;
+	/* Under @scratch_lock too: how many sessions have offered it, and see stand_in.c. */
+	unsigned int offers;
+	struct page *stand_in;
 };
 
 /* Every created enclave, in the order in which the reclaimer will visit them. */

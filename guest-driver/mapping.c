@@ -102,8 +102,11 @@ static void enclave_close(struct vm_area_struct *vma)
 static vm_fault_t enclave_fault(struct vm_fault *vmf)
 {
 	struct nsgx_enclave *enclave = vmf->vma->vm_private_data;
+	vm_fault_t mapped = nsgx_stand_in_map(vmf);
 	int err;
 
+	if (mapped)
+		return mapped;
 	if (!nsgx_contains(enclave, vmf->address))
 		return VM_FAULT_SIGBUS;
 	err = nsgx_page_augment(enclave, nsgx_index(enclave, vmf->address));
@@ -137,8 +140,11 @@ static int enclave_access(struct vm_area_struct *vma, unsigned long address, voi
 {
 	void *bytes __free(kfree) = NULL;
 	struct nsgx_enclave *enclave = vma->vm_private_data;
+	int done = nsgx_stand_in_access(vma, address, buffer, length, write);
 	int err;
 
+	if (done)
+		return done;
 	if (!nsgx_contains(enclave, address) || !(enclave->attributes & SGX_ATTR_DEBUG))
 		return -EFAULT;
 	length = min_t(int, length, PAGE_SIZE - offset_in_page(address));

@@ -33,7 +33,15 @@ unsigned long nsgx_get_unmapped_area(struct file *file, unsigned long address,
 				     unsigned long length, unsigned long pgoff,
 				     unsigned long flags);
 
+/* stand_in.c */
+void nsgx_stand_in_allow(struct nsgx_enclave *enclave);
+void nsgx_stand_in_end(struct nsgx_enclave *enclave);
+int nsgx_stand_in_access(struct vm_area_struct *vma, unsigned long address, void *buffer,
+			 int length, int write);
+vm_fault_t nsgx_stand_in_map(struct vm_fault *vmf);
+
 /* abort_page.c */
+struct page *nsgx_alloc_ones(gfp_t gfp);
 vm_fault_t nsgx_abort_page_map(struct nsgx_enclave *enclave, struct vm_fault *vmf);
 void nsgx_abort_page_unmap(struct nsgx_enclave *enclave);
 int nsgx_abort_page_init(void);

@@ -10,6 +10,7 @@
 #include <linux/slab.h>
 #include <linux/uaccess.h>
 
+#include "mapping.h"
 #include "migration.h"
 
 struct session {
@@ -18,6 +19,8 @@ struct session {
 	struct path device;
 	struct mutex lock;
 	unsigned int count;
+	/* The members were offered, not adopted. */
+	bool has_offered;
 	struct file *members[NSGX_MAX_ENCLAVES];
 };
 
@@ -135,9 +138,12 @@ static int offer(struct session *session, struct step *step)
 		return nsgx_refusal(NSGX_REFUSAL_MIGRATING, &step->request.status);
 	step->args.rdx = enclave->id;
 	err = call(step);
-	if (!err && !member_with(session, enclave->id))
-		session->members[session->count++] = get_file(file);
-	return err;
+	if (err || member_with(session, enclave->id))
+		return err;
+	session->members[session->count++] = get_file(file);
+	session->has_offered = true;
+	nsgx_stand_in_allow(enclave);
+	return 0;
 }
 
 /*
@@ -255,8 +261,11 @@ static int session_release(struct inode *inode, struct file *file)
 
 	if (session->id)
 		nsgx_call(NSGX_MIGRATE_CLOSE, &(struct nsgx_args){ session->id });
-	while (session->count)
-		fput(session->members[--session->count]);
+	for (unsigned int i = 0; i < session->count; i++) {
+		if (session->has_offered)
+			nsgx_stand_in_end(session->members[i]->private_data);
+		fput(session->members[i]);
+	}
 	path_put(&session->device);
 	kfree(session);
 	return 0;

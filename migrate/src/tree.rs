@@ -57,17 +57,6 @@ fn holds_shared_lock(pid: i32, number: i32) -> bool {
         && statfs(format!("/proc/{pid}/fd/{number}")).is_ok_and(|it| SHARED.contains(&it.f_type))
 }
 
-/// CRIU works in a process by writing a system call into its lowest executable mapping.
-fn has_enclave_as_lowest_code(pid: i32) -> bool {
-    let maps = fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
-    let is_code = |line: &&str| line.split(' ').nth(1).is_some_and(|it| it.contains('x'));
-    let is_enclave = |line: &str| {
-        (["/dev/sgx_enclave", "/dev/NestedSGX"].iter()).any(|device| line.ends_with(device))
-    };
-    let maps = String::from_utf8_lossy(&maps);
-    maps.lines().find(is_code).is_some_and(is_enclave)
-}
-
 impl Process {
     pub fn find(pid: i32) -> Result<Self> {
         let began = stat(pid, 22).with_context(|| format!("there is no process {pid}"))?;
@@ -196,12 +185,6 @@ impl Survey {
             !tree.contains(&(std::process::id() as i32)),
             "this command is itself a descendant of process {pid}"
         );
-        if let Some(pid) = tree.iter().find(|&&pid| has_enclave_as_lowest_code(pid)) {
-            bail!(
-                "process {pid} maps an enclave below all its other code, as Gramine does, \
-                 and CRIU cannot dump that"
-            );
-        }
         if self.pipes.is_empty() {
             return Ok(());
         }

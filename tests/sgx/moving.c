@@ -291,6 +291,32 @@ CASE(closing_a_frozen_session_lets_the_source_run_on)
 	end_visit(&visitor);
 }
 
+/* Linux writes through /proc/PID/mem as it does for ptrace. */
+CASE(a_debugger_can_run_code_at_the_start_of_an_offered_enclave_and_changes_nothing_in_it)
+{
+	static const uint8_t return_7[] = { 0xb8, 7, 0, 0, 0, 0xc3 };
+	struct enclave *e = load("probe");
+	const struct segment *text = e->image->segments;
+	int memory = open("/proc/self/mem", O_RDWR);
+
+	while (!(text->flags & SGX_X))
+		text++;
+
+	volatile uint8_t *code = e->base + text->offset;
+
+	CHECK_ERRNO(pwrite(memory, return_7, sizeof(return_7), (off_t)code), EIO);
+	CHECK_EQ(*code, 0xff);
+	offer(e);
+	CHECK_EQ(pwrite(memory, return_7, sizeof(return_7), (off_t)code), sizeof(return_7));
+	CHECK_EQ(((int (*)(void))code)(), 7);
+	CHECK(!memcmp(&(uint64_t){ run(e, READ, code) }, (uint8_t *)e->image + text->file_offset, 8));
+	CHECK_ERRNO(pwrite(memory, return_7, 1, (off_t)code + 64), EIO);
+	CHECK_ERRNO(pwrite(memory, return_7, 1, (off_t)heap_of(e)), EIO);
+	hang_up();
+	CHECK_EQ(*code, 0xff);
+	CHECK_ERRNO(pwrite(memory, return_7, 1, (off_t)code), EIO);
+}
+
 CASE(only_root_may_migrate_and_arguments_are_checked)
 {
 	struct enclave *e = load("probe");
