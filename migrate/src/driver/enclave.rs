@@ -136,10 +136,6 @@ impl Batch {
         self.entries.len()
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.entries.is_empty()
-    }
-
     /// How many messages it fills: at least one. Each holds what a default batch can unpack.
     pub fn parts(&self) -> usize {
         self.entries.len().div_ceil(BATCH_PAGES).max(1)
