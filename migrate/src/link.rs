@@ -150,7 +150,8 @@ impl Link<'_> {
     /// Our address and the destination's.
     pub fn ends(&self) -> Result<[IpAddr; 2]> {
         let socket = &self.stream.sock;
-        Ok([socket.local_addr()?, socket.peer_addr()?].map(|end| end.ip().to_canonical()))
+        let [ours, theirs] = [socket.local_addr(), socket.peer_addr()].map(|it| it.map_err(Broken));
+        Ok([ours?, theirs?].map(|end| end.ip().to_canonical()))
     }
 
     pub fn ask<T: DeserializeOwned>(
@@ -173,6 +174,7 @@ impl Link<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use std::os::fd::OwnedFd;
 
     #[test]
     fn a_destination_of_the_first_release_is_reached_and_has_no_feature() {
@@ -195,6 +197,21 @@ mod tests {
         let error = route.connect().unwrap().require("keep-tcp", "--keep-tcp");
         assert!((error.unwrap_err().to_string()).contains("too old for --keep-tcp"));
         released.join().unwrap();
+    }
+
+    #[test]
+    fn the_ends_of_a_connection_that_was_cut_are_worth_a_new_one() {
+        let (_folder, credentials) = crate::tls::tests::self_signed();
+        let config = credentials.client().unwrap();
+        let route = Route::new("127.0.0.1:1", config.clone(), Id::random().unwrap()).unwrap();
+        let unconnected = OwnedFd::from(std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+        let connection = ClientConnection::new(config, route.name.clone()).unwrap();
+        let link = Link {
+            stream: StreamOwned::new(connection, unconnected.into()),
+            route: &route,
+            welcome: Welcome::default(),
+        };
+        assert!(link.ends().unwrap_err().is::<Broken>());
     }
 
     #[test]
