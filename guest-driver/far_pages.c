@@ -141,6 +141,15 @@ static int await_progress(struct nsgx_enclave *enclave, int seen)
 	return signal_pending(current) ? -EAGAIN : 0;
 }
 
+/* Whether nsgx_await_backlog() would sleep. */
+bool nsgx_is_backlogged(struct nsgx_enclave *enclave)
+{
+	struct nsgx_pager *pager = READ_ONCE(enclave->pager);
+
+	return pager && READ_ONCE(pager->info.backlog) >= NESTEDSGX_PAGER_BACKLOG &&
+	       !nsgx_is_lost(enclave);
+}
+
 /*
  * Each page that comes in pushes one out. So an enclave that waits here cannot
  * fill the machine's memory while its store is slow or its pager dead.

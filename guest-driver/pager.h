@@ -71,6 +71,7 @@ void nsgx_copy_unstage(struct nsgx_enclave *enclave, pgoff_t index);
 void nsgx_note_load(struct nsgx_enclave *enclave, pgoff_t index);
 void nsgx_note_eviction(struct nsgx_enclave *enclave, pgoff_t index, u64 form);
 void nsgx_want(struct nsgx_enclave *enclave, pgoff_t index, enum nsgx_want want);
+bool nsgx_is_backlogged(struct nsgx_enclave *enclave);
 int nsgx_await_backlog(struct nsgx_enclave *enclave);
 int nsgx_await_far_page(struct nsgx_enclave *enclave, pgoff_t index);
 int nsgx_await_staged(struct nsgx_enclave *enclave, const struct nestedsgx_sealed_page *entries,
