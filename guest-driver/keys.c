@@ -43,6 +43,8 @@ static int key_errno(u32 status)
 		return -EKEYREJECTED;
 	if (status == NSGX_REFUSAL_OTHER_VERSION)
 		return -EPROTO;
+	if (status == NSGX_REFUSAL_MIGRATING)
+		return -EBUSY;
 
 	switch (nsgx_sgx_error(status)) {
 	case NSGX_SGX_MAC_COMPARE_FAIL:

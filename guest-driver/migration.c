@@ -141,9 +141,9 @@ long nsgx_ioctl_migration(struct file *file, unsigned int command, void __user *
 
 	switch (command) {
 	case NESTEDSGX_IOC_OPEN_SOURCE:
-		return nsgx_ioctl_open_session(file, NSGX_ROLE_SOURCE, argument);
+		return nsgx_ioctl_open_session(file, NESTEDSGX_ROLE_SOURCE, argument);
 	case NESTEDSGX_IOC_OPEN_DESTINATION:
-		return nsgx_ioctl_open_session(file, NSGX_ROLE_DESTINATION, argument);
+		return nsgx_ioctl_open_session(file, NESTEDSGX_ROLE_DESTINATION, argument);
 	case NESTEDSGX_IOC_OPEN_SESSION:
 		return nsgx_ioctl_open_session(file, 0, argument);
 	case NESTEDSGX_IOC_OPEN_MAPPED:

@@ -24,6 +24,7 @@
  * EKEYREJECTED: its signature is wrong.
  * EACCES: HOST_DATA does not name its signer.
  * ESTALE: another policy, whose number is no lower, is in force.
+ * EBUSY: a migration or a backup is under way.
  */
 #define NESTEDSGX_IOC_LOAD_POLICY \
 	_IOW(NESTEDSGX_MAGIC, 0xC2, struct nestedsgx_policy)

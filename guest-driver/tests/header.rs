@@ -64,15 +64,10 @@ fn facts() -> Vec<Fact> {
         constants!("NSGX_MIGRATE_", migrate: OPEN ATTEST VERIFY OFFER ADOPT EXPORT FREEZE PREPARE
             READY COMMIT START DESCRIBE LEARN CLOSE STATE CHANGES BEQUEATH INHERIT
             PETITION UNLOCK ARCHIVE_KEY),
-        constants!("NSGX_ROLE_", role: SOURCE DESTINATION),
         constants!("NESTEDSGX_ROLE_", role: SOURCE DESTINATION BACKUP RESTORE ESCROW RECOVER),
         constants!("NSGX_FORM_", form: FINAL ZERO SUPPLIED MAY_BE_CLEAR KEPT VERSION_SHIFT),
         constants!("NSGX_REFUSAL_", refusal: NOT_AUTHENTIC OTHER_VERSION MIGRATING FROZEN UNLEARNED),
         [
-            (
-                "NSGX_SGX_MAC_COMPARE_FAIL",
-                ErrorCode::MacCompareFail as usize,
-            ),
             ("NSGX_SGX_ENCLAVE_ACT", ErrorCode::EnclaveAct as usize),
             ("NESTEDSGX_HELLO_BYTES", size_of::<Hello>()),
             ("NESTEDSGX_SNP_REPORT_BYTES", size_of::<AttestationReport>()),

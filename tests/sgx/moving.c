@@ -317,6 +317,15 @@ CASE(a_debugger_can_run_code_at_the_start_of_an_offered_enclave_and_changes_noth
 	CHECK_ERRNO(pwrite(memory, return_7, 1, (off_t)code), EIO);
 }
 
+CASE(no_policy_is_loaded_while_a_session_is_open)
+{
+	static struct nestedsgx_policy policy;
+
+	connect_sessions();
+	CHECK(!ioctl(device, NESTEDSGX_IOC_READ_POLICY, &policy));
+	CHECK_ERRNO(ioctl(device, NESTEDSGX_IOC_LOAD_POLICY, &policy), EBUSY);
+}
+
 CASE(only_root_may_migrate_and_arguments_are_checked)
 {
 	struct enclave *e = load("probe");

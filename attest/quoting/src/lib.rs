@@ -151,6 +151,10 @@ fn explain(number: u32, error: io::Error) -> io::Error {
             PermissionDenied,
             "only root may load a policy or handle the keyring",
         ),
+        libc::EBUSY if number == 0xc2 => (
+            Other,
+            "a migration or a backup is under way: see `nestedsgx migrate --status`",
+        ),
         libc::ENOEXEC => (InvalidInput, "the firmware cannot read that policy"),
         libc::EKEYREJECTED => (InvalidInput, "the policy's signature is not its owner's"),
         libc::EACCES => (
