@@ -42,6 +42,27 @@ a_killed_command_only_delays() {
     with_client at_each_step kill_source
 }
 
+# while_copying FAULT: in a round before the pause, once pages are on their way.
+while_copying() {
+    start_relay pages "\$hold" && on "$here" "begin $(to_relay) --close-tcp --mode pre-copy --max-rounds 2" &&
+        on "$(there)" 'await_file /run/relay/waiting' && "$1" && on "$(there)" ': >/run/relay/go' &&
+        on "$here" conclude && has_moved
+}
+
+each_fault_while_copying() {
+    while_copying cut_link && while_copying kill_agent && while_copying kill_source
+}
+
+a_fault_before_the_pause_only_delays() {
+    with_client each_fault_while_copying
+}
+
+the_agent_listens_on_loopback_unless_told_otherwise() {
+    on "$here" "kill \$agent; wait \$agent; start_agent_by nestedsgx agent" &&
+        [[ $(on "$here" "ss -ltnH sport 7447 | awk '{ print \$4 }'") == 127.0.0.1:7447 ]] &&
+        on "$here" "kill \$agent; wait \$agent; start_agent"
+}
+
 a_killed_command_is_called_off_in_the_pause() {
     on "$here" "begin $(to_there) --close-tcp; stop_at restoring && kill_command" &&
         on "$here" 'nestedsgx migrate --status' | grep paused &&
@@ -206,6 +227,7 @@ start_machines --epc 32M
 prepare store.enclave || exit
 run_cases a_cut_link_only_delays a_killed_agent_only_delays a_killed_command_only_delays \
     a_killed_command_is_called_off_in_the_pause only_force_drops_a_committed_migration \
+    a_fault_before_the_pause_only_delays the_agent_listens_on_loopback_unless_told_otherwise \
     a_port_that_is_taken_is_refused an_entry_during_the_pause_waits_and_does_not_fault \
     processes_that_run_before_the_commit_wait_for_it a_restore_that_cannot_be_repeated_fails_and_loses_nothing \
     a_session_serves_neither_again_nor_a_second_destination a_stale_page_is_refused_and_sent_again \

@@ -43,3 +43,24 @@ pub fn check(needs: &Needs) -> Result<()> {
     );
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn refusal(change: fn(&mut Needs)) -> String {
+        let mut needs = Needs::default();
+        change(&mut needs);
+        check(&needs).unwrap_err().to_string()
+    }
+
+    #[test]
+    fn a_lack_of_memory_and_a_missing_or_other_file_are_named() {
+        check(&Needs::default()).unwrap();
+        assert!(refusal(|needs| needs.pages = 1 << 40).contains("need 4294967296 MiB"));
+        let missing = refusal(|needs| needs.files.push(("src/absent".into(), 1)));
+        assert_eq!(missing, "the program needs src/absent");
+        let other = refusal(|needs| needs.files.push(("Cargo.toml".into(), 1)));
+        assert!(other.contains("Cargo.toml differs"));
+    }
+}

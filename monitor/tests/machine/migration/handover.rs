@@ -47,6 +47,25 @@ fn a_thread_stops_where_it_is_and_goes_on_there_and_back() {
 }
 
 #[test]
+fn a_new_quote_names_the_same_enclave_and_the_new_chip() {
+    let named = |rig: &Rig, id| {
+        let bytes = super::key_service::quote_of(rig, id);
+        let quote = nestedsgx_attest_core::quote::Quote::parse(&bytes).unwrap();
+        quote.check_aik_binding().unwrap();
+        // All of the body but its CPUSVN.
+        let enclave = quote.report_body()[16..].to_vec();
+        (enclave, quote.snp_report().chip_id)
+    };
+    let moved = Move::of(&Image::new());
+    let (enclave, old_chip) = named(moved.from(), moved.old);
+    let (_, new_chip) = named(moved.to(), moved.to().load(&Image::new()));
+    assert_ne!(old_chip, new_chip);
+    moved.hand_over();
+    moved.complete();
+    assert_eq!(named(moved.to(), moved.new), (enclave, new_chip));
+}
+
+#[test]
 fn the_destination_runs_only_with_the_token() {
     let moved = Move::of(&Image::new());
     assert_eq!(moved.destination.status(step::READY, &()), WRONG_STATE);

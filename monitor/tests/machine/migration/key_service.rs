@@ -16,7 +16,7 @@ fn taking(rig: &Rig, role: u32, sender: &Hello) -> Result<Side, u32> {
     side.step::<()>(step::ATTEST, sender).map(|()| side)
 }
 
-fn quotes_as_restored(rig: &Rig, id: u64) -> bool {
+pub fn quote_of(rig: &Rig, id: u64) -> [u8; quote::MAX_SIZE] {
     let buffer = rig.pages(2);
     assert_eq!(
         rig.call(keys::call::QUOTING_TARGET, [buffer, 0, 0, 0]).0,
@@ -39,9 +39,12 @@ fn quotes_as_restored(rig: &Rig, id: u64) -> bool {
     let bytes: [u8; quote::MAX_SIZE] = rig.get(buffer);
     report.keyid[0] ^= 1;
     assert_eq!(quote(&report), sgx(ErrorCode::MacCompareFail));
-    let quote = Quote::parse(&bytes).unwrap();
-    quote.check_signature().unwrap();
-    quote.is_restored()
+    Quote::parse(&bytes).unwrap().check_signature().unwrap();
+    bytes
+}
+
+fn quotes_as_restored(rig: &Rig, id: u64) -> bool {
+    Quote::parse(&quote_of(rig, id)).unwrap().is_restored()
 }
 
 /// A backup that is still frozen, and a restore of it that has not started.
