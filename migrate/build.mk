@@ -28,17 +28,18 @@ $(MIGRATE)/client: migrate/demo/client.c
 demo-migrate: all $(MIGRATE_DEMO)
 	@migrate/demo/demo.sh $(MIGRATE)
 
-MIGRATE_TESTS := $(MIGRATE_DEMO) $(MIGRATE)/family.app $(MIGRATE)/small.enclave $(MIGRATE)/relay
+MIGRATE_TESTS := $(MIGRATE_DEMO) $(addprefix $(MIGRATE)/,family.app small.enclave medium.enclave relay)
 TEST_APT_PACKAGES += systemd
 VM_TARGETS += migrate-moving
-.PHONY: migrate-moving migrate-interference migrate-peers migrate-faults
+.PHONY: migrate-moving migrate-interference migrate-peers migrate-round-trips migrate-faults
 
 $(MIGRATE)/family.app: $(BUILD)/migrate/tests/family.app
 	cp $< $@
 
 $(BUILD)/migrate/tests/family.app: migrate/demo/store.h
 $(MIGRATE)/small.enclave: SIGN_FLAGS := --threads 4 --heap 64K
-$(MIGRATE)/small.enclave: $(MIGRATE)/store.elf $(KIT_SIGNER) $(KIT_KEY)
+$(MIGRATE)/medium.enclave: SIGN_FLAGS := --threads 4 --heap 4M
+$(MIGRATE)/small.enclave $(MIGRATE)/medium.enclave: $(MIGRATE)/store.elf $(KIT_SIGNER) $(KIT_KEY)
 	$(SIGN_ENCLAVE)
 
 $(MIGRATE)/relay: migrate/tests/relay.c
@@ -48,7 +49,10 @@ $(MIGRATE)/relay: migrate/tests/relay.c
 migrate-moving migrate-interference migrate-peers: migrate-%: $(MIGRATE_TESTS)
 	migrate/tests/$*.sh $(MIGRATE)
 
-# Too slow for `make test`.
+# These are too slow for `make test`.
+migrate-round-trips: all
+	@HOPS=2 $(MAKE) migrate-moving
+
 migrate-faults: all
 	@$(TALLY) migrate-interference migrate-peers
 

@@ -9,8 +9,11 @@ source migrate/tests/cases.sh
 # shellcheck source=migrate/tests/firmware.sh
 source migrate/tests/firmware.sh
 
-there_and_back() {
-    move --mode "$@" && move --mode "$@" && grep -q "\"mode\": \"$1\"" <<<"$report"
+# move_by MODE [OPTION...]: each mode goes the other way than the one before, unless HOPS is 2.
+move_by() {
+    for _ in $(seq "${HOPS:-1}"); do
+        move --mode "$@" && grep -q "\"mode\": \"$1\"" <<<"$report" || return
+    done
 }
 
 # The bytes of the last pause that were not CRIU's images.
@@ -19,24 +22,24 @@ paused_for() {
 }
 
 stop_copy_sends_every_page_in_the_pause() {
-    with_client there_and_back stop-copy && (($(paused_for) > 8 << 20))
+    with_client move_by stop-copy && (($(paused_for) > 4 << 20))
 }
 
 pre_copy_sends_most_pages_before_the_pause() {
-    with_client there_and_back pre-copy --streams 1 --max-rounds 2 --pause-target 0 &&
+    with_client move_by pre-copy --streams 1 --max-rounds 2 --pause-target 0 &&
         (($(figure rounds) == 2 && $(paused_for) < 2 << 20 && $(figure demands) == 0))
 }
 
 # Beside CRIU's images, and a group's description for each demand, it adds at most 2% to its pages.
 post_copy_sends_no_page_in_the_pause_and_repeats_only_demands() {
-    with_client there_and_back post-copy &&
+    with_client move_by post-copy &&
         (($(paused_for) < 1 << 15 && $(figure demands) > 0)) &&
         (($(figure pages_sent) <= $(figure enclave_bytes) / 4096 + 16 * $(figure demands))) &&
         (($(figure bytes_sent) - $(figure criu_bytes) - 4800 * $(figure demands) <= $(figure pages_sent) * 4096 * 102 / 100))
 }
 
 hybrid_sends_no_page_in_the_pause() {
-    with_client there_and_back hybrid --max-rounds 1 &&
+    with_client move_by hybrid --max-rounds 1 &&
         (($(figure rounds) == 1 && $(paused_for) < 1 << 15))
 }
 
@@ -132,7 +135,7 @@ boot 1 --epc 32M $(launch_release 1)
 boot 2 --epc 32M $(launch_release 2) --igvm "$folder/next.igvm"
 await 1
 await 2
-prepare store.enclave --watch || exit
+prepare medium.enclave --watch || exit
 run_cases stop_copy_sends_every_page_in_the_pause pre_copy_sends_most_pages_before_the_pause \
     post_copy_sends_no_page_in_the_pause_and_repeats_only_demands \
     hybrid_sends_no_page_in_the_pause \
