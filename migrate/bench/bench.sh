@@ -95,10 +95,14 @@ workloads)
     ;;
 counts)
     # These counts do not depend on what the pages hold, and zero pages move much faster.
-    start "$LARGE_MIB" --count-instructions
+    # Each size has new machines, because the pause grows with the destination's keyring.
     for size in "$SMALL_MIB" "$LARGE_MIB"; do
+        start "$LARGE_MIB" --count-instructions
         serve zeros "$size"
         for mode in post-copy hybrid; do move $mode; done
+        kill "${machines[@]}"
+        wait
+        rm -f "$sockets/cable" "$folder/both.policy"
     done
     ;;
 times)

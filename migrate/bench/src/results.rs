@@ -260,7 +260,8 @@ pub fn of(moves: &[Move]) -> Result<Vec<Row>> {
     let mut rows = Rows::default();
     for one in moves {
         one.check().with_context(|| one.name())?;
-        let peers = || moves.iter().filter(|other| other.workload == one.workload);
+        let is_peer = |other: &&Move| (other.part, &other.workload) == (one.part, &one.workload);
+        let peers = || moves.iter().filter(is_peer);
         let smaller = peers()
             .filter(|other| other.report.mode == one.report.mode && other.heap_mib < one.heap_mib)
             .max_by_key(|other| other.heap_mib);
@@ -330,6 +331,14 @@ mod tests {
             ["destination_memory_growth"],
         ];
         assert_eq!(found, expected);
+    }
+
+    #[test]
+    fn moves_of_different_parts_are_not_compared() {
+        let mut moves =
+            [("workloads", 4), ("times", 64)].map(|(part, mib)| a_move(part, "post-copy", mib));
+        moves[0].report.bytes_sent += MIB;
+        assert!(!of(&moves).unwrap().iter().any(Row::is_missed_count));
     }
 
     #[test]
