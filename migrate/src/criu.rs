@@ -221,6 +221,12 @@ impl Run<'_> {
                 if cause.contains("Connected TCP socket") || cause.contains("In-flight") {
                     bail!("a TCP connection is open: {OPEN_CONNECTION}");
                 }
+                if cause.contains("pagemap-cache") {
+                    bail!(
+                        "CRIU failed: {cause}. Before version 4.0 it cannot dump a mapping of \
+                         1 TiB, such as Gramine reserves"
+                    );
+                }
                 bail!("CRIU failed: {cause}");
             }
             if self.0.has("held") {
