@@ -67,11 +67,12 @@ test-guest: deb $(BUILD)/tests/run-cases $(patsubst %,$(BUILD)/tests/sgx/%.app,e
 	deploy/tests/guest.sh $(DEB) $(BUILD)/guest
 
 UEFI_PARTS := $(CACHE)/uefi
+LAUNCH_FLAGS ?= --memory 512M --epc 32M
 
-test-uefi: all
+test-uefi: example-provision
 	@vm/setup.sh packages cpio e2fsprogs fdisk mtools
 	@vm/setup.sh uefi '$(UEFI_PARTS)'
-	deploy/tests/uefi.sh '$(UEFI_PARTS)' '$(KERNEL_DIR)' $(BUILD)/uefi $(LAUNCH_FLAGS)
+	deploy/tests/uefi.sh '$(UEFI_PARTS)' '$(KERNEL_DIR)' $(BUILD) $(LAUNCH_FLAGS)
 
 test-evacuate: all $(addprefix $(BUILD)/migrate/demo/,server.app small.enclave)
 	deploy/tests/evacuate.sh $(BUILD)/migrate/demo

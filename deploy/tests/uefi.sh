@@ -1,11 +1,11 @@
 #!/bin/bash
-# uefi.sh PARTS KERNEL WORK [OPTION...]: boots a disk through OVMF on the simulator, and runs the
-# example enclave from it. The disk is laid out like Debian's cloud images: shim and GRUB on an ESP,
-# and Debian's kernel on an ext4 root. PARTS and KERNEL are from vm/setup.sh. The options are for
-# `nestedsgx launch`.
+# uefi.sh PARTS KERNEL BUILD [OPTION...]: boots a disk through OVMF on the simulator, where an
+# enclave attests and seals a secret. Then it boots the same disk without OVMF, to use the secret.
+# The disk is laid out like Debian's cloud images: shim and GRUB on an ESP, and Debian's kernel on
+# an ext4 root. PARTS and KERNEL are from vm/setup.sh. The options are for `nestedsgx launch`.
 set -euo pipefail
 PATH=$PATH:/usr/sbin:/sbin
-parts=$1 kernel=$2 work=$3 lib=${NESTEDSGX%/*}/../lib/nestedsgx
+parts=$1 kernel=$2 work=$3/uefi lib=$3/lib/nestedsgx
 root=$work/root initramfs=$work/initramfs esp=$work/esp
 rm -rf "$work"
 mkdir -p "$root"/{bin,boot/grub,dev,proc,sys} "$initramfs"/{bin,dev,root} "$esp"/EFI/{BOOT,debian}
@@ -26,21 +26,16 @@ EOF
 
 cp "$kernel/vmlinuz" "$root/boot/"
 cp "$parts/usr/bin/busybox" "$root/bin/"
-cp "$lib"/{nestedsgx.ko,example/*} "$root/"
-ldd "$lib/example/demo.app" | grep -o '/[^ ]*' | xargs cp -L --parents -t "$root"
-install /dev/stdin "$root/init" <<'EOF'
-#!/bin/busybox sh
-/bin/busybox --install -s /bin
-mount -t devtmpfs dev /dev && mount -t proc proc /proc && mount -t sysfs sys /sys &&
-    test -d /sys/firmware/efi/efivars && insmod /nestedsgx.ko && /demo.app /vault.enclave &&
-    echo "all is well at VMPL$(cat /sys/devices/system/cpu/sev/vmpl) on $(nproc) of $(cat /sys/devices/system/cpu/present)"
-poweroff -f
-EOF
-cat >"$root/boot/grub/grub.cfg" <<'EOF'
-linux /boot/vmlinuz console=ttyS0 nosgx panic=-1 no_timer_check tsc=reliable mitigations=off cryptomgr.notests
-initrd /boot/initrd.img
-boot
-EOF
+cp "$lib"/{nestedsgx.ko,example/*} "$3"/examples/provision/{holder.enclave,program.app,server} "$root/"
+ldd "$root"/{*.app,server} | grep -o '/[^ ]* (' | tr -d '(' | sort -u | xargs cp -L --parents -t "$root"
+install deploy/tests/in-uefi.sh "$root/init"
+measured() { "$NESTEDSGX" measure --json "${@:2}" | grep -oP "\"$1\": *\"\K[0-9a-f]+"; }
+measurement=$(measured measurement)
+echo "measurement=$measurement mrenclave=$(measured mrenclave "$root/holder.enclave")" >"$root/expected"
+head -c 32 /dev/urandom >"$root/secret"
+arguments='panic=-1 no_timer_check tsc=reliable mitigations=off cryptomgr.notests'
+printf '%s\n' "linux /boot/vmlinuz console=ttyS0 nosgx $arguments" 'initrd /boot/initrd.img' boot \
+    >"$root/boot/grub/grub.cfg"
 
 cp "$parts/usr/lib/shim/shimx64.efi.signed" "$esp/EFI/BOOT/BOOTX64.EFI"
 cp "$parts/usr/lib/grub/x86_64-efi-signed/grubx64.efi.signed" "$esp/EFI/BOOT/grubx64.efi"
@@ -53,13 +48,23 @@ mformat -i "$disk@@1M" -T 65536 ::
 mcopy -i "$disk@@1M" -s "$esp/EFI" ::
 mkfs.ext4 -q -F -L root -E offset=$((33 << 20)) -d "$root" "$disk" 64M
 
-# The simulator has no addresses above 512 GiB, where OVMF would put its 64-bit PCI window.
-timeout 600 "$NESTEDSGX" launch --qemu deploy/tests/simulated-qemu.sh --no-network \
-    --memory 512M --epc 32M --ovmf "$parts/usr/share/ovmf/OVMF.fd" --disk "$disk" \
-    --qemu-arg=-fw_cfg --qemu-arg=opt/ovmf/X-PciMmio64Mb,string=0 "${@:4}" \
-    </dev/null 2>&1 | cat >"$work/console.log" || true
+boot() {
+    log=$work/$1.log
+    timeout 600 "$NESTEDSGX" launch --qemu deploy/tests/simulated-qemu.sh --no-network --disk "$disk" \
+        "${@:2}" </dev/null 2>&1 | cat >"$log" || true
+}
 
-measurement=$("$NESTEDSGX" measure | grep -Eo '[0-9a-f]{96}')
-for expected in "launch.*$measurement" 'efi: EFI v.* by .*EDK II' 'all is well at VMPL[1-3] ' poweroff; do
-    grep -a "$expected" "$work/console.log" || { echo "no '$expected' in $work/console.log" >&2 && false; }
-done
+expect() {
+    grep -ai "$1" "$log" || { echo "no '$1' in $log" >&2 && false; }
+}
+
+# The simulator has no addresses above 512 GiB, where OVMF would put its 64-bit PCI window.
+boot ovmf --ovmf "$parts/usr/share/ovmf/OVMF.fd" \
+    --qemu-arg=-fw_cfg --qemu-arg=opt/ovmf/X-PciMmio64Mb,string=0 "${@:4}"
+expect 'efi: EFI v.* by .*EDK II'
+expect 'the secret is delivered'
+expect 'all is well'
+
+boot direct --kernel "$root/boot/vmlinuz" --initrd "$root/boot/initrd.img" --kernel-arg "$arguments" "${@:4}"
+expect "$(printf hello | openssl mac -digest SHA256 -macopt "hexkey:$(basenc --base16 "$root/secret")" HMAC)"
+expect 'all is well'
