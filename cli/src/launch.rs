@@ -192,9 +192,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let command = [vec![args.qemu], launch.arguments()?, args.qemu_arg].concat();
 
     if args.cpusvn.is_none() {
-        eprintln!(
-            "nestedsgx: without --cpusvn, sealed data is not bound to the host's TCB; \
-             `nestedsgx doctor` in the guest proposes a value"
+        crate::log::note(
+            "without --cpusvn, sealed data is not bound to the host's TCB; \
+             `nestedsgx doctor` in the guest proposes a value",
         );
     }
     if args.json {
