@@ -4,32 +4,33 @@
 .pushsection .text.copy, "ax"
 .globl guarded_copy, guarded_zero
 
-// It goes downwards, and the first 32 bytes may overlap those after them, so a byte that changes
-// meanwhile has one of its values.
+// It goes upwards, so that the prefetcher runs on from one page into the next. The last 32 bytes may
+// overlap those before them, so a byte that changes meanwhile has one of its values.
 guarded_copy:
 8:  cmp rdx, 32
     jb 5f
-    sub rdx, 32
-    vmovups ymm1, [rsi + rdx]
-    vmovups [rdi + rdx], ymm1
-    sub rdx, 256
-    jb 3f
+    jmp 3f
 2:
-.irp n, 7, 6, 5, 4, 3, 2, 1, 0
-    vmovups ymm0, [rsi + rdx + 32 * \n]
-    vmovups [rdi + rdx + 32 * \n], ymm0
+.irp n, 0, 1, 2, 3, 4, 5, 6, 7
+    vmovups ymm0, [rsi + 32 * \n]
+    vmovups [rdi + 32 * \n], ymm0
 .endr
-    sub rdx, 256
+    add rsi, 256
+    add rdi, 256
+3:  sub rdx, 256
     jae 2b
-3:  add rdx, 256 - 32
-    jle 41f
-4:  vmovups ymm0, [rsi + rdx]
-    vmovups [rdi + rdx], ymm0
-    sub rdx, 32
-    jg 4b
-41: vmovups ymm0, [rsi]
+    add rdx, 256
+    jnz 41f
+    jmp 42f
+4:  vmovups ymm0, [rsi]
     vmovups [rdi], ymm0
-    vzeroupper
+    add rsi, 32
+    add rdi, 32
+41: sub rdx, 32
+    ja 4b
+    vmovups ymm0, [rsi + rdx]
+    vmovups [rdi + rdx], ymm0
+42: vzeroupper
     xor edx, edx
     ret
 5:  cmp rdx, 8

@@ -1,9 +1,15 @@
 .pushsection .text.libc, "ax"
 .globl memcpy, memmove, memset, memcmp, bcmp, opaque_copy
 
+// The last 16 bytes may overlap those before them. They are read first, for `memmove`'s sake.
 memcpy:
 opaque_copy:
     mov rax, rdi
+    cmp rdx, 16
+    jb 5f
+    sub rdx, 16
+    movups xmm4, [rsi + rdx]
+    lea rcx, [rdi + rdx]
     jmp 3f
 2:  movups xmm0, [rsi]
     movups xmm1, [rsi + 16]
@@ -18,7 +24,15 @@ opaque_copy:
 3:  sub rdx, 64
     jae 2b
     add rdx, 64
-    jmp 5f
+    jz 32f
+31: movups xmm0, [rsi]
+    movups [rdi], xmm0
+    add rsi, 16
+    add rdi, 16
+    sub rdx, 16
+    jg 31b
+32: movups [rcx], xmm4
+    ret
 4:  mov rcx, [rsi]
     mov [rdi], rcx
     add rsi, 8
@@ -61,6 +75,10 @@ memset:
     movq xmm0, rsi
     punpcklqdq xmm0, xmm0
     mov rax, rdi
+    cmp rdx, 16
+    jb 5f
+    sub rdx, 16
+    movups [rdi + rdx], xmm0
     jmp 3f
 2:  movups [rdi], xmm0
     movups [rdi + 16], xmm0
@@ -74,7 +92,12 @@ memset:
 3:  sub rdx, 128
     jae 2b
     add rdx, 128
-    jmp 5f
+    jz 7f
+31: movups [rdi], xmm0
+    add rdi, 16
+    sub rdx, 16
+    jg 31b
+    ret
 4:  mov [rdi], rsi
     add rdi, 8
 5:  sub rdx, 8
@@ -90,7 +113,14 @@ memset:
 memcmp:
 bcmp:
     xor eax, eax
-    xor ecx, ecx
+    mov rcx, -8
+22: add rcx, 8                  // Past the words that are equal, then a byte at a time.
+    lea r8, [rcx + 8]
+    cmp r8, rdx
+    ja 3f
+    mov r8, [rdi + rcx]
+    cmp r8, [rsi + rcx]
+    je 22b
     jmp 3f
 2:  movzx eax, byte ptr [rdi + rcx]
     movzx r8d, byte ptr [rsi + rcx]
