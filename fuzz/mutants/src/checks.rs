@@ -134,9 +134,9 @@ impl Finder<'_> {
     }
 
     fn refuses(&self, branch: &impl Spanned) -> bool {
-        ["Err(", "return", ".fail("]
-            .iter()
-            .any(|word| self.text(branch).contains(word))
+        let has = |word: &str| self.text(branch).contains(word);
+        let gives_early = has("return Some(") || has("return Ok(") && !has("return Ok(())");
+        has("Err(") || has(".fail(") || has("return") && !gives_early
     }
 
     /// Tests, and the key server's client, are left alone.
@@ -182,7 +182,8 @@ impl<'ast> Visit<'ast> for Finder<'_> {
     fn visit_stmt(&mut self, statement: &'ast Stmt) {
         match statement {
             Stmt::Expr(Expr::Try(tried), Some(_)) => {
-                let is_result = !is_one_of(&tried.expr, &["ok", "scan"]);
+                let is_result = !is_one_of(&tried.expr, &["ok", "scan"])
+                    && !matches!(*tried.expr, Expr::Macro(_));
                 let requires =
                     is_one_of(&tried.expr, &REQUIRING) && matches!(*tried.expr, Expr::Call(_));
                 if is_result && !requires {
@@ -202,8 +203,8 @@ impl<'ast> Visit<'ast> for Finder<'_> {
     fn visit_arm(&mut self, arm: &'ast syn::Arm) {
         match &arm.guard {
             Some((_, guard)) if self.refuses(&arm.body) => self.must_not_hold(guard),
-            Some((_, guard)) => self.must_hold(guard),
-            None => {}
+            Some((_, guard)) if !self.text(&arm.body).contains(".pass(") => self.must_hold(guard),
+            _ => {}
         }
         visit::visit_arm(self, arm);
     }

@@ -10,10 +10,12 @@ mod suite;
 mod switch;
 
 use checks::Check;
+use std::cmp::Reverse;
 use std::fs;
 use std::io::Write;
 use std::path::{Path, absolute};
 use std::process::{Command, ExitCode};
+use suite::Test;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -55,6 +57,22 @@ fn copy_with_switches(tree: &Path) -> Result<Vec<Check>> {
     Ok(checks)
 }
 
+/// The tests that reach a check. Those that the page of rules cites, or whose names share words with
+/// the check's, come first.
+fn likeliest<'a>(tests: &'a [Test], rules: &str, number: usize, name: &str) -> Vec<&'a Test> {
+    let mut reaching: Vec<_> = (tests.iter())
+        .filter(|test| test.reaches.contains(&number))
+        .collect();
+    reaching.sort_by_cached_key(|test| {
+        let words = test.name.split([':', '_']).filter(|word| word.len() > 3);
+        let shared = words.filter(|word| name.contains(word)).count();
+        let cited = (test.name.rsplit(':').next()).is_some_and(|own| rules.contains(own));
+        let likelihood = shared + 2 * usize::from(cited);
+        (test.time.as_secs() > 2, Reverse(likelihood), test.time)
+    });
+    reaching
+}
+
 fn run() -> Result<bool> {
     let mut arguments = std::env::args().skip(1);
     let folder = absolute(arguments.next().ok_or("name a folder for the copy")?)?;
@@ -62,21 +80,24 @@ fn run() -> Result<bool> {
     let checks = copy_with_switches(&folder.join("tree"))?;
     let tests = suite::survey(&folder.join("tree"), &folder.join("target"))?;
     let excused = fs::read_to_string(EXCUSED)?;
+    let rules = fs::read_to_string("docs/security.md")?;
     let mut results = fs::File::create(folder.join("results"))?;
 
+    let is_chosen = |name: &str| parts.is_empty() || parts.iter().any(|part| name.contains(part));
+    let mut chosen: Vec<_> = (checks.iter().enumerate())
+        .filter(|(_, check)| is_chosen(&check.name))
+        .map(|(number, check)| {
+            (
+                number,
+                check,
+                likeliest(&tests, &rules, number, &check.name),
+            )
+        })
+        .collect();
+    chosen.sort_by_key(|(.., reaching)| reaching.len());
+
     let (mut held, mut listed, mut unheld) = (0, 0, 0);
-    'checks: for (number, Check { line, name }) in checks.iter().enumerate() {
-        if !parts.is_empty() && !parts.iter().any(|part| name.contains(part)) {
-            continue;
-        }
-        let mut reaching: Vec<_> = (tests.iter())
-            .filter(|test| test.reaches.contains(&number))
-            .collect();
-        // After the quickest few, a test that lies near the check is the likeliest to notice.
-        let near = |test: &&suite::Test| test.name.split("::").any(|part| name.contains(part));
-        if let Some(rest) = reaching.get_mut(3..) {
-            rest.sort_by_key(|test| !near(test));
-        }
+    'checks: for (number, Check { line, name }, reaching) in chosen {
         for test in &reaching {
             if test.fails_without(number)? {
                 writeln!(results, "{name}\n    held by {}", test.name)?;
@@ -84,7 +105,7 @@ fn run() -> Result<bool> {
                 continue 'checks;
             }
         }
-        writeln!(results, "{name}\n    survives {} tests", reaching.len())?;
+        writeln!(results, "{name}\n    survives")?;
         if excused.lines().any(|line| line == name) {
             listed += 1;
         } else {

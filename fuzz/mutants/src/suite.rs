@@ -70,7 +70,10 @@ pub fn survey(tree: &Path, target: &Path) -> Result<Vec<Test>> {
                     .strip_prefix("test ")
                     .and_then(|it| it.split_once(" ... "))
                 {
-                    name = Some(test.to_string());
+                    if let Some(unfinished) = name.replace(test.to_string()) {
+                        eprintln!("{unfinished} did not pass");
+                        reaches.clear();
+                    }
                 }
                 if let Some(check) = line.strip_prefix("reached ") {
                     reaches.insert(check.parse()?);
@@ -86,19 +89,19 @@ pub fn survey(tree: &Path, target: &Path) -> Result<Vec<Test>> {
                 }
             }
             if !child.wait()?.success() {
-                return Err(
-                    format!("{} fails with every check in place", program.display()).into(),
+                eprintln!(
+                    "{} has a test that fails as it is, and holds nothing",
+                    program.display()
                 );
             }
         }
     }
-    tests.sort_by_key(|test| test.time);
     Ok(tests)
 }
 
 impl Test {
     pub fn fails_without(&self, check: usize) -> Result<bool> {
-        let status = start(&self.program, 60 + 10 * self.time.as_secs())
+        let status = start(&self.program, 20 + 5 * self.time.as_secs())
             .args(["--exact", &self.name])
             .env("MUTANT", check.to_string())
             .stdout(Stdio::null())
