@@ -36,6 +36,14 @@ never_printed() {
 	! grep -Eq -- "$1" <<<"$output" || fail "it printed: $1"
 }
 
+# Repeats a command until it succeeds, while the last background job lives.
+await() {
+	until "$@" &>/dev/null; do
+		kill -0 $! || fail 'the server ended'
+		sleep 2
+	done
+}
+
 # The simulator's counters with these indices (docs/simulator.md), on one line.
 counters() {
 	perl -e 'open my $port, "+<", "/dev/port" or die "/dev/port: $!";

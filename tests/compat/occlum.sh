@@ -22,10 +22,7 @@ redis() {
 	enter "$1"
 	local port=6400 start
 	"$OCCLUM" run /bin/redis-server --bind 127.0.0.1 --port $port --save '' &
-	until redis-cli -p $port ping &>/dev/null; do
-		kill -0 $! || fail 'the server ended'
-		sleep 1
-	done
+	await redis-cli -p $port ping
 	start=$(vmpl_switches)
 	run redis-benchmark -p $port -t set,get,incr -n 500 -c 20 --csv
 	echo "$(($(vmpl_switches) - start)) VMPL switches for 1500 requests"

@@ -8,6 +8,7 @@ case_Cxx11SGXDemo() { sample Cxx11SGXDemo 'successfully returned'; }
 case_Cxx14SGXDemo() { sample Cxx14SGXDemo 'successfully returned'; }
 case_Cxx17SGXDemo() { sample Cxx17SGXDemo 'successfully returned'; }
 case_SealUnseal() { sample SealUnseal 'Sealing data succeeded' 'Unseal succeeded'; }
+case_ProtobufSGXDemo() { sample ProtobufSGXDemo '^x.id=101$' 'successfully returned'; }
 case_SampleEnclavePCL() { sample SampleEnclavePCL 'successfully returned'; }
 
 case_SampleEnclaveGMIPP() {
@@ -23,9 +24,15 @@ case_PowerTransition() {
 	never_printed '[Ee]rror|[Ff]ail'
 }
 
+# It ignores what its ECALLs return, so the switches must show that the ordinary calls were made.
 case_Switchless() {
+	local ordinary=1000000 start switches
+	start=$(vmpl_switches)
 	sample Switchless 'switchless\*\* OCall that' 'switchless\*\* ECall that'
 	[[ $(grep -c 'Time elapsed' <<<"$output") == 4 ]] || fail 'a benchmark did not end'
+	switches=$(($(vmpl_switches) - start))
+	echo "$switches VMPL switches for $ordinary ordinary calls and as many switchless ones"
+	((switches >= 2 * ordinary && switches < 4 * ordinary))
 }
 
 case_LocalAttestation() {
@@ -45,6 +52,40 @@ case_RemoteAttestation_is_refused() {
 	enter RemoteAttestation
 	run bash -c "! LD_LIBRARY_PATH='$SGX_PSW:sample_libcrypto' ./app"
 	printed 'Error, call sgx_get_extended_epid_group_id fail'
+}
+
+trust_firmware() {
+	export NESTEDSGX_VERIFY_SETTINGS=/tmp/compat-verify.toml
+	printf 'allow-simulated = true\nallow-debug = true\nmeasurement = "%s"\n' "$1" >$NESTEDSGX_VERIFY_SETTINGS
+}
+
+# attested_server PORT: starts SampleAttestedTLS's, on our quote libraries.
+attested_server() {
+	enter SampleAttestedTLS
+	LD_LIBRARY_PATH=${NESTEDSGX%/*}/../lib/nestedsgx/dcap:$SGX_PSW
+	trust_firmware "$FIRMWARE_MEASUREMENT"
+	server/host/tls_server_host server/enc/tls_server_enclave.signed.so "-port:$1" -server-in-loop &
+	await listening "$1"
+}
+
+listening() { grep -q ":$(printf %04X "$1") 00000000:0000 0A" /proc/net/tcp; }
+
+case_SampleAttestedTLS() {
+	local client='non_enc_client/tls_non_enc_client -server:127.0.0.1 -port:12345'
+	attested_server 12345
+	run bash -c "$client"
+	printed 'verifying certificate end' 'Verified: the contents of server payload' ' success$'
+	trust_firmware "$(printf %096d 1)"
+	run bash -c "! $client"
+	printed 'NestedSGX.*measurement' 'Quote Verification Failed'
+}
+
+# An enclave verifies through Intel's QvE, and must be told that there is none.
+case_SampleAttestedTLS_between_enclaves_is_refused() {
+	attested_server 12341
+	run bash -c '! client/host/tls_client_host client/enc/tls_client_enclave.signed.so \
+		-server:127.0.0.1 -port:12341'
+	printed 'there is no quote verification enclave' 'Quote Verification Failed'
 }
 
 case_EdmmApiTests() {

@@ -20,23 +20,24 @@ def rounded: . * 1000 | round / 1000;
 | {
   version: 1,
   results: [
-    group_by(.workload)[]
+    group_by([.workload, .size])[]
     | $workloads[.[0].workload] as $w
+    | (if .[0].size == 10 then ".x10" else "" end) as $size
     | map(select(.place == "inside")) as $inside
     | map(select(.place == "outside")) as $outside
     | "\($w.what), on Occlum with HotCalls; median of \($inside | length) rounds of \(.[0].requests)" as $how
     | ($inside | map(([.switches - 2 * .timers, 0] | max) / .requests) | median) as $switches
     | (($inside | map(.us) | median) / ($outside | map(.us) | median) * 100 - 100) as $overhead
     | {
-      name: "\($w.name).switches", value: ($switches | rounded), unit: "switches a request",
+      name: "\($w.name).switches\($size)", value: ($switches | rounded), unit: "switches a request",
       method: "count: \($how); less two for each expiry of the monitor's timer",
       goal: "near 0, taken as at most 0.1", met: ($switches <= 0.1)
     }, {
-      name: "\($w.name).switches_with_preemption",
+      name: "\($w.name).switches_with_preemption\($size)",
       value: ($inside | map(.switches / .requests) | median | rounded), unit: "switches a request",
       method: "count: \($how)", goal: null, met: null
     }, {
-      name: "\($w.name).overhead", value: ($overhead | round), unit: "%",
+      name: "\($w.name).overhead\($size)", value: ($overhead | round), unit: "%",
       method: "ratio in one VM: \($how); its time against the same binary's outside an enclave",
       goal: "below \($w.paper)", met: ($overhead < $w.paper), paper: "\($w.paper)%"
     }

@@ -1,7 +1,8 @@
 #!/bin/bash
 # Redis, a TLS server and file reads, in $OCCLUM_HOT_INSTANCE and then outside any enclave, with the
 # same binary and C library. Runs in the guest, and prints the JSON of `nestedsgx bench`.
-# $WORKLOADS selects some, $ROUNDS says how often each is timed, and $SCALE multiplies the requests.
+# $WORKLOADS selects some, and $SCALE multiplies the requests. Each is timed $ROUNDS times, and then
+# once at ten times the size.
 # shellcheck source=tests/compat/cases.sh
 . "${0%/*}/cases.sh"
 
@@ -9,7 +10,7 @@ needs OCCLUM
 needs OCCLUM_HOT_INSTANCE
 cd "$OCCLUM_HOT_INSTANCE"
 
-declare -A REQUESTS=([redis]=2000 [reads]=500 [tls]=4)
+declare -A REQUESTS=([redis]=1000 [reads]=200 [tls]=2)
 SWITCHES=0
 TIMER_EVENTS=1
 
@@ -59,27 +60,25 @@ reads_serve() {
 
 reads_stop() { echo end >&"${COPROC[1]}"; }
 
-await() {
-	until "$@" &>/dev/null; do
-		kill -0 $!
-		sleep 5
-	done
+# round WORKLOAD PLACE COUNT SIZE: a line of JSON.
+round() {
+	local before after start end
+	read -ra before <<<"$(counters $SWITCHES $TIMER_EVENTS)"
+	start=${EPOCHREALTIME/[.,]/}
+	"$1_serve" $(($3 * $4))
+	end=${EPOCHREALTIME/[.,]/}
+	read -ra after <<<"$(counters $SWITCHES $TIMER_EVENTS)"
+	printf '{"workload":"%s","place":"%s","requests":%d,"size":%d,"us":%d,"switches":%d,"timers":%d}\n' \
+		"$1" "$2" $(($3 * $4)) "$4" $((end - start)) $((after[0] - before[0])) $((after[1] - before[1])) |
+		tee -a rounds.jsonl
 }
 
-# measure WORKLOAD PLACE COUNT: a line of JSON for each round, after one to warm up.
+# measure WORKLOAD PLACE COUNT
 measure() {
-	local round before after start end
 	"$1_start" "$2"
-	"$1_serve" $(($3 / 2))
-	for ((round = 0; round < ${ROUNDS:-3}; round++)); do
-		read -ra before <<<"$(counters $SWITCHES $TIMER_EVENTS)"
-		start=${EPOCHREALTIME/[.,]/}
-		"$1_serve" "$3"
-		end=${EPOCHREALTIME/[.,]/}
-		read -ra after <<<"$(counters $SWITCHES $TIMER_EVENTS)"
-		printf '{"workload":"%s","place":"%s","requests":%d,"us":%d,"switches":%d,"timers":%d}\n' "$@" \
-			$((end - start)) $((after[0] - before[0])) $((after[1] - before[1])) | tee -a rounds.jsonl
-	done
+	"$1_serve" "$3"
+	for _ in $(seq "${ROUNDS:-3}"); do round "$@" 1; done
+	round "$@" 10
 	"$1_stop"
 	wait $! || true
 }
