@@ -44,17 +44,13 @@ await() {
 	done
 }
 
-# The simulator's counters with these indices (docs/simulator.md), on one line.
-counters() {
+# The simulator's first counter (docs/simulator.md).
+vmpl_switches() {
 	perl -e 'open my $port, "+<", "/dev/port" or die "/dev/port: $!";
-		print join(" ", map {
-			sysseek $port, 0x5f0, 0; syswrite $port, chr;
-			sysseek $port, 0x5f8, 0; sysread $port, my $count, 8;
-			unpack "Q<", $count
-		} @ARGV), "\n"' "$@"
+		sysseek $port, 0x5f0, 0; syswrite $port, chr 0;
+		sysseek $port, 0x5f8, 0; sysread $port, my $count, 8;
+		print unpack("Q<", $count), "\n"'
 }
-
-vmpl_switches() { counters 0; }
 
 # main SECONDS ARGUMENT: lists the cases with that time-out, or runs one.
 main() {

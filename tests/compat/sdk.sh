@@ -88,9 +88,12 @@ case_SampleAttestedTLS_between_enclaves_is_refused() {
 	printed 'there is no quote verification enclave' 'Quote Verification Failed'
 }
 
+# The SDK's memory manager holds a spin lock across its OCALLs. Whenever its holder is preempted, up to
+# 49 threads spin through their time slices. So each runs until it blocks, and none waits for a file.
 case_EdmmApiTests() {
 	enter EdmmApiTests
-	run ./test_mm_api
+	ldd test_mm_api | grep -o '/[^ ]*' | xargs cat test_mm_api >/dev/null
+	run chrt --fifo 1 taskset 1 ./test_mm_api
 	printed 'All threads ran successfully' 'All tests pass'
 }
 

@@ -26,11 +26,11 @@ def rounded: . * 1000 | round / 1000;
     | map(select(.place == "inside")) as $inside
     | map(select(.place == "outside")) as $outside
     | "\($w.what), on Occlum with HotCalls; median of \($inside | length) rounds of \(.[0].requests)" as $how
-    | ($inside | map(([.switches - 2 * .timers, 0] | max) / .requests) | median) as $switches
+    | ($inside | map(2 * .exits / .requests) | median) as $switches
     | (($inside | map(.us) | median) / ($outside | map(.us) | median) * 100 - 100) as $overhead
     | {
       name: "\($w.name).switches\($size)", value: ($switches | rounded), unit: "switches a request",
-      method: "count: \($how); less two for each expiry of the monitor's timer",
+      method: "count: \($how); two for each call and fault, by the monitor's counts",
       goal: "near 0, taken as at most 0.1", met: ($switches <= 0.1)
     }, {
       name: "\($w.name).switches_with_preemption\($size)",

@@ -11,8 +11,6 @@ needs OCCLUM_HOT_INSTANCE
 cd "$OCCLUM_HOT_INSTANCE"
 
 declare -A REQUESTS=([redis]=1000 [reads]=200 [tls]=2)
-SWITCHES=0
-TIMER_EVENTS=1
 
 inside() { "$OCCLUM" run "$@"; }
 outside() { image/lib/ld-musl-x86_64.so.1 "image$1" "${@:2}"; }
@@ -60,17 +58,21 @@ reads_serve() {
 
 reads_stop() { echo end >&"${COPROC[1]}"; }
 
+# The monitor's count of exits from enclaves, but for those at the end of a time slice.
+exits() { "$NESTEDSGX" list --json | jq '[.enclaves[] | .eexits + .page_faults + .exceptions] | add // 0'; }
+
 # round WORKLOAD PLACE COUNT SIZE: a line of JSON.
 round() {
-	local before after start end
-	read -ra before <<<"$(counters $SWITCHES $TIMER_EVENTS)"
+	local exits switches start end
+	exits=$(exits)
+	switches=$(vmpl_switches)
 	start=${EPOCHREALTIME/[.,]/}
 	"$1_serve" $(($3 * $4))
 	end=${EPOCHREALTIME/[.,]/}
-	read -ra after <<<"$(counters $SWITCHES $TIMER_EVENTS)"
-	printf '{"workload":"%s","place":"%s","requests":%d,"size":%d,"us":%d,"switches":%d,"timers":%d}\n' \
-		"$1" "$2" $(($3 * $4)) "$4" $((end - start)) $((after[0] - before[0])) $((after[1] - before[1])) |
-		tee -a rounds.jsonl
+	switches=$(($(vmpl_switches) - switches))
+	exits=$(($(exits) - exits))
+	printf '{"workload":"%s","place":"%s","requests":%d,"size":%d,"us":%d,"switches":%d,"exits":%d}\n' \
+		"$1" "$2" $(($3 * $4)) "$4" $((end - start)) $switches $exits | tee -a rounds.jsonl
 }
 
 # measure WORKLOAD PLACE COUNT
