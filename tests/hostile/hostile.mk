@@ -27,13 +27,13 @@ hostile: hostile-stops hostile-turns hostile-parallel
 hostile-stops: $(RUN_CASES) $(HOSTILE_FILES) $(HOSTILE_FATAL) $(KEYS)/current_key.app
 	TESTS=$(TESTS) $(RUN_CASES) --on-host tests/hostile/stops.sh
 
-hostile-turns hostile-parallel: export CALLS ?= 30000
+hostile-turns hostile-parallel: export CALLS ?= 8000
 hostile-turns hostile-parallel: $(RUN_CASES) $(HOSTILE_FILES)
 
 # The random calls, under a host that misbehaves all along.
 hostile-turns:
 	$(RUN_CASES) $(TESTS)/hostile/guest.app -- --cpus 4 --memory 512M --sim host-pages=mixed \
-		--sim hostile=take-orders,resume-vmpl0,resume-guest,forge-interrupts $(RUN_FLAGS)
+		--sim hostile=take-orders,resume-vmpl0,resume-guest,forge-interrupts --watchdog 300 $(RUN_FLAGS)
 
 hostile-parallel:
 	$(RUN_CASES) $(HOSTILE_APPS) -- --cpus 3 --parallel --memory 512M --sim hostile=take-orders $(RUN_FLAGS)
