@@ -68,6 +68,7 @@ $(CASE_APPS): tests/cases/case.c tests/sgx/subject.c tests/sgx/accounts.c \
 	$(wildcard tests/cases/*.h tests/sgx/*.h tests/enclaves/*.h) \
 	guest-driver/include/nestedsgx.h sdk-patches/pkey/enclave_pkey.h
 $(call apps,kernel_access): examples/secret/kernel.h
+$(call apps,isolation kernel_access): tests/firmware/addresses.h
 
 SGX_TARGETS := sgx-basic sgx-pressure sgx-scale sgx-third-party sgx-machine sgx-demo
 VM_TARGETS += $(SGX_TARGETS)

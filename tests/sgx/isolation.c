@@ -1,6 +1,7 @@
 /* What an enclave cannot reach, and who cannot reach an enclave. */
 #include <cpuid.h>
 
+#include "../firmware/addresses.h"
 #include "subject.h"
 
 #define SECRET 0x5ec2e75ec2e75ec2
@@ -78,11 +79,11 @@ CASE(an_enclave_cannot_reach_the_upper_half)
 
 	/* The start of each top-level slot, and the firmware's load address within it. */
 	for (uint64_t slot = 256; slot < 512; slot++) {
-		uint64_t address = 0xffff000000000000 | slot << 39 | (slot & 1 ? 0 : 8 * MIB);
+		uint64_t address = 0xffff000000000000 | slot << 39 | (slot & 1 ? 0 : OWN_SECRETS);
 
 		page_fault(probe(e, slot & 2 ? READ : WRITE, address), address);
 	}
-	for (uint64_t address = 8 * MIB; address < 16 * MIB; address += MIB) {
+	for (uint64_t address = OWN_SECRETS; address < OWN_SECRETS + 8 * MIB; address += MIB) {
 		page_fault(probe(e, READ, address), address);
 		page_fault(probe(e, READ, -2048 * MIB + address), -2048 * MIB + address);
 		page_fault(probe(e, READ, -(1ul << 47) + address), -(1ul << 47) + address);
@@ -107,7 +108,7 @@ CASE(root_cannot_lend_an_enclave_the_epc_or_the_firmware)
 
 	__cpuid_count(0x12, 2, low, high, ecx, edx);
 	check_unreachable(e, (uint64_t)(high & 0xfffff) << 32 | (low & ~0xfffu));
-	check_unreachable(e, 8 * MIB);
+	check_unreachable(e, OWN_SECRETS);
 }
 
 static uint64_t outside(void)

@@ -4,16 +4,14 @@
 #include <string.h>
 
 #include "../../examples/secret/kernel.h"
-
-/* Where the launch put svsm.bin. */
-#define FIRMWARE (8 << 20)
+#include "../firmware/addresses.h"
 
 int main(int argc, char **argv)
 {
 	if (argc != 4)
 		errx(2, "usage: %s MODULE read|write epc|firmware", argv[0]);
 
-	uint64_t address = strcmp(argv[3], "epc") ? FIRMWARE : epc_address();
+	uint64_t address = strcmp(argv[3], "epc") ? OWN_SECRETS : epc_address();
 
 	printf("address: %#lx\n", address);
 	let_output_drain();
