@@ -13,7 +13,6 @@
 
 #include "mapping.h"
 #include "migration.h"
-#include "pager.h"
 #include "paging.h"
 
 /* The most that one grant covers, which bounds the time to check its pages. */
@@ -103,7 +102,6 @@ static void enclave_close(struct vm_area_struct *vma)
 static vm_fault_t enclave_fault(struct vm_fault *vmf)
 {
 	struct nsgx_enclave *enclave = vmf->vma->vm_private_data;
-	pgoff_t index = nsgx_index(enclave, vmf->address);
 	vm_fault_t mapped = nsgx_stand_in_map(vmf);
 	int err;
 
@@ -112,10 +110,7 @@ static vm_fault_t enclave_fault(struct vm_fault *vmf)
 	if (!nsgx_contains(enclave, vmf->address))
 		return VM_FAULT_SIGBUS;
 	/* We hold mmap_lock, and a sub-host may stall for any time. */
-	if (nsgx_is_backlogged(enclave) && !xa_load(&enclave->pages, index))
-		err = -EAGAIN;
-	else
-		err = nsgx_page_augment(enclave, index);
+	err = nsgx_page_augment(enclave, nsgx_index(enclave, vmf->address), false);
 	if (err == -EAGAIN && !schedule_timeout_killable(1))
 		return VM_FAULT_NOPAGE;
 	if (err ||

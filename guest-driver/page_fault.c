@@ -120,7 +120,7 @@ static enum nsgx_outcome supply_enclave_page(struct nsgx_enclave *enclave,
 					     struct nsgx_exception *fault)
 {
 	pgoff_t index = nsgx_index(enclave, fault->address);
-	int err = nsgx_page_augment(enclave, index);
+	int err = nsgx_page_augment(enclave, index, true);
 
 	/* Waiting will not find room for a new page, as it will for one that exists. */
 	if (err == -ENOMEM)

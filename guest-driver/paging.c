@@ -289,8 +289,8 @@ static int augment(struct nsgx_enclave *enclave, pgoff_t index, struct nsgx_page
 	return 0;
 }
 
-/* Adds a page at @index unless there is one. */
-int nsgx_page_augment(struct nsgx_enclave *enclave, pgoff_t index)
+/* Adds a page at @index unless there is one. Without @await_store, a full backlog gives -EAGAIN. */
+int nsgx_page_augment(struct nsgx_enclave *enclave, pgoff_t index, bool await_store)
 {
 	struct nsgx_batch batch;
 	unsigned int done = 0;
@@ -300,7 +300,11 @@ int nsgx_page_augment(struct nsgx_enclave *enclave, pgoff_t index)
 		return err;
 	if (!nsgx_is(enclave, NSGX_INITIALIZED))
 		return -EFAULT;
-	err = nsgx_await_backlog(enclave) ?: nsgx_epc_reserve(enclave, 1, NSGX_TO_GROW);
+	if (await_store)
+		err = nsgx_await_backlog(enclave);
+	else if (nsgx_is_backlogged(enclave))
+		err = -EAGAIN;
+	err = err ?: nsgx_epc_reserve(enclave, 1, NSGX_TO_GROW);
 	if (err < 0)
 		return err;
 

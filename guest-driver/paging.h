@@ -49,7 +49,7 @@ bool nsgx_is_evicted(struct nsgx_enclave *enclave, pgoff_t index);
 unsigned int nsgx_run_to_load(struct nsgx_enclave *enclave, pgoff_t index,
 			      bool (*fits)(struct nsgx_enclave *, pgoff_t));
 int nsgx_pages_prefetch(struct nsgx_enclave *enclave, pgoff_t first, pgoff_t last);
-int nsgx_page_augment(struct nsgx_enclave *enclave, pgoff_t index);
+int nsgx_page_augment(struct nsgx_enclave *enclave, pgoff_t index, bool await_store);
 int nsgx_page_load(struct nsgx_enclave *enclave, pgoff_t index);
 unsigned int nsgx_pages_evict(struct nsgx_enclave *enclave, struct nsgx_batch *batch,
 			      unsigned int count);
