@@ -2,7 +2,7 @@
 
 DCAP_LIBRARIES := $(LIB)/dcap/libsgx_dcap_ql.so.1 $(LIB)/dcap/libsgx_dcap_quoteverify.so.1
 BUILD_TARGETS += $(LIB)/nestedsgx-aesm $(DCAP_LIBRARIES) $(LIB)/include/enclave_pkey.h \
-	$(LIB)/occlum-hotcalls.list
+	$(LIB)/occlum-hotcalls.list $(LIB)/intel-vendor.so
 
 RELEASE_PACKAGES += nestedsgx-aesm nestedsgx-dcap-ql nestedsgx-dcap-quoteverify
 
@@ -17,6 +17,10 @@ $(LIB)/include/enclave_pkey.h: sdk-patches/pkey/enclave_pkey.h
 
 $(LIB)/occlum-hotcalls.list: occlum-patches/hotcalls.list
 	install -D -m 644 $< $@
+
+$(LIB)/intel-vendor.so: sdk-patches/vendor/intel_vendor.c
+	mkdir -p $(@D)
+	$(CC) -O2 -Wall -Wextra -Werror -shared -fPIC -o $@ $<
 
 FIRMWARE_MEASUREMENT = $$($(NESTEDSGX) measure | grep -Eom1 '[0-9a-f]{96}')
 ADDONS := $(BUILD)/sdk-patches/tests
@@ -43,6 +47,8 @@ $(HOT_PROGRAMS): LDLIBS := -Wl,--wrap=sgx_destroy_enclave
 $(ADDONS)/runtimes/enclave.enclave: SIGN_FLAGS := --any-attributes
 $(ADDONS)/quotes/quotes.app $(ADDONS)/runtimes/runtimes.app: tests/cases/case.c
 $(ADDONS)/quotes/quotes.app $(ADDONS)/runtimes/runtimes.app: KIT_CFLAGS += -Itests/cases
+$(ADDONS)/runtimes/runtimes.app: | $(LIB)/intel-vendor.so
+$(ADDONS)/runtimes/runtimes.app: LDLIBS := $(abspath $(LIB)/intel-vendor.so)
 $(ADDONS)/quotes/quotes.app: | $(DCAP_LIBRARIES)
 $(ADDONS)/quotes/quotes.app: LDLIBS := -L$(LIB)/dcap -Wl,-rpath,$(abspath $(LIB)/dcap) -lsgx_dcap_ql \
 	-lsgx_dcap_quoteverify

@@ -59,10 +59,11 @@ trust_firmware() {
 	printf 'allow-simulated = true\nallow-debug = true\nmeasurement = "%s"\n' "$1" >$NESTEDSGX_VERIFY_SETTINGS
 }
 
-# attested_server PORT: starts SampleAttestedTLS's, on our quote libraries.
+# attested_server PORT: starts SampleAttestedTLS's, on our quote libraries. It uses SGX SSL.
 attested_server() {
 	enter SampleAttestedTLS
-	LD_LIBRARY_PATH=${NESTEDSGX%/*}/../lib/nestedsgx/dcap:$SGX_PSW
+	local lib=${NESTEDSGX%/*}/../lib/nestedsgx
+	export LD_LIBRARY_PATH=$lib/dcap:$SGX_PSW LD_PRELOAD=$lib/intel-vendor.so
 	trust_firmware "$FIRMWARE_MEASUREMENT"
 	server/host/tls_server_host server/enc/tls_server_enclave.signed.so "-port:$1" -server-in-loop &
 	await listening "$1"

@@ -1,6 +1,7 @@
 /* What third-party runtimes take for granted, checked without them. */
 #include <cpuid.h>
 #include <stdlib.h>
+#include <string.h>
 #include <time.h>
 #include <unistd.h>
 #include <x86intrin.h>
@@ -26,6 +27,21 @@ CASE(an_enclave_can_restore_vector_state_from_the_compacted_format)
 CASE(lscpu_leaves_the_machine_running)
 {
 	CHECK_EQ(system("lscpu >/dev/null"), 0);
+}
+
+void sgx_oc_cpuidex(int registers[4], int leaf, int subleaf);
+
+/* SGX SSL aborts under another vendor, and chooses its code by the other leaves. */
+CASE(the_vendor_library_changes_only_the_vendor)
+{
+	int told[4], real[4];
+
+	sgx_oc_cpuidex(told, 0, 0);
+	CHECK_EQ(told[0], (int)__get_cpuid_max(0, NULL));
+	CHECK(!memcmp((int[]){ told[1], told[3], told[2] }, "GenuineIntel", 12));
+	sgx_oc_cpuidex(told, 0x12, 1);
+	__cpuid_count(0x12, 1, real[0], real[1], real[2], real[3]);
+	CHECK(!memcmp(told, real, sizeof(real)));
 }
 
 static double now(void)
