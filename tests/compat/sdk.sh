@@ -84,9 +84,9 @@ case_SampleAttestedTLS() {
 # An enclave verifies through Intel's QvE, and must be told that there is none.
 case_SampleAttestedTLS_between_enclaves_is_refused() {
 	attested_server 12341
-	run bash -c '! client/host/tls_client_host client/enc/tls_client_enclave.signed.so \
-		-server:127.0.0.1 -port:12341'
-	printed 'there is no quote verification enclave' 'Quote Verification Failed'
+	# Its status is 0 even then.
+	run client/host/tls_client_host client/enc/tls_client_enclave.signed.so -server:127.0.0.1 -port:12341
+	printed 'there is no quote verification enclave' 'Could not establish a TLS session'
 }
 
 # The SDK's memory manager holds a spin lock across its OCALLs. Whenever its holder is preempted, up to
