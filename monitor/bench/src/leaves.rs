@@ -9,6 +9,8 @@ use serde_json::Value;
 use std::cell::Cell;
 
 const CALLS: u32 = 200;
+/// Enough to outlast a busy spell of a shared host.
+const SAMPLES: u32 = 2000;
 const OPERANDS: [u64; 3] = [BASE + DATA, BASE + DATA + 0x200, BASE + DATA + 0x400];
 
 /// Microseconds for each call. `input(n)` is what RBX points to in call `n`.
@@ -48,7 +50,7 @@ fn time(leaf: u32, input: impl Fn(u32) -> Vec<u8>) -> f64 {
         }
     };
     let (vcpu, page) = (Direct::running(&rig, &enclave), rig.page());
-    let samples = (0..101).map(|_| {
+    let samples = (0..SAMPLES).map(|_| {
         made.set(0);
         rig.put(page, &*thread_at(enclu::EENTER, BASE + TCS));
         let time = seconds(|| _ = vcpu.call(call::ENTER, [id, page, rig.space]));

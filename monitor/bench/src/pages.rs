@@ -13,7 +13,7 @@ const BYTES: usize = (BATCH * PAGE_SIZE) as usize;
 /// A page's `EADD` record, and 16 `EEXTEND` records with their chunks.
 const MEASURED_BYTES: usize = BATCH as usize * (64 + 16 * (64 + 256));
 const FIRST: u64 = 1 << 21;
-const SAMPLES: u64 = 160;
+const SAMPLES: u64 = 640;
 
 /// One vCPU's list and buffer in the guest's memory.
 struct Lane {
@@ -85,6 +85,23 @@ fn paging(rig: &Rig, lane: &Lane, id: u64, batches: u64) -> [f64; 5] {
     samples.map(best)
 }
 
+/// Keeps this thread on the first or the last processor that it may use. Those are the least likely
+/// to share a core.
+fn take_processor(first: bool) {
+    // SAFETY: zeros are an empty set, and each call is given the set's size.
+    unsafe {
+        let (mut allowed, mut one): (libc::cpu_set_t, libc::cpu_set_t) = std::mem::zeroed();
+        assert_eq!(
+            libc::sched_getaffinity(0, size_of_val(&allowed), &mut allowed),
+            0
+        );
+        let mut all = (0..libc::CPU_SETSIZE as usize).filter(|&at| libc::CPU_ISSET(at, &allowed));
+        let chosen = if first { all.next() } else { all.next_back() };
+        libc::CPU_SET(chosen.expect("it runs somewhere"), &mut one);
+        assert_eq!(libc::sched_setaffinity(0, size_of_val(&one), &one), 0);
+    }
+}
+
 /// The time in which all of the lanes export a batch each of a frozen enclave: from the first one's
 /// start to the last one's end, so that threads which take turns on one core gain nothing.
 fn exporting(rig: &Rig, lanes: &[Lane], id: u64, batches: u64) -> f64 {
@@ -97,6 +114,7 @@ fn exporting(rig: &Rig, lanes: &[Lane], id: u64, batches: u64) -> f64 {
         }
     };
     let spans_of = |(index, lane): (u64, &Lane)| {
+        take_processor(index == 0);
         let vcpu = Direct::new(rig);
         let sample = |sample| {
             lane.aim(rig, (sample * count + index) % batches, 0);
@@ -107,7 +125,7 @@ fn exporting(rig: &Rig, lanes: &[Lane], id: u64, batches: u64) -> f64 {
             meet(2 * sample + 2);
             start..end
         };
-        (0..10 * SAMPLES).map(sample).collect::<Vec<_>>()
+        (0..2 * SAMPLES).map(sample).collect::<Vec<_>>()
     };
     let spans = std::thread::scope(|scope| {
         let threads: Vec<_> = (0..)
