@@ -1,7 +1,7 @@
 //! The firmware parses a peer's certificates on a small heap.
 
-use nestedsgx_attest_core::verify::Certificate;
 use nestedsgx_attest_core::verify::roots::BUILT_IN;
+use nestedsgx_attest_core::verify::{Certificate, RevocationList};
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -36,5 +36,8 @@ fn no_claimed_length_is_allocated() {
         forged[at..at + 4].copy_from_slice(&[0x83, 0x10, 0, 0]);
         let _ = Certificate::from_der(&forged);
     }
+    // A list whose algorithm has a parameter of 1 MiB.
+    let list = b"\x30\x11\x30\x0f\x02\x01\x01\x30\x0a\x06\x03\x2a\x03\x04\x04\x83\x10\0\0";
+    assert!(RevocationList::from_der(list).is_err());
     assert!(LARGEST.load(Relaxed) < 16 << 10, "{LARGEST:?} bytes");
 }

@@ -149,7 +149,7 @@ impl Play<'_> {
             }
             moving::OPEN => [choice % 8, 0, output, 0],
             moving::OFFER => [session, id, output, 0],
-            moving::DESCRIBE => [id, choice % 4, output, 0],
+            moving::DESCRIBE | moving::CHANGES => [id, choice % 4, output, 0],
             moving::BEQUEATH => {
                 message = [choice % 8; 16].as_bytes().into();
                 message[8..].fill(0);

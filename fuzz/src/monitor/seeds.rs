@@ -162,6 +162,7 @@ pub fn migration() -> Vec<Vec<u8>> {
         write(VAULT),
         batch(call::EWB, READ_ONLY, 0),
         tick(),
+        call(moving::CHANGES),
         call(moving::FREEZE),
         call(moving::DESCRIBE),
         batch(moving::EXPORT, READ_ONLY, 0),

@@ -110,3 +110,21 @@ fn with_the_opt_in_steps_and_breakpoints_stop_inside() {
     );
     assert_eq!(peek(&rig, id, gpr(0) - BASE + 160).1, 0x8000_0603);
 }
+
+#[test]
+fn the_opt_in_alone_stops_no_leaf() {
+    let (rig, id) = loaded(&Image::having(AttributeFlags::DEBUG));
+    assert_eq!(poke(&rig, id, TCS + 8, 1), OK);
+    let mut cpu = rig.eenter(id).unwrap();
+    assert!(cpu.with_secinfo(enclu::EMODPE, R, BASE + DATA, 0).is_ok());
+}
+
+#[test]
+fn a_frame_that_a_runtime_has_rewritten_does_not_open_every_protection_key() {
+    let (rig, id) = loaded(&Image::having(AttributeFlags::DEBUG));
+    rig.eenter(id).unwrap().tick();
+    assert_eq!(poke(&rig, id, SSA + 416, 0), OK);
+    let mut thread = thread_at(enclu::ERESUME, BASE + TCS);
+    thread.context.pkru = 0x30;
+    assert_eq!(rig.enter(id, &thread).unwrap().state.context.pkru, 0x30);
+}

@@ -287,3 +287,21 @@ fn the_host_cannot_forge_an_exception_with_a_vc() {
         cause::EEXIT
     );
 }
+
+#[test]
+fn an_instruction_outside_the_enclave_is_not_decoded() {
+    let (_rig, _, mut cpu) = running();
+    cpu.registers().rip = BASE + SIZE;
+    assert_eq!(cpu.raise(vector::UD, 0, 0).exit(), exception(vector::GP));
+}
+
+#[test]
+fn an_instruction_has_at_most_fifteen_bytes() {
+    let (_rig, _, mut cpu) = running();
+    cpu.registers().rax = enclu::EEXIT.into();
+    let code = [&[0x2e; 13][..], &ENCLU].concat();
+    assert_eq!(
+        cpu.execute(&code, vector::UD, 0).exit(),
+        exception(vector::GP)
+    );
+}

@@ -6,6 +6,7 @@ use nestedsgx_monitor::keys;
 mod rig;
 
 mod access;
+mod arguments;
 mod build;
 mod debug;
 mod entry;

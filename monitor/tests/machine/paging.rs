@@ -153,6 +153,24 @@ fn ewb_goes_on_past_pages_that_it_cannot_take_and_flushes_once() {
     cpu.word(BASE + READ_ONLY).unwrap();
 }
 
+/// A thread could otherwise write to the page after it was read, and lose that write.
+#[test]
+fn evict_flushes_every_tlb_before_it_seals() {
+    let (rig, id, mut cpu) = running();
+    cpu.write(BASE + VAULT, 1u8).unwrap();
+    let (hardware, address) = (rig.hardware.clone(), rig.page());
+    let before = hardware.flushes.load(SeqCst);
+    rig.hardware.before_write(address, move || {
+        assert!(hardware.flushes.load(SeqCst) > before);
+    });
+    let op = PageOp {
+        offset: VAULT,
+        address,
+        ..PageOp::default()
+    };
+    assert_eq!(rig.batch(call::EWB, id, &mut [op]), (OK, 1));
+}
+
 #[test]
 fn a_page_in_use_gets_a_second_chance() {
     let (rig, id, mut cpu) = running();
@@ -177,4 +195,13 @@ fn eldu_into_a_full_epc_loses_nothing() {
     assert_eq!(rig.evict(id, FREE, 0).result, OK);
     assert_eq!(rig.reload(id, sealed), OK);
     assert_eq!(rig.eenter(id).unwrap().word(BASE + VAULT).unwrap(), SECRET);
+}
+
+#[test]
+fn both_ends_of_a_long_ssa_frame_stay_while_its_thread_runs() {
+    let (rig, id) = loaded(&Image::with(|image| image.secs.ssa_frame_size = 3));
+    let _cpu = rig.eenter(id).unwrap();
+    let results = [0, 1, 2].map(|page| rig.evict(id, SSA + page * PAGE_SIZE, 0).result);
+    let pinned = sgx(ErrorCode::EpcPageConflict);
+    assert_eq!(results, [pinned, OK, pinned]);
 }

@@ -1,4 +1,5 @@
 use crate::rig::*;
+use nestedsgx_monitor::{Layout, Monitor, Refusal, Region};
 
 #[test]
 fn destroying_an_enclave_returns_and_scrubs_every_page() {
@@ -99,5 +100,18 @@ fn shadow_tables_are_reclaimed_under_running_threads() {
         let frame = rig.map(gigabyte << 30);
         assert_eq!(greedy.translate(gigabyte << 30, 0).unwrap(), frame);
         assert_eq!(bystander.word(BASE + VAULT).unwrap(), SECRET);
+    }
+}
+
+#[test]
+fn the_monitor_takes_only_whole_pages_and_enough_for_its_tables() {
+    let region = |start: u64, pages: u64| Region {
+        start,
+        bytes: pages * PAGE_SIZE,
+    };
+    for tables in [region(2 * EPC + 8, 32), region(2 * EPC, 31)] {
+        let epc = region(EPC, 1);
+        let refusal = Monitor::new(processor(), Layout { epc, tables }).err();
+        assert_eq!(refusal, Some(Refusal::InvalidParameter));
     }
 }

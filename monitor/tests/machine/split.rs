@@ -232,6 +232,9 @@ fn a_sample_has_the_pages_used_since_the_last_one() {
     assert_eq!(sample(), [TCS, SSA, DATA, VAULT]);
     cpu.word(BASE + VAULT).unwrap();
     assert_eq!(sample(), [VAULT]);
+    assert_eq!(rig.reload(id, rig.evict(id, DATA, 0)), OK);
+    assert_eq!(rig.evict(id, DATA, 0).result, OK);
+    assert!(sample().is_empty());
     assert_eq!(rig.call(SAMPLE_USE, [id, SIZE, rig.page(), 0]).0, GP);
 }
 

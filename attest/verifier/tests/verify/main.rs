@@ -2,10 +2,12 @@
 //! has. A comment such as "snpguest#57" names the public report that a test reproduces.
 
 mod authority;
+mod bounds;
 mod chains;
 mod forms;
 #[cfg(feature = "kds")]
 mod key_server;
+mod peers;
 mod quotes;
 mod real;
 mod samples;

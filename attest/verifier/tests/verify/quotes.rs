@@ -213,11 +213,13 @@ fn each_expectation_of_an_enclave_is_held() {
 #[test]
 fn an_enclaves_identity_counts_only_under_named_firmware() {
     let (machine, enclave) = (Machine::new(Product::Milan), digest("mrenclave", "e1", 32));
-    assert_refused(
-        &machine.verify(&enclave),
-        Link::Firmware,
-        Cause::FirmwareNotNamed,
-    );
+    for named in [&enclave, &digest("mrsigner", "51", 32)] {
+        assert_refused(
+            &machine.verify(named),
+            Link::Firmware,
+            Cause::FirmwareNotNamed,
+        );
+    }
     let other = enclave + &digest("measurement", "4e", 48);
     assert_refused(
         &machine.verify(&other),
@@ -279,7 +281,8 @@ fn the_signer_of_an_id_block_must_be_named() {
         Link::Firmware,
         Cause::UntrustedSigner,
     );
-    assert_verified(&machine.verify(&digest("author-key", "a0", 48)));
+    let by_author = digest("author-key", "a0", 48) + &digest("mrenclave", "e1", 32);
+    assert!(machine.verify(&by_author).identity_checked());
     assert_refused(
         &machine.verify(&digest("author-key", "a1", 48)),
         Link::Firmware,

@@ -1,6 +1,6 @@
 //! Messages that are authentic and wrong, as a key service could make them.
 
-use super::forger::Forger;
+use super::forger::{Forger, KEYS_RECORD};
 use super::*;
 
 /// A destination, and the test as its source, with what a true source said of the usual image.
@@ -61,4 +61,134 @@ fn a_description_cannot_give_a_page_a_frame() {
     let copy = forged.forger.of_enclave(0).seal(op, [7; 4096]);
     rig.put(op.address, &copy.bytes);
     assert_eq!(rig.reload(id, copy.op), OK);
+}
+
+#[test]
+fn a_manifest_must_be_of_an_enclave_that_could_be_built_here() {
+    let forged = Forged::new();
+    assert_eq!(forged.adopt(|it| it.ssa_frame_bytes = 8), Err(GP));
+    assert_eq!(
+        forged.adopt(|it| it.identity.attributes.xfrm = 5),
+        Err(MISSING_FEATURE)
+    );
+    assert_eq!(
+        forged.adopt(|it| it.mxcsr_mask |= 1 << 17),
+        Err(MISSING_FEATURE)
+    );
+    assert_eq!(
+        forged.adopt(|it| it.identity.attributes.flags |= 1 << 3),
+        Err(MISSING_FEATURE)
+    );
+    assert_eq!(
+        forged.adopt(|it| it.index = 64),
+        Err(status::INVALID_PARAMETER)
+    );
+}
+
+#[test]
+fn a_description_must_be_of_the_enclaves_groups_in_order() {
+    let forged = Forged::new();
+    let id = forged.adopt(|_| ()).unwrap();
+    for (from, group) in [(1, 0), (0, 2)] {
+        assert_eq!(
+            forged.learn(id, from, group, 0),
+            Err(status::INVALID_PARAMETER)
+        );
+    }
+}
+
+#[test]
+fn a_restored_enclave_does_not_move_to_firmware_that_would_lose_the_mark() {
+    let forged = Forged::new();
+    let id = forged.adopt(|it| it.identity.reportdata[0] = 1).unwrap();
+    let (side, forger) = (&forged.side, forged.forger);
+    let frozen = Frozen {
+        count: 1,
+        ..Frozen::new_zeroed()
+    };
+    assert_eq!(
+        side.status(step::PREPARE, &forger.sign(b"frozen  ", frozen)),
+        OK
+    );
+    assert_eq!(
+        side.status(step::START, &forger.sign(b"go      ", Token::default())),
+        OK
+    );
+    assert_eq!(forged.learn(id, 0, 1, 0), Ok(1));
+
+    let onward = Side::open(&side.rig, role::SOURCE).unwrap();
+    Forger::meet(&onward, |hello| hello.reserved[0] = 0).unwrap();
+    assert_eq!(onward.offer(id).err(), Some(MISSING_FEATURE));
+}
+
+#[test]
+fn a_session_takes_no_step_of_another_role() {
+    let rig = super::service::host(1).boot();
+    let id = rig.load(&Image::new());
+    for (role, count) in [(role::BACKUP, 1), (role::RECOVER, 0)] {
+        let side = Side::open(&rig, role).unwrap();
+        let forger = Forger::meet(&side, |_| ()).unwrap();
+        assert_eq!(side.offer(id).is_ok(), count == 1);
+        let frozen = Frozen {
+            count,
+            ..Frozen::new_zeroed()
+        };
+        assert_eq!(
+            side.status(step::PREPARE, &forger.sign(b"frozen  ", frozen)),
+            WRONG_STATE
+        );
+        assert_eq!(side.verify(&[0; AttestationReport::SIZE]), WRONG_STATE);
+        assert_eq!(rig.enclave_info(id).pages, 10);
+    }
+}
+
+#[test]
+fn a_source_adopts_nothing_and_an_escrow_freezes_nothing() {
+    let forged = Forged::new();
+    let source = Side::open(&forged.side.rig, role::SOURCE).unwrap();
+    let manifest = (Forger::meet(&source, |_| ()).unwrap()).sign(b"manifest", forged.manifest);
+    assert_eq!(source.adopt(&manifest), Err(WRONG_STATE));
+
+    let escrow = Side::open(&super::service::host(1).boot(), role::ESCROW).unwrap();
+    Forger::meet(&escrow, |_| ()).unwrap();
+    assert_eq!(escrow.status(step::FREEZE, &()), WRONG_STATE);
+}
+
+#[test]
+fn seal_keys_arrive_whole_or_not_at_all() {
+    const MOST: u32 = 909;
+    let rig = Host::new(1).boot();
+    let input = rig.pages(32);
+    let inherit = |count: u32| {
+        let side = Side::open(&rig, role::DESTINATION).unwrap();
+        let forger = Forger::meet(&side, |_| ()).unwrap();
+        let mut keys = [&[0; 16][..], b"NSGXKEYS", [1, count].as_bytes(), &[0; 32]].concat();
+        for subject in 0..count {
+            keys.extend([subject.as_bytes(), &[0; KEYS_RECORD - 4]].concat());
+        }
+        forger.seal_keys(&mut keys);
+        let arguments = [
+            side.session,
+            rig.put(input, &keys[..]),
+            keys.len() as u64,
+            0,
+        ];
+        rig.call(step::INHERIT, arguments).0
+    };
+    assert_eq!([MOST - 1, 2, 1].map(inherit), [OK, status::NO_MEMORY, OK]);
+}
+
+#[test]
+fn the_groups_that_a_description_passes_over_are_known_to_be_empty() {
+    let forged = Forged::new();
+    let id = forged.adopt(|it| it.size = 4 * SIZE).unwrap();
+    let evict = |group: u64| {
+        forged
+            .side
+            .rig
+            .evict(id, group * GROUP * PAGE_SIZE, 0)
+            .result
+    };
+    assert_eq!(forged.learn(id, 0, 3, 0), Ok(1));
+    assert_eq!([2, 4].map(evict), [status::WRONG_PAGE, UNLEARNED]);
 }

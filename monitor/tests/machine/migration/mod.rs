@@ -1,5 +1,6 @@
 //! Migration between two machines.
 
+mod calls;
 pub mod forger;
 mod forgeries;
 mod handover;
@@ -7,6 +8,7 @@ mod key_service;
 mod model;
 mod pages;
 mod peers;
+mod petitions;
 mod seal_keys;
 mod service;
 

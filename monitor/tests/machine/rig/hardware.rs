@@ -24,11 +24,16 @@ pub const USER_RW: u64 = 7 | C_BIT;
 /// The entry that the firmware puts in each root, at index 511.
 pub const FIRMWARE_ENTRY: u64 = 0x000f_0000_0000_0003;
 
+type Race = (u64, Box<dyn FnOnce() + Send>);
+
 pub struct Hardware {
     memory: Mutex<Vec<u8>>,
     pub taken_from_guest: RwLock<HashSet<u64>>,
     pub flushes: AtomicU64,
     pub amd_sp_answers: AtomicBool,
+    /// Unless it is 0, the request for random numbers that fails, counted from the next.
+    pub failing_draw: AtomicU64,
+    race: Mutex<Option<Race>>,
     accesses: AtomicU64,
     chip: Chip,
 }
@@ -43,6 +48,8 @@ impl Hardware {
             taken_from_guest: RwLock::default(),
             flushes: AtomicU64::new(0),
             amd_sp_answers: AtomicBool::new(true),
+            failing_draw: AtomicU64::new(0),
+            race: Mutex::default(),
             accesses: AtomicU64::new(0),
             chip,
         }
@@ -57,6 +64,18 @@ impl Hardware {
     #[allow(dead_code, reason = "it is for the benchmark")]
     pub fn raw(&self) -> *mut [u8] {
         &raw mut self.memory.lock().unwrap()[..]
+    }
+
+    /// Has another vCPU act just before the monitor next writes to this address of the guest's.
+    pub fn before_write(&self, at: u64, action: impl FnOnce() + Send + 'static) {
+        *self.race.lock().unwrap() = Some((at, Box::new(action)));
+    }
+
+    fn about_to_write(&self, at: GuestAddress) {
+        let race = self.race.lock().unwrap().take_if(|race| race.0 == at.0);
+        if let Some((_, action)) = race {
+            action();
+        }
     }
 
     /// How often anyone has touched memory.
@@ -160,6 +179,7 @@ impl Platform for Vcpu {
     }
 
     fn write_guest(&self, to: GuestAddress, from: &[u8]) -> Result<(), NotGuestMemory> {
+        self.hardware.about_to_write(to);
         let at = self.checked(to, from.len())?;
         self.hardware
             .with(at, from.len(), |bytes| bytes.copy_from_slice(from));
@@ -172,6 +192,7 @@ impl Platform for Vcpu {
         old: u64,
         new: u64,
     ) -> Result<u64, NotGuestMemory> {
+        self.hardware.about_to_write(at);
         Ok(self.hardware.exchange(self.checked(at, 8)?, old, new))
     }
 
@@ -217,7 +238,11 @@ impl Platform for Vcpu {
     fn random(&self, bytes: &mut [u8]) -> Result<(), NoEntropy> {
         static SEED: AtomicU64 = AtomicU64::new(0);
         ChaCha8Rng::seed_from_u64(SEED.fetch_add(1, SeqCst)).fill_bytes(bytes);
-        Ok(())
+        let draw = &self.hardware.failing_draw;
+        match draw.fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1)) {
+            Ok(1) => Err(NoEntropy),
+            _ => Ok(()),
+        }
     }
 }
 

@@ -1,0 +1,109 @@
+//! Arguments that are nearly right, and memory that changes hands in the middle of a call.
+
+use crate::rig::*;
+use std::sync::atomic::Ordering::SeqCst;
+
+#[test]
+fn no_call_takes_a_vacant_slot_for_an_enclave() {
+    let (rig, gone) = loaded(&Image::new());
+    assert_eq!(rig.destroy(gone), OK);
+    let page = rig.put(rig.page(), &*thread_at(enclu::EENTER, BASE + TCS));
+    for id in [0, gone] {
+        for number in [call::ENCLAVE_INFO, call::DESTROY, call::ENTER] {
+            let (status, _) = rig.call(number, [id, page, rig.space, 0]);
+            assert_eq!(status, status::NO_ENCLAVE, "call {number}");
+        }
+    }
+}
+
+#[test]
+fn a_thread_and_a_space_must_be_aligned() {
+    let (mut rig, id) = loaded(&Image::new());
+    let (status, _) = rig.call(call::ENTER, [id, rig.pages(2) + 64, rig.space, 0]);
+    assert_eq!(status, status::INVALID_PARAMETER);
+    rig.space += 2;
+    let status = rig.grant(id, BASE, BASE + SIZE, R);
+    assert_eq!(status, status::INVALID_PARAMETER);
+}
+
+#[test]
+fn a_process_page_that_is_unmapped_during_the_walk_is_not_lent() {
+    let (rig, _, mut cpu) = running();
+    let entry = rig.set_entry(0x1000, 0, rig.page() | USER_RW);
+    let other = rig.another_thread();
+    rig.hardware.before_write(entry, move || {
+        other.put(entry, &0u64);
+    });
+    assert_eq!(cpu.word(0x1000).exit().cause, cause::INTERRUPT);
+}
+
+#[test]
+fn no_key_or_nonce_comes_from_a_draw_that_failed() {
+    let rig = moving::Host::new(1).boot();
+    let (id, page) = (rig.load(&Image::new()), rig.page());
+    for (draw, number, arguments) in [
+        (1, call::EWB, [id, page, 1, 0]),
+        (1, moving::step::OPEN, [1, 0, page, 0]),
+        (1, keys::call::STORE_KEYRING, [page, 0, 0, 0]),
+        (1, keys::call::QUOTE, [page, 0, page, 0]),
+        (2, keys::call::QUOTE, [page, 0, page, 0]),
+    ] {
+        rig.hardware.failing_draw.store(draw, SeqCst);
+        let (status, _) = rig.call(number, arguments);
+        assert_eq!(status, status::UNAVAILABLE, "call {number:#x}");
+    }
+}
+
+#[test]
+fn a_grant_a_withdrawal_and_a_removal_take_only_the_bits_that_they_know() {
+    let (rig, id) = loaded(&Image::new());
+    for status in [
+        rig.grant(id, BASE + 8, BASE + SIZE, R),
+        rig.grant(id, BASE, BASE + SIZE, R | PENDING),
+        rig.grant(id, 0, BASE, R),
+        rig.call(call::WITHDRAW, [rig.space, 0, BASE, 2]).0,
+        rig.op(call::EREMOVE, id, DATA, 2),
+    ] {
+        assert_eq!(status, status::INVALID_PARAMETER);
+    }
+}
+
+/// Else the guest would get what the monitor's own copy held before, such as another thread's registers.
+#[test]
+fn a_call_that_could_not_read_its_input_writes_nothing_back() {
+    let (rig, id) = loaded(&Image::new());
+    let page = rig.page();
+    let exit = std::mem::offset_of!(Thread, exit) as u64;
+    for (number, r8, written) in [(call::ENTER, rig.space, page + exit), (call::EWB, 1, page)] {
+        let hardware = rig.hardware.clone();
+        hardware.taken_from_guest.write().unwrap().insert(page);
+        let give_back = move || hardware.taken_from_guest.write().unwrap().clear();
+        rig.hardware.before_write(written, give_back);
+        let (status, _) = rig.call(number, [id, page, r8, 0]);
+        assert_eq!(status, status::INVALID_ADDRESS);
+    }
+}
+
+/// The guest would otherwise count on tags that it never got.
+#[test]
+fn a_list_that_is_taken_away_during_its_call_is_an_error() {
+    let (rig, id) = loaded(&Image::new());
+    let (list, hardware) = (rig.page(), rig.hardware.clone());
+    rig.hardware.before_write(list, move || {
+        hardware.taken_from_guest.write().unwrap().insert(list);
+    });
+    let (status, _) = rig.call(call::EWB, [id, list, 1, 0]);
+    assert_eq!(status, status::INVALID_ADDRESS);
+}
+
+#[test]
+fn a_keyring_of_a_later_format_is_named_so() {
+    let rig = Rig::new();
+    let page = rig.page();
+    let (_, size) = rig.call(keys::call::STORE_KEYRING, [page, 0, 0, 0]);
+    let load = || rig.call(keys::call::LOAD_KEYRING, [page, size, 0, 0]).0;
+    rig.put(page + 24, &2u32);
+    assert_eq!(load(), moving::OTHER_VERSION);
+    rig.put(page + 16, b"ANOTHER ");
+    assert_eq!(load(), moving::NOT_AUTHENTIC);
+}
