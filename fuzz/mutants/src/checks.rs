@@ -223,10 +223,10 @@ impl<'ast> Visit<'ast> for Finder<'_> {
                 _ => {}
             },
             // A condition beside the refusal that it earns.
-            Expr::Tuple(pair) if pair.elems.len() == 2 => {
-                if self.text(&pair.elems[1]).starts_with("PEER_") {
-                    self.must_hold(&pair.elems[0]);
-                }
+            Expr::Tuple(pair)
+                if pair.elems.len() == 2 && self.text(&pair.elems[1]).starts_with("PEER_") =>
+            {
+                self.must_hold(&pair.elems[0]);
             }
             Expr::If(branch) if self.refuses(&branch.then_branch) => match &*branch.cond {
                 Expr::Let(test) if self.text(&test.pat).starts_with("Some") => {

@@ -175,8 +175,8 @@ impl Vcpu {
     pub fn has_runnable_vmsa(&self, vmpl: usize) -> bool {
         let level = &self.levels[vmpl];
         let vmsa = level.vmsa.filter(|_| level.change.is_none());
-        // SAFETY: AP creation takes only pages of RAM.
         vmsa.is_some_and(|page| {
+            // SAFETY: AP creation takes only pages of RAM.
             unsafe { &*(page as *const Page) }.u64_at(vmsa::EFER) & vmsa::EFER_SVME != 0
         })
     }

@@ -34,7 +34,11 @@ fn the_arguments_of_a_session_are_checked() {
             [moved.old, 2, page],
             status::INVALID_PARAMETER,
         ),
-        (step::ARCHIVE_KEY + 1, [session, 0, 0], status::UNSUPPORTED_CALL),
+        (
+            step::ARCHIVE_KEY + 1,
+            [session, 0, 0],
+            status::UNSUPPORTED_CALL,
+        ),
         (step::CLOSE, [session + 16, 0, 0], WRONG_STATE),
     ] {
         assert_eq!(
