@@ -61,7 +61,8 @@ save_certificates() {
     head -c 64 /dev/zero >$request/inblob
     cat $request/auxblob >/run/table
     for name in vcek ask ark; do
-        read -r offset length < <(od -An -tu4 -j $((24 * index++ + 16)) -N8 /run/table)
+        read -r offset length < <(od -An -tu4 -j $((24 * index + 16)) -N8 /run/table)
+        index=$((index + 1))
         tail -c +$((offset + 1)) /run/table | head -c "$length" >"$1/$name.der"
     done
 }
