@@ -19,7 +19,7 @@ at_each_step() {
 }
 
 cut_link() {
-    on "$here" "ss --kill --no-header dst 10.0.3.$(there) | grep ."
+    on "$here" "cut_connections 10.0.3.$(there)"
 }
 
 kill_agent() {

@@ -21,6 +21,13 @@ stop_at() {
     return 1
 }
 
+# cut_connections ADDRESS: a command that was stopped late may not have reconnected since the last cut.
+cut_connections() {
+    until ss --kill --no-header dst "$1" | grep .; do
+        kill -CONT "$command" && sleep 0.1 && kill -STOP "$command" || return
+    done
+}
+
 conclude() {
     kill -CONT "$command"
     cat <&7 >&2
