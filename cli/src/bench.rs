@@ -1,6 +1,6 @@
 //! `nestedsgx bench`
 
-use std::io::{Write, stderr, stdout};
+use std::io::{Write, stdout};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -8,6 +8,8 @@ use anyhow::{Context, Result};
 use nestedsgx_attest::input;
 use nestedsgx_bench::{GROUPS, Report};
 use nestedsgx_vm::Installation;
+
+use crate::log;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -38,7 +40,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let report = if args.merge.is_empty() {
         let groups: Vec<_> = args.only.iter().map(String::as_str).collect();
         nestedsgx_bench::measure(&Installation::locate()?, &groups, |what| {
-            let _ = writeln!(stderr(), "nestedsgx: measuring {what}");
+            log::note(&format!("measuring {what}"));
         })?
     } else {
         merge(&args.merge)?

@@ -1,6 +1,6 @@
 //! `nestedsgx migrate`: move a process tree and its enclaves to another machine.
 
-use std::io::{Write, stderr, stdout};
+use std::io::{Write, stdout};
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -18,7 +18,7 @@ use nestedsgx_vm::Installation;
 use serde_json::json;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
-use crate::{agent::Tls, fields};
+use crate::{agent::Tls, fields, log};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Mode {
@@ -124,11 +124,11 @@ fn status(as_json: bool) -> Result<()> {
 /// A line for each step, and at most one a second for the pages.
 fn show(event: Event, last: &Mutex<Instant>) {
     let Ok(mut last) = last.lock() else { return };
-    let _ = match event {
-        Event::Step(text) => writeln!(stderr(), "nestedsgx: {text}"),
+    match event {
+        Event::Step(text) => log::note(text),
         Event::Sent(_) if last.elapsed() < Duration::from_secs(1) => return,
-        Event::Sent(pages) => writeln!(stderr(), "nestedsgx: {pages} pages sent"),
-    };
+        Event::Sent(pages) => log::note(&format!("{pages} pages sent")),
+    }
     *last = Instant::now();
 }
 
