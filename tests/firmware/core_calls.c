@@ -13,6 +13,7 @@
 #include <asm/svm.h>
 
 #include "addresses.h"
+#include "try_call.h"
 
 #define WITHDRAW_MEM	5
 #define VALIDATE	4
@@ -38,18 +39,11 @@ static void expect(u64 value, u64 wanted, const char *text)
 /* R8, the APIC ID of CREATE_VCPU, is 0. */
 static u32 call(u64 rax, u64 rcx, u64 rdx)
 {
-	struct svsm_ca *area;
-	u64 ghcb;
+	struct raw_call raw = { .rax = rax, .rcx = rcx, .rdx = rdx };
 
-	guard(irqsave)();
-	area = __va(__rdmsr(MSR_SVSM_CAA));
-	ghcb = __rdmsr(MSR_AMD64_SEV_ES_GHCB);
-	WRITE_ONCE(area->call_pending, 1);
-	native_wrmsrl(MSR_AMD64_SEV_ES_GHCB, GHCB_MSR_VMPL_REQ_LEVEL(0));
-	asm volatile("xor %%r8d, %%r8d; rep; vmmcall"
-		     : "+a"(rax), "+c"(rcx), "+d"(rdx) : : "r8", "memory");
-	native_wrmsrl(MSR_AMD64_SEV_ES_GHCB, ghcb);
-	return rax;
+	while (!try_call(&raw))
+		;
+	return raw.rax;
 }
 
 static u32 change(u64 *list, u64 entry)

@@ -2,6 +2,7 @@
 
 FIRMWARE_APP := $(TESTS)/sgx/firmware.app
 CORE_CALLS := $(TESTS)/sgx/core_calls/core_calls.ko
+TRY_CALL := tests/hostile/try_call.h tests/hostile/raw_calls.h
 
 # It is built beside the other programs, where the test enclaves are found.
 $(FIRMWARE_APP): tests/firmware/guest.c $(KIT_HOST) examples/secret/kernel.h tests/cases/case.c \
@@ -18,7 +19,7 @@ $(MAKE) -s -C '$(KERNEL_HEADERS)' M='$(abspath $(@D))' CONFIG_DEBUG_INFO_BTF_MOD
 @touch $@
 endef
 
-$(CORE_CALLS): tests/firmware/core_calls.c tests/firmware/addresses.h $(KERNEL_DIR)/release
+$(CORE_CALLS): tests/firmware/core_calls.c tests/firmware/addresses.h $(TRY_CALL) $(KERNEL_DIR)/release
 	+$(BUILD_TEST_MODULE)
 
 include tests/hostile/hostile.mk

@@ -12,7 +12,7 @@ $(HOSTILE_APPS) $(HOSTILE_FATAL): tests/cases/case.c tests/sgx/subject.c tests/s
 $(TESTS)/hostile/host.app: LDLIBS += -lcrypto
 $(TESTS)/hostile/guest.app: tests/hostile/stage.c
 
-$(RAW_CALLS): tests/hostile/raw_calls.c tests/hostile/raw_calls.h $(KERNEL_DIR)/release
+$(RAW_CALLS): tests/hostile/raw_calls.c $(TRY_CALL) $(KERNEL_DIR)/release
 	+$(BUILD_TEST_MODULE)
 
 $(IMAGES)/accomplice.elf: tests/hostile/accomplice.S $(KIT)/enclave.lds
