@@ -3,10 +3,10 @@
 
 COMPAT := $(BUILD)/compat
 
-.PHONY: compat compat-programs compat-avx compat-sdk-addons compat-bench compat-workloads
+.PHONY: compat compat-programs compat-avx compat-dnnl compat-sdk-addons compat-bench compat-workloads
 
 compat: test-setup all
-	@$(TALLY) compat-programs compat-avx compat-sdk-addons
+	@$(TALLY) compat-programs compat-avx compat-dnnl compat-sdk-addons
 
 compat-programs: $(BUILD)/tests/run-cases
 	FIRMWARE_MEASUREMENT=$(FIRMWARE_MEASUREMENT) \
@@ -16,6 +16,10 @@ compat-programs: $(BUILD)/tests/run-cases
 # XSAVEC is slow on the simulator, so glibc is kept from using it.
 compat-avx: $(BUILD)/tests/run-cases
 	GLIBC_TUNABLES=glibc.cpu.hwcaps=-XSAVEC $< tests/compat/sdk-avx.sh -- --sim xsavec=on
+
+compat-dnnl: $(BUILD)/tests/run-cases
+	mkdir -p $(COMPAT)
+	DNNL_LOG='$(abspath $(COMPAT))/dnnl.log' $< tests/compat/sdk-dnnl.sh -- --memory 6G --epc 2560M
 
 # A vCPU each for the server, its responder and the client.
 compat-workloads: all
