@@ -21,7 +21,7 @@ impl Vcpu {
         if self.activity == Activity::Parked {
             return;
         }
-        if self.apic.advance(host_timer::now()) {
+        if self.advance_timer(host_timer::now()) {
             COUNTERS.add(Total::TimerEvents);
         }
         if self.vmpl != 0 && self.machine.options.wake_vmpl0 && self.ring_doorbell() {

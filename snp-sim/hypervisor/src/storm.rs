@@ -4,7 +4,7 @@
 //! inject into the handler of a #HV.
 
 use crate::svm::Exception;
-use crate::vcpu::Vcpu;
+use crate::vcpu::{Activity, Vcpu};
 use alloc::collections::BTreeSet;
 use nestedsgx_snp_model::vmsa;
 
@@ -21,6 +21,10 @@ pub struct Storm {
     /// A #HV has interrupted ring 3. Its handler need not return, so it counts as running until
     /// the doorbell has been read.
     preempting: bool,
+    /// The last tick came in ring 0.
+    starved: bool,
+    /// When the vCPU last exited, if that was in VMPL0's ring 0.
+    last_step: Option<u64>,
 }
 
 impl Storm {
@@ -41,6 +45,26 @@ impl Vcpu {
 
     pub fn is_in_storm_handler(&self) -> bool {
         self.storm.in_handler && self.vmcb.cpl() == 0
+    }
+
+    /// Returns whether VMPL0's timer has run out.
+    ///
+    /// On a slow machine the steps from arming it to ring 3 outlast its period, so that no enclave
+    /// would ever run. After a tick in ring 0, the time spent there does not count toward the next.
+    pub fn advance_timer(&mut self, now: u64) -> bool {
+        let stepped = self.machine.options.hv_storm != 0
+            && self.activity == Activity::Running
+            && self.vmpl == 0
+            && self.vmcb.cpl() == 0;
+        let last_step = core::mem::replace(&mut self.storm.last_step, stepped.then_some(now));
+        if let Some(last_step) = last_step.filter(|_| self.storm.starved) {
+            self.apic.postpone(now.saturating_sub(last_step));
+        }
+        let ticked = self.apic.advance(now);
+        if ticked {
+            self.storm.starved = stepped;
+        }
+        ticked
     }
 
     pub fn begin_step(&mut self) {

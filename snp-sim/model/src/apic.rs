@@ -144,6 +144,11 @@ impl Apic {
         }
     }
 
+    /// Makes a running timer expire that much later.
+    pub fn postpone(&mut self, nanoseconds: u64) {
+        self.expiry = self.expiry.map(|time| time + nanoseconds);
+    }
+
     /// When the timer will next raise an interrupt.
     pub fn deadline(&self) -> Option<u64> {
         self.expiry.filter(|_| self.timer & LVT_MASKED == 0)
@@ -214,5 +219,19 @@ mod tests {
         assert_eq!(apic.acknowledge(), None);
         apic.write(MSR_EOI, 0, 0).unwrap();
         assert_eq!(apic.acknowledge(), Some(0x40));
+    }
+
+    #[test]
+    fn a_postponed_timer_rings_that_much_later_and_a_stopped_one_never() {
+        let mut apic = Apic::new(0);
+        apic.write(MSR_BASE, 0xfee0_0d00, 0).unwrap();
+        apic.write(MSR_SPURIOUS, 0x1ff, 0).unwrap();
+        apic.write(MSR_TIMER, 0x40, 0).unwrap();
+        apic.write(MSR_INITIAL_COUNT, 500, 0).unwrap();
+        apic.postpone(300);
+        assert!(!apic.advance(1_299));
+        assert!(apic.advance(1_300));
+        apic.postpone(300);
+        assert_eq!(apic.deadline(), None);
     }
 }
