@@ -28,6 +28,8 @@ void print_on_level(unsigned int level, const char *format, ...);
 int inherit_fd_lookup_id(char *name);
 void filemap_ctx_init(bool auto_close);
 void filemap_ctx_fini(void);
+/* CRIU does not tell a plugin its version. This function is gone from 3.19 on. */
+int prepare_task_cgroup(void *task) __attribute__((weak));
 
 static const char *const devices[] = { NESTEDSGX_DEVICE, "/dev/sgx_enclave", "/dev/sgx_provision" };
 
@@ -131,10 +133,13 @@ static int claim_mapping(int fd, const struct stat *file)
 	return device_of(file) < 0 ? -ENOTSUP : 0;
 }
 
-/*
- * CRIU never closes the descriptor that we give it for a mapping. So give it one that the process
- * has anyway, and keep a new one only if there is none.
- */
+/* From 3.19 on, CRIU closes the descriptor that we give it for a mapping. Before, it never does. */
+static bool criu_closes_descriptors(void)
+{
+	return !prepare_task_cgroup;
+}
+
+/* For a CRIU that closes nothing: one that the process has anyway, or else the new one. */
 static int prefer_existing(int fresh)
 {
 	DIR *folder = opendir("/proc/self/fd");
@@ -167,11 +172,12 @@ static int restore_mapping(const char *path, const uint64_t address, const uint6
 		fail("a mapping is not part of this migration");
 		_exit(1);
 	}
-	if (last_pid != getpid() || last_number != number) {
+	if (criu_closes_descriptors() || last_pid != getpid() || last_number != number) {
 		last_fd = open_enclave(number);
 		if (last_fd < 0)
 			_exit(1);
-		last_fd = prefer_existing(last_fd);
+		if (!criu_closes_descriptors())
+			last_fd = prefer_existing(last_fd);
 		last_pid = getpid();
 		last_number = number;
 		/* CRIU takes all mappings of one device for one file, and would reuse the last. */
