@@ -28,7 +28,7 @@ backed_up_with_a_connection_open() {
 }
 
 a_busy_server_keeps_its_connections_and_its_writes() {
-    with_client backed_up_with_a_connection_open && is_tidy 1
+    programs=$store with_client backed_up_with_a_connection_open && is_tidy 1
 }
 
 a_killed_backup_lets_the_server_run_on() {
@@ -74,7 +74,7 @@ a_killed_restore_leaves_no_process() {
 # The thread that never leaves the enclave ends the server if its registers and memory disagree.
 the_busy_server_is_restored_as_it_was() {
     officer release "$(key_of store.backup)" && guest 2 restore store.backup "${with[@]}" &&
-        [[ $(ask 2 'GET 1') == 4711 ]] && on 1 'stop_program 20000' && with_client sleep 2 &&
+        [[ $(ask 2 'GET 1') == 4711 ]] && on 1 'stop_program 20000' && programs=$store with_client sleep 2 &&
         on 2 'kill -0 20000 && stop_program 20000'
 }
 

@@ -107,3 +107,22 @@ fn a_keyring_of_a_later_format_is_named_so() {
     rig.put(page + 16, b"ANOTHER ");
     assert_eq!(load(), moving::NOT_AUTHENTIC);
 }
+
+#[test]
+fn a_page_is_written_back_only_to_the_start_of_a_page() {
+    let (rig, id) = loaded(&Image::new());
+    let mut ops = [PageOp {
+        offset: DATA,
+        address: rig.pages(2) + 8,
+        ..PageOp::default()
+    }];
+    assert_eq!(rig.batch(call::EWB, id, &mut ops), (OK, 0));
+    assert_eq!(ops[0].result, GP);
+}
+
+#[test]
+fn an_empty_range_within_a_page_withdraws_nothing() {
+    let (rig, _, mut cpu) = running();
+    rig.withdraw(BASE + VAULT + 8, BASE + VAULT + 8, withdraw::GRANTS);
+    assert_eq!(cpu.word(BASE + VAULT).unwrap(), SECRET);
+}

@@ -74,6 +74,11 @@ fn without_the_opt_in_a_single_step_covers_the_whole_call() {
     cpu.registers().rflags |= TF;
     cpu.raise(vector::DB, 0, 0).unwrap();
     assert_eq!(cpu.registers().rflags & TF, 0);
+    let secinfo = BASE + DATA + 0xfc0;
+    cpu.write(secinfo, R).unwrap();
+    cpu.translate(BASE + CODE, FETCH).unwrap();
+    cpu.registers().rflags |= TF;
+    cpu.enclu(enclu::EMODPE, [secinfo, BASE + DATA, 0]).unwrap();
     assert_eq!(cpu.tick().context.registers.rflags & TF, TF);
     let mut cpu = rig.enter(id, &stepping(enclu::ERESUME)).unwrap();
     assert_eq!(cpu.registers().rflags & TF, 0);

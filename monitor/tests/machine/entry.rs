@@ -251,3 +251,33 @@ fn an_enclave_may_start_at_address_zero() {
         .unwrap();
     assert_eq!(cpu.word(VAULT).unwrap(), SECRET);
 }
+
+#[test]
+fn a_sixteenth_thread_cannot_share_the_last_page_of_its_frame() {
+    let tcs_of = |thread: u64| FREE + thread * PAGE_SIZE;
+    let (rig, id) = loaded(&Image::with(|image| {
+        image.secs.ssa_frame_size = 2;
+        for thread in 0..15 {
+            let tcs = Tcs {
+                ossa: SSA + PAGE_SIZE,
+                nssa: 1,
+                ..image.tcs
+            };
+            image
+                .pages
+                .push((tcs_of(thread), PT_TCS, tcs.as_bytes().to_vec()));
+        }
+    }));
+    let enter = |thread| {
+        rig.enter(id, &thread_at(enclu::EENTER, BASE + tcs_of(thread)))
+            .unwrap()
+    };
+    let mut inside: Vec<_> = (0..15).map(enter).collect();
+    assert_eq!(rig.eenter(id).exit(), on_entry(exception(vector::GP)));
+    inside.pop().unwrap().eexit();
+    inside.push(rig.eenter(id).unwrap());
+    for mut cpu in inside {
+        cpu.eexit();
+    }
+    assert_eq!(rig.evict(id, SSA, 0).result, OK);
+}

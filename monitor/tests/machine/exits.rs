@@ -305,3 +305,54 @@ fn an_instruction_has_at_most_fifteen_bytes() {
         exception(vector::GP)
     );
 }
+
+/// A call that ends at its first exception takes a shorter path than the others.
+#[test]
+fn only_a_true_eexit_ends_a_call_at_once() {
+    let eexit = Exit {
+        cause: cause::EEXIT,
+        ..Exit::default()
+    };
+    for (code, raised, leaf, target, expected) in [
+        (ENCLU, vector::UD, enclu::EEXIT, AEP, eexit),
+        (
+            [0x0f, 0x0b, 0x90],
+            vector::UD,
+            enclu::EEXIT,
+            AEP,
+            exception(vector::UD),
+        ),
+        (ENCLU, vector::DE, enclu::EEXIT, AEP, exception(vector::DE)),
+        (ENCLU, vector::UD, enclu::EENTER, AEP, exception(vector::GP)),
+        (
+            ENCLU,
+            vector::UD,
+            enclu::EEXIT,
+            1 << 47,
+            exception(vector::GP),
+        ),
+    ] {
+        let (rig, id) = loaded(&Image::with(|image| {
+            let page = image.pages.iter_mut().find(|page| page.0 == CODE);
+            page.unwrap().2 = code.into();
+        }));
+        let mut cpu = rig.eenter(id).unwrap();
+        (cpu.registers().rax, cpu.registers().rbx) = (leaf.into(), target);
+        assert_eq!(cpu.raise(raised, 0, 0).exit(), expected);
+    }
+}
+
+#[test]
+fn a_gp_waits_only_for_an_instruction_that_can_be_paged_in() {
+    let (_rig, _, mut cpu) = running();
+    cpu.registers().rip = BASE + DATA;
+    assert_eq!(cpu.raise(vector::GP, 0, 0).exit(), exception(vector::GP));
+
+    let (rig, id) = loaded(&Image::new());
+    assert_eq!(rig.evict(id, CODE, 0).result, OK);
+    let exit = rig.eenter(id).unwrap().raise(vector::GP, 0, 0).exit();
+    assert_eq!(
+        (exit.vector, exit.address),
+        (vector::PF.into(), BASE + CODE)
+    );
+}

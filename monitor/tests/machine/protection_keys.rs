@@ -96,6 +96,8 @@ fn a_process_page_with_a_key_is_closed_while_keys_are_enabled() {
     cpu.word(0x1000).unwrap();
     assert_eq!(leaf(&mut cpu, ENABLE, [0; 3]), 0);
     assert_eq!(leaf(&mut cpu, ALLOC, [0; 3]), 1);
+    rig.map(0x2000);
+    cpu.word(0x2000).unwrap();
     assert_eq!(
         cpu.word(0x1000).exit(),
         pf(0x1000, KEY | PRESENT, need::NOTHING)
@@ -136,4 +138,15 @@ fn keys_are_not_enabled_under_a_thread_that_has_the_applications_pkru() {
     assert_eq!(leaf(&mut cpu, ENABLE, [0; 3]), -EBUSY);
     other.eexit();
     assert_eq!(leaf(&mut cpu, ENABLE, [0; 3]), 0);
+}
+
+#[test]
+fn a_thread_from_before_disable_resumes_with_the_applications_pkru() {
+    let (rig, id, mut cpu) = guarded(DISABLE_ACCESS);
+    cpu.tick();
+    let mut other = rig
+        .enter(id, &thread_at(enclu::EENTER, BASE + SECOND_TCS))
+        .unwrap();
+    assert_eq!(leaf(&mut other, DISABLE, [0; 3]), 0);
+    assert_eq!(rig.eresume(id).unwrap().state.context.pkru, 0);
 }

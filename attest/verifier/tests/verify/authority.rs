@@ -17,7 +17,7 @@ use rsa::{Pss, RsaPrivateKey};
 use sha2::{Digest, Sha384};
 use x509_cert::crl::{CertificateList, RevokedCert, TbsCertList};
 use x509_cert::der::asn1::{Any, BitString, Ia5StringRef, OctetString, UtcTime};
-use x509_cert::der::oid::db::rfc5912::ID_RSASSA_PSS;
+use x509_cert::der::oid::db::rfc5912::{ID_RSASSA_PSS, SHA_384_WITH_RSA_ENCRYPTION};
 use x509_cert::der::{Decode, Encode};
 use x509_cert::ext::Extension;
 use x509_cert::name::Name;
@@ -27,6 +27,8 @@ use x509_cert::{Certificate, TbsCertificate, Version};
 use zerocopy::{FromZeros, IntoBytes};
 
 pub const NOW: u64 = 1_750_000_000;
+/// The first and last second of every certificate.
+pub const VALID: [u64; 2] = [1_600_000_000, 2_500_000_000];
 pub const INTERMEDIATE_SERIAL: u32 = 0x10001;
 
 /// The root's and the intermediate's. They are short, to be quick to make.
@@ -81,8 +83,8 @@ fn issue(
         signature: algorithm(),
         issuer: name(issuer),
         validity: Validity {
-            not_before: time(1_600_000_000),
-            not_after: time(2_500_000_000),
+            not_before: time(VALID[0]),
+            not_after: time(VALID[1]),
         },
         subject: name(subject),
         subject_public_key_info: SubjectPublicKeyInfoOwned::from_der(public.as_bytes()).unwrap(),
@@ -204,6 +206,14 @@ impl Chip {
         let key = p384::PublicKey::from(ec_key(1).verifying_key());
         let issuer = (self.intermediate_name.as_str(), &KEYS[1]);
         issue(issuer, ("SEV-VCEK", &key), 0, Some(extensions.collect()))
+    }
+
+    /// It is signed with PSS all the same.
+    pub fn certificate_that_claims_pkcs1(&self) -> Vec<u8> {
+        let mut certificate = Certificate::from_der(&self.certificate()).unwrap();
+        certificate.tbs_certificate.signature.oid = SHA_384_WITH_RSA_ENCRYPTION;
+        certificate.signature = sign(&KEYS[1], &certificate.tbs_certificate);
+        certificate.to_der().unwrap()
     }
 
     pub fn revocation_list(&self, serial: u32, next_update: u64) -> Vec<u8> {

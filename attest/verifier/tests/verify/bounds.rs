@@ -53,3 +53,10 @@ fn an_empty_entry_of_a_certificate_table_is_absent() {
     let table = table(&[(VCEK, &[])]);
     assert_eq!(CertTable::parse(&table).unwrap().get(&VCEK), None);
 }
+
+#[test]
+fn an_entry_that_runs_past_its_certificate_table_is_refused() {
+    let table = table(&[(VCEK, &[1; 8])]);
+    assert!(CertTable::parse(&table[..56]).is_ok());
+    assert!(CertTable::parse(&table[..55]).is_err());
+}

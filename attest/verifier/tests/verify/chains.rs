@@ -1,12 +1,14 @@
 //! Chains and bare reports that no real sample has.
 
 use nestedsgx_abi::snp_report::GuestPolicy;
-use nestedsgx_attest::{Cause, Link, Product};
+use nestedsgx_attest::{Cause, Collateral, Link, Product, Verifier};
+use nestedsgx_attest_core::verify::roots::Root;
+use nestedsgx_attest_core::verify::{Anchors, Certificate, RevocationList};
 use serde_json::json;
 use zerocopy::IntoBytes;
 
-use crate::authority::{Chip, INTERMEDIATE_SERIAL, NOW};
-use crate::{assert_refused, assert_verified};
+use crate::authority::{Chip, INTERMEDIATE_SERIAL, NOW, VALID};
+use crate::{assert_refused, assert_verified, flipped};
 
 /// snpguest#159
 #[test]
@@ -174,6 +176,70 @@ fn a_revoked_intermediate_is_refused_even_by_a_stale_list() {
         Link::Revocation,
         Cause::NoRevocationList,
     );
+}
+
+#[test]
+fn a_list_counts_only_with_the_roots_signature_and_for_its_own_certificates() {
+    let chip = Chip::new(Product::Milan);
+    let list = chip.revocation_list(0, NOW);
+    let verifier = chip.verifier(&[&chip.certificate(), &flipped(&list, list.len() - 1)]);
+    let verdict = verifier.verify(chip.signed_report().as_bytes());
+    assert_refused(&verdict, Link::Revocation, Cause::BadRevocationList);
+
+    // Every VCEK has the serial number 0, from another issuer.
+    let vcek = Certificate::from_der(&chip.certificate()).unwrap();
+    assert!(!RevocationList::from_der(&list).unwrap().revokes(&vcek));
+}
+
+#[test]
+fn a_chain_holds_from_its_first_second_to_its_last() {
+    let chip = Chip::new(Product::Milan);
+    let at = |time| {
+        let mut verifier = chip.verifier(&[&chip.certificate()]);
+        verifier.at = Some(time);
+        verifier.verify(chip.signed_report().as_bytes())
+    };
+    let [first, last] = VALID;
+    assert_refused(&at(first - 1), Link::Validity, Cause::NotYetValid);
+    assert_verified(&at(first));
+    assert_verified(&at(last));
+    assert_refused(&at(last + 1), Link::Validity, Cause::Expired);
+}
+
+#[test]
+fn another_products_root_beside_a_chain_is_refused() {
+    let (milan, genoa) = (Chip::new(Product::Milan), Chip::new(Product::Genoa));
+    let (ours, theirs, intermediate) = (milan.root(), genoa.root(), milan.intermediate());
+    let roots = [
+        Root {
+            product: Product::Milan,
+            certificate: &ours,
+            intermediates: &[&intermediate],
+        },
+        Root {
+            product: Product::Genoa,
+            certificate: &theirs,
+            intermediates: &[],
+        },
+    ];
+    let mut verifier = Verifier::with_anchors(Anchors::new(&roots).unwrap());
+    verifier.at = Some(NOW);
+    for bytes in [&theirs, &intermediate, &milan.certificate()] {
+        verifier
+            .collateral
+            .extend(Collateral::parse(bytes).unwrap());
+    }
+    let verdict = verifier.verify(milan.signed_report().as_bytes());
+    assert_refused(&verdict, Link::Intermediate, Cause::WrongIssuer);
+}
+
+#[test]
+fn a_certificate_names_one_algorithm_inside_and_outside_what_is_signed() {
+    let chip = Chip::new(Product::Milan);
+    let issuer = Certificate::from_der(&chip.intermediate()).unwrap();
+    let is_signed = |der: &[u8]| Certificate::from_der(der).unwrap().is_signed_by(&issuer);
+    assert!(is_signed(&chip.certificate()));
+    assert!(!is_signed(&chip.certificate_that_claims_pkcs1()));
 }
 
 /// CCF#6583

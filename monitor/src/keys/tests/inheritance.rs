@@ -346,6 +346,43 @@ fn going_back_and_forth_does_not_fill_the_keyring_and_a_full_one_loses_nothing()
     assert!(blob.opens(&b, &plain()));
 }
 
+#[test]
+fn a_stored_keyring_that_does_not_fit_beside_what_has_arrived_drops_none_of_it() {
+    let a = boot(1, Tcb::DEFAULT);
+    let signed_by = |signer| ReportBody {
+        mrsigner: [signer; 32],
+        ..enclave()
+    };
+    let filled_from = |first: u8| {
+        let b = boot(2, Tcb::DEFAULT);
+        for signer in first.. {
+            if inherit(&b, &bequest(&a, &signed_by(signer), &[]).unwrap()).is_err() {
+                break;
+            }
+            b.keys.settle(1, true);
+        }
+        b
+    };
+    let (stored, b) = (store(&filled_from(0)), filled_from(100));
+    assert_eq!(load(&b, &stored), Err(Refusal::NoMemory));
+    assert!(Blob::seal(&a, &signed_by(100), SIGNER).opens(&b, &signed_by(100)));
+}
+
+#[test]
+fn a_siblings_own_key_outlasts_the_return_of_its_machines_earlier_cpusvn() {
+    let (a, b) = (boot(1, Tcb::DEFAULT), boot(2, Tcb::DEFAULT));
+    let sibling = ReportBody {
+        mrenclave: [0xe2; 32],
+        ..plain()
+    };
+    let blob = Blob::seal(&a, &sibling, BUILD);
+    migrate(&a, &plain(), &b);
+    let (a, stored, b) = (boot(1, LATER_TCB), store(&b), boot(2, LATER_TCB));
+    load(&b, &stored).unwrap();
+    migrate(&b, &plain(), &a);
+    assert!(blob.opens(&a, &sibling));
+}
+
 /// If this fails, the keyrings that users have stored no longer open.
 #[test]
 fn a_stored_keyring_of_version_1_opens() {

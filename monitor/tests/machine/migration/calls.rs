@@ -120,3 +120,22 @@ fn a_destination_offers_nothing() {
     let resident = moved.to().load(&Image::new());
     assert_eq!(moved.destination.offer(resident).err(), Some(WRONG_STATE));
 }
+
+#[test]
+fn an_export_whose_enclave_ends_between_two_runs_of_its_list_says_so() {
+    let moved = Move::of(&Image::new());
+    let (rig, id, other) = (moved.from(), moved.old, moved.from().another_thread());
+    let list = rig.put(
+        rig.pages(2),
+        &[PageOp {
+            offset: FREE,
+            ..PageOp::default()
+        }; 65],
+    );
+    rig.hardware
+        .before_write(list, move || assert_eq!(other.destroy(id), OK));
+    assert_eq!(
+        rig.call(step::EXPORT, [id, list, 65, 0]).0,
+        status::NO_ENCLAVE
+    );
+}

@@ -224,6 +224,16 @@ fn a_backup_runs_on_and_its_restore_shows_in_quotes_also_after_a_move() {
 }
 
 #[test]
+fn a_restored_enclave_can_be_backed_up_again() {
+    let restore = backup_and_restore();
+    assert_eq!(restore.destination.status(step::START, &()), OK);
+    restore.complete();
+    let again = Side::open(restore.to(), role::BACKUP).unwrap();
+    unlock(&again, SHARE);
+    assert!(again.offer(restore.new).is_ok());
+}
+
+#[test]
 fn a_restore_needs_a_grant_of_its_own_and_the_backups_true_hello() {
     let stored = backup_and_restore();
     let (hello, manifest) = (

@@ -1,11 +1,15 @@
 //! A host that takes a page away for one instruction, and calls and launches that are nearly right.
 
-use super::model::{FREE, Step, Vm, entry};
-use crate::launch::{self, FEATURES, FIXED, GUEST_CALLING_AREA};
+use super::model::{FREE, Model, RAM_END, Step, Vm, entry};
+use crate::Vcpu;
+use crate::guest::Guest;
+use crate::launch::{self, FEATURES, FIXED, GUEST_CALLING_AREA, GUEST_VMSA};
 use crate::layout::{Layout, LayoutError, Needs};
 use crate::machine::{Access, Machine};
 use crate::memory_map::MemoryMap;
+use crate::record::Record;
 use core::mem::offset_of;
+use core::sync::atomic::AtomicU16;
 use nestedsgx_abi::snp::svsm::{call, status};
 use nestedsgx_abi::snp::vmsa::{Vmsa, feature};
 use nestedsgx_abi::snp::{PAGE, PageSize};
@@ -98,4 +102,50 @@ fn a_deleted_vmsa_leaves_every_tlb() {
     vm.take_steps();
     assert_eq!(vm.call(call::DELETE_VCPU, FREE), 0);
     assert!(vm.take_steps().contains(&Step::Flush));
+}
+
+fn blank_record() -> Vec<AtomicU16> {
+    (0..RAM_END / PAGE).map(|_| AtomicU16::new(0)).collect()
+}
+
+#[test]
+fn a_launch_whose_pages_are_not_validated_fails() {
+    let (words, vcpus) = (blank_record(), [Vcpu::default()]);
+    let (model, mut ram) = (Model::default(), MemoryMap::default());
+    ram.push(0..RAM_END);
+    assert!(
+        Guest::launch(
+            &model,
+            Record::new(&words),
+            &ram,
+            &vcpus,
+            0,
+            1,
+            feature::SNP
+        )
+        .is_err()
+    );
+}
+
+#[test]
+fn without_a_call_only_a_calling_area_that_is_the_guests_is_looked_at() {
+    let (vm, area) = (Vm::with_memory(), FREE + PAGE);
+    assert_eq!(vm.create_good(FREE, area, 4), 0);
+    let steps = || {
+        vm.take_steps();
+        vm.guest.serve(&vm.model, 1, |_| panic!("it was served"));
+        vm.take_steps()
+    };
+    assert_eq!(steps(), [Step::Load(area)]);
+    assert_eq!(vm.pvalidate(&[entry(area, PageSize::Small, false)]), 0);
+    assert_eq!(steps(), []);
+}
+
+#[test]
+fn a_call_is_not_served_from_a_vmsa_that_its_vcpu_has_just_lost() {
+    let (words, vcpus) = (blank_record(), &*vec![Vcpu::default()].leak());
+    let vm = Vm::launch(&words, vcpus);
+    vm.prepare_call(0, 0, [0; 3]);
+    vm.before_each_step(|_, _| vcpus[0].bind(0, GUEST_VMSA + PAGE, GUEST_CALLING_AREA));
+    vm.guest.serve(&vm.model, 0, |_| panic!("it was served"));
 }
