@@ -134,6 +134,16 @@ fn eexit_leaks_nothing_that_xsave_left_unwritten() {
 }
 
 #[test]
+fn an_ssa_frame_holds_nothing_that_xsave_left_unwritten() {
+    let (rig, id, mut cpu) = running();
+    soak(&mut cpu, 832);
+    cpu.state.xsave[512] = 0;
+    cpu.tick();
+    let frame: [u64; 104] = rig.eenter(id).unwrap().read(BASE + SSA).unwrap();
+    assert!(!frame.contains(&SECRET));
+}
+
+#[test]
 fn eexit_to_a_noncanonical_address_and_other_leaves_raise_gp() {
     for (leaf, rbx) in [
         (enclu::EEXIT, 1 << 47),

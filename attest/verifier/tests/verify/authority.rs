@@ -178,13 +178,12 @@ impl Chip {
     }
 
     pub fn root(&self) -> Vec<u8> {
-        let name = self.root_name();
-        issue(
-            (&name, &KEYS[0]),
-            (&name, &KEYS[0].to_public_key()),
-            0x10000,
-            None,
-        )
+        self.root_with_key(0)
+    }
+
+    pub fn root_with_key(&self, index: usize) -> Vec<u8> {
+        let (name, key) = (self.root_name(), &KEYS[index]);
+        issue((&name, key), (&name, &key.to_public_key()), 0x10000, None)
     }
 
     pub fn intermediate(&self) -> Vec<u8> {

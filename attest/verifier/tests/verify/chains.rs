@@ -209,7 +209,7 @@ fn a_chain_holds_from_its_first_second_to_its_last() {
 #[test]
 fn another_products_root_beside_a_chain_is_refused() {
     let (milan, genoa) = (Chip::new(Product::Milan), Chip::new(Product::Genoa));
-    let (ours, theirs, intermediate) = (milan.root(), genoa.root(), milan.intermediate());
+    let (ours, theirs, intermediate) = (milan.root(), genoa.root_with_key(1), milan.intermediate());
     let roots = [
         Root {
             product: Product::Milan,
