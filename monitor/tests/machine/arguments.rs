@@ -126,3 +126,25 @@ fn an_empty_range_within_a_page_withdraws_nothing() {
     rig.withdraw(BASE + VAULT + 8, BASE + VAULT + 8, withdraw::GRANTS);
     assert_eq!(cpu.word(BASE + VAULT).unwrap(), SECRET);
 }
+
+#[test]
+fn a_grant_takes_the_place_of_an_earlier_one() {
+    let (rig, id) = loaded(&Image::new());
+    let page = BASE + VAULT;
+    assert_eq!(rig.grant(id, page, page + PAGE_SIZE, 0), OK);
+    assert_eq!(
+        rig.eenter(id).unwrap().word(page).exit(),
+        pf(page, 0, need::NOTHING)
+    );
+}
+
+/// The first two subleaves of CPUID's leaf 0xD hold masks, not offsets.
+#[test]
+fn only_extended_components_are_looked_up_in_cpuid() {
+    let asked = std::cell::RefCell::new(Vec::new());
+    nestedsgx_monitor::Processor::new(0x207, 0xffff, |bit| {
+        asked.borrow_mut().push(bit);
+        (0, 0)
+    });
+    assert_eq!(asked.into_inner(), [2, 9]);
+}

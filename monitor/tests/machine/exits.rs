@@ -137,6 +137,7 @@ fn eexit_leaks_nothing_that_xsave_left_unwritten() {
 fn an_ssa_frame_holds_nothing_that_xsave_left_unwritten() {
     let (rig, id, mut cpu) = running();
     soak(&mut cpu, 832);
+    cpu.state.xsave[8..16].copy_from_slice(SECRET.as_bytes());
     cpu.state.xsave[512] = 0;
     cpu.tick();
     let frame: [u64; 104] = rig.eenter(id).unwrap().read(BASE + SSA).unwrap();

@@ -150,6 +150,12 @@ fn a_vcek_and_a_vlek_do_not_stand_in_for_each_other() {
     );
 }
 
+#[test]
+fn an_intermediate_that_is_not_built_in_is_asked_for() {
+    let verdict = Chip::new(Product::Milan).with_vlek().verify();
+    assert_refused(&verdict, Link::Intermediate, Cause::MissingCertificate);
+}
+
 /// snpguest#130
 #[test]
 fn a_revoked_intermediate_is_refused_even_by_a_stale_list() {
