@@ -383,6 +383,24 @@ fn a_siblings_own_key_outlasts_the_return_of_its_machines_earlier_cpusvn() {
     assert!(blob.opens(&a, &sibling));
 }
 
+#[test]
+fn a_keyring_changes_no_key_under_the_machines_own_label() {
+    let (a, b) = (boot(1, Tcb::DEFAULT), boot(2, Tcb::DEFAULT));
+    migrate(&a, &plain(), &b);
+    let settings = Settings {
+        chip: [2; 32],
+        ..at_tcb(Tcb::DEFAULT)
+    };
+    let relabelled = Vm::launch(settings, &LAUNCH, a.cpusvn());
+    let sibling = ReportBody {
+        mrenclave: [0xe2; 32],
+        ..plain()
+    };
+    let blob = Blob::seal(&relabelled, &sibling, BUILD);
+    load(&relabelled, &store(&b)).unwrap();
+    assert!(blob.opens(&relabelled, &sibling));
+}
+
 /// If this fails, the keyrings that users have stored no longer open.
 #[test]
 fn a_stored_keyring_of_version_1_opens() {
