@@ -41,12 +41,13 @@ impl Collateral {
     /// Reads PEM, DER or the certificate table of an extended report, with any number of items.
     pub fn parse(bytes: &[u8]) -> Result<Self, CollateralError> {
         let names_an_entry = |slot: &[u8]| cert_table::KNOWN.iter().any(|id| slot.starts_with(id));
-        if bytes.chunks(24).any(names_an_entry) {
-            return Self::from_table(&CertTable::parse(bytes)?);
-        }
         let mut collateral = Self::default();
-        collateral.add_pem_or_der(bytes)?;
-        Ok(collateral)
+        match collateral.add_pem_or_der(bytes) {
+            Err(_) if bytes.chunks(24).any(names_an_entry) => {
+                Self::from_table(&CertTable::parse(bytes)?)
+            }
+            added => added.map(|()| collateral),
+        }
     }
 
     /// Reads the entries that we know, and skips the others.

@@ -2,6 +2,7 @@
 
 use nestedsgx_abi::snp_report::GuestPolicy;
 use nestedsgx_attest::{Cause, Collateral, Link, Product, Verifier};
+use nestedsgx_attest_core::cert_table;
 use nestedsgx_attest_core::verify::roots::Root;
 use nestedsgx_attest_core::verify::{Anchors, Certificate, RevocationList};
 use serde_json::json;
@@ -154,6 +155,15 @@ fn a_vcek_and_a_vlek_do_not_stand_in_for_each_other() {
 fn an_intermediate_that_is_not_built_in_is_asked_for() {
     let verdict = Chip::new(Product::Milan).with_vlek().verify();
     assert_refused(&verdict, Link::Intermediate, Cause::MissingCertificate);
+}
+
+#[test]
+fn a_certificate_that_holds_a_tables_guid_is_not_taken_for_a_table() {
+    let mut chip = Chip::new(Product::Milan);
+    for offset in 0..24 {
+        chip.set("9", [&vec![1; offset][..], &cert_table::VCEK].concat());
+        assert_verified(&chip.verify());
+    }
 }
 
 /// snpguest#130
