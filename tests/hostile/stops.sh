@@ -13,7 +13,7 @@ stops() {
 }
 
 a_page_taken_from_an_enclave_shows_zeros_and_then_stops_the_vm() {
-    stops 'svsm: fatal: exception 29 .*error code 0x404' --sim hostile=take-orders \
+    stops "svsm: fatal: the host took away a page of the monitor's" --sim hostile=take-orders \
         -- "$TESTS/hostile/fatal.app" take_an_enclaves_page_for_the_guest
 }
 
