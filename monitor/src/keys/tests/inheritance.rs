@@ -36,6 +36,14 @@ fn plain() -> ReportBody {
     plain
 }
 
+/// Another build of [`plain`], by the same signer.
+fn sibling() -> ReportBody {
+    ReportBody {
+        mrenclave: [2; 32],
+        ..plain()
+    }
+}
+
 fn written(vm: &Vm, size: u64) -> Vec<u8> {
     vm.memory.lock()[..size as usize].into()
 }
@@ -209,10 +217,7 @@ fn a_new_build_opens_the_old_data_and_takes_both_with_it() {
 #[test]
 fn what_was_sealed_on_the_destination_still_opens() {
     let (a, b) = (boot(1, Tcb::DEFAULT), boot(2, Tcb::DEFAULT));
-    let sibling = ReportBody {
-        mrenclave: [2; 32],
-        ..plain()
-    };
+    let sibling = sibling();
     let local = Blob::seal(&b, &plain(), SIGNER);
     let siblings_key = todays_key(&b, &sibling, BUILD);
     migrate(&a, &plain(), &b);
@@ -371,10 +376,7 @@ fn a_stored_keyring_that_does_not_fit_beside_what_has_arrived_drops_none_of_it()
 #[test]
 fn a_siblings_own_key_outlasts_the_return_of_its_machines_earlier_cpusvn() {
     let (a, b) = (boot(1, Tcb::DEFAULT), boot(2, Tcb::DEFAULT));
-    let sibling = ReportBody {
-        mrenclave: [0xe2; 32],
-        ..plain()
-    };
+    let sibling = sibling();
     let blob = Blob::seal(&a, &sibling, BUILD);
     migrate(&a, &plain(), &b);
     let (a, stored, b) = (boot(1, LATER_TCB), store(&b), boot(2, LATER_TCB));
@@ -392,10 +394,7 @@ fn a_keyring_changes_no_key_under_the_machines_own_label() {
         ..at_tcb(Tcb::DEFAULT)
     };
     let relabelled = Vm::launch(settings, &LAUNCH, a.cpusvn());
-    let sibling = ReportBody {
-        mrenclave: [0xe2; 32],
-        ..plain()
-    };
+    let sibling = sibling();
     let blob = Blob::seal(&relabelled, &sibling, BUILD);
     load(&relabelled, &store(&b)).unwrap();
     assert!(blob.opens(&relabelled, &sibling));

@@ -1,6 +1,6 @@
 //! A host that takes a page away for one instruction, and calls and launches that are nearly right.
 
-use super::model::{FREE, Model, RAM_END, Step, Vm, entry};
+use super::model::{FREE, Model, RAM_END, Step, Vm, blank_record, entry};
 use crate::Vcpu;
 use crate::guest::Guest;
 use crate::launch::{self, FEATURES, FIXED, GUEST_CALLING_AREA, GUEST_VMSA};
@@ -9,7 +9,6 @@ use crate::machine::{Access, Machine};
 use crate::memory_map::MemoryMap;
 use crate::record::Record;
 use core::mem::offset_of;
-use core::sync::atomic::AtomicU16;
 use nestedsgx_abi::snp::svsm::{call, status};
 use nestedsgx_abi::snp::vmsa::{Vmsa, feature};
 use nestedsgx_abi::snp::{PAGE, PageSize};
@@ -102,10 +101,6 @@ fn a_deleted_vmsa_leaves_every_tlb() {
     vm.take_steps();
     assert_eq!(vm.call(call::DELETE_VCPU, FREE), 0);
     assert!(vm.take_steps().contains(&Step::Flush));
-}
-
-fn blank_record() -> Vec<AtomicU16> {
-    (0..RAM_END / PAGE).map(|_| AtomicU16::new(0)).collect()
 }
 
 #[test]

@@ -206,16 +206,17 @@ pub fn entry(address: u64, size: PageSize, validate: bool) -> u64 {
     .encode()
 }
 
+pub fn blank_record() -> Vec<AtomicU16> {
+    (0..RAM_END / PAGE).map(|_| AtomicU16::new(0)).collect()
+}
+
 pub fn guest_vmsa() -> Vmsa {
     Vmsa::protected_mode(1, feature::SNP, 0)
 }
 
 impl<'a> Vm<'a> {
     pub fn new() -> Self {
-        let words = (0..RAM_END / PAGE)
-            .map(|_| AtomicU16::new(0))
-            .collect::<Vec<_>>()
-            .leak();
+        let words = blank_record().leak();
         let vcpus = (0..3).map(|_| Vcpu::default()).collect::<Vec<_>>().leak();
         Self::launch(words, vcpus)
     }
