@@ -64,22 +64,24 @@ test-addons: $(BUILD)/tests/run-cases $(ADDON_CASES) $(HOT_ENCLAVE) $(ADDONS)/qu
 		$(ADDONS)/runtimes/enclave.enclave $(SQLITE)/enclave.enclave
 	FIRMWARE_MEASUREMENT=$(FIRMWARE_MEASUREMENT) $< $(ADDON_CASES) -- --cpus 2
 
-HOT_STEPS := $(ADDONS)/hotcalls/steps
+HOT_JOINED := $(addprefix $(ADDONS)/hotcalls/,steps corners)
+HOT_INSIDE := $(ADDONS)/hotcalls/inside.o
 UNIT_TARGETS += unit-hotcalls
 .PHONY: unit-hotcalls
 
-$(HOT_STEPS) $(HOT_STEPS)-inside.o: KIT_CFLAGS += -I$(KIT_SDK) -Isdk-patches/hotcalls/runtime
+$(HOT_JOINED) $(HOT_INSIDE): KIT_CFLAGS += -I$(KIT_SDK) -Isdk-patches/hotcalls/runtime
 
 # The two bridges use the same names, so the enclave's are hidden.
-$(HOT_STEPS)-inside.o: $(HOT_TESTS)/enclave.c $(ADDONS)/hotcalls/Calls_t_hot.c
+$(HOT_INSIDE): $(HOT_TESTS)/enclave.c $(ADDONS)/hotcalls/Calls_t_hot.c
 	$(CC) $(KIT_CFLAGS) -r -o $@ $^
 	objcopy --keep-global-symbol=g_ecall_table $@
 
-$(HOT_STEPS): $(HOT_TESTS)/steps.c $(HOT_STEPS)-inside.o $(ADDONS)/hotcalls/Calls_u_hot.c $(HOT_TESTS)/app.h
+$(HOT_JOINED): $(ADDONS)/hotcalls/%: $(HOT_TESTS)/%.c $(HOT_INSIDE) $(ADDONS)/hotcalls/Calls_u_hot.c \
+		$(wildcard $(HOT_TESTS)/*.h)
 	$(CC) $(KIT_CFLAGS) -pthread -o $@ $(filter-out %.h,$^) -Wl,--wrap=sgx_destroy_enclave,-z,now
 
-unit-hotcalls: $(BUILD)/tests/run-cases $(HOT_STEPS)
-	$< --on-host $(HOT_STEPS)
+unit-hotcalls: $(BUILD)/tests/run-cases $(HOT_JOINED)
+	$< --on-host $(HOT_JOINED)
 
 XSAVEC := $(ADDONS)/xsavec
 VM_TARGETS += test-xsavec

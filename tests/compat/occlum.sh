@@ -39,6 +39,7 @@ case_threads_files_and_sockets() { probe OCCLUM_INSTANCE threads /root; }
 case_threads_files_and_sockets_with_hotcalls() { probe OCCLUM_HOT_INSTANCE threads /root; }
 case_exit_with_blocked_threads() { probe OCCLUM_INSTANCE blocked 500; }
 case_exit_with_blocked_threads_with_hotcalls() { probe OCCLUM_HOT_INSTANCE blocked 500; }
+case_a_threads_clock_is_its_own_with_hotcalls() { probe OCCLUM_HOT_INSTANCE thread-clock 200; }
 case_redis() { redis OCCLUM_INSTANCE; }
 case_redis_with_hotcalls() { redis OCCLUM_HOT_INSTANCE; }
 

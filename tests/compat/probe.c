@@ -95,6 +95,22 @@ static void read_clock(void)
 		CHECK(!clock_gettime(CLOCK_MONOTONIC, &now));
 }
 
+/* A responder's reading of its own clock would not fit in between this thread's. */
+static void thread_clock(void)
+{
+	long last = 0;
+
+	for (long i = atol(argument); i > 0; i--) {
+		struct timespec now;
+
+		for (int j = 0; j < 100; j++)
+			CHECK(!clock_gettime(CLOCK_MONOTONIC, &now));
+		CHECK(!clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now));
+		CHECK(now.tv_sec * 1000000000 + now.tv_nsec >= last);
+		last = now.tv_sec * 1000000000 + now.tv_nsec;
+	}
+}
+
 static void *read_for_ever(void *fd)
 {
 	read_clock();
@@ -188,7 +204,7 @@ int main(int argc, char **argv)
 	} commands[] = {
 		{ "hello", hello }, { "threads", threads }, { "clock", read_clock }, { "blocked", blocked },
 		{ "fork", forks }, { "store", store }, { "load", load }, { "quote", quote },
-		{ "reads", reads },
+		{ "reads", reads }, { "thread-clock", thread_clock },
 	};
 
 	argument = argc > 2 ? argv[2] : "";

@@ -170,7 +170,10 @@ static sgx_status_t nsgx_hot_ordinary_ecall(struct nsgx_hot_enclave *enclave, in
 	nsgx_hot_current = enclave;
 	status = sgx_ecall(enclave->id, index, enclave->bridge->ocalls, arguments);
 	if (status == SGX_ERROR_OUT_OF_TCS && nsgx_hot_close(&enclave->ecalls)) {
-		/* The program's threads come first. The SDK sees that a thread has ended a little late. */
+		/*
+		 * The program's threads come first. Another may just have ended the responders, and the
+		 * SDK sees that a thread has ended a little late.
+		 */
 		for (int tries = 0; tries < 100 && status == SGX_ERROR_OUT_OF_TCS; tries++) {
 			usleep(100);
 			status = sgx_ecall(enclave->id, index, enclave->bridge->ocalls, arguments);

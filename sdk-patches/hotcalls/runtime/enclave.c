@@ -7,7 +7,7 @@
  * which is checked once and remembered inside the enclave.
  *
  * Defined before this text: NSGX_HOT_ECALLS and NSGX_HOT_OCALLS, the program's numbers of calls;
- * nsgx_hot_ecalls[], the bridge of each listed ECALL; and nsgx_hot_ocalls[], true if listed.
+ * nsgx_hot_ecalls[], the bridge of each listed ECALL; and nsgx_hot_is_listed(), for an OCALL.
  */
 
 static uint64_t nsgx_hot_attached;
@@ -100,7 +100,8 @@ static sgx_status_t nsgx_hot_ocall(unsigned int index, void *arguments)
 	struct nsgx_hot_queue *queue = nsgx_hot_shared();
 	sgx_status_t status;
 
-	if (queue && nsgx_hot_ocalls[index] &&
+	/* In an enclave that has aborted, an ordinary OCALL never returns, and so ends the thread. */
+	if (queue && nsgx_hot_is_listed(index, arguments) && !sgx_is_enclave_crashed() &&
 	    nsgx_hot_call(queue->ocalls, nsgx_hot_taken, nsgx_hot_load(&queue->caller_spins),
 			  nsgx_hot_wait, index, arguments, &status))
 		return status;

@@ -56,6 +56,7 @@ struct nsgx_hot_pool {
 	struct nsgx_hot_enclave *enclave;
 	pthread_mutex_t lock; /* Starting, waking and ending threads. */
 	uint64_t closed;
+	int has_started; /* A thread, ever. */
 	uint64_t last_call_ns;
 	uint64_t rest_ns;
 	uint64_t resting_until_ns;
@@ -194,22 +195,29 @@ static void *nsgx_hot_responder_main(void *argument)
 	return NULL;
 }
 
-/* The program's signals go to its own threads. Those that a call causes itself stay open. */
+/*
+ * The program's signals go to its own threads. Those that a call causes itself stay open, but a
+ * program that blocks SIGPIPE wants EPIPE instead.
+ */
 static int nsgx_hot_start(struct nsgx_hot_responder *responder)
 {
-	const int own[] = { SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGTRAP, SIGPIPE, NSGX_HOT_SIGNAL };
+	const int own[] = { SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGTRAP, NSGX_HOT_SIGNAL };
 	struct nsgx_hot_enclave *enclave = responder->pool->enclave;
 	sigset_t blocked, before;
 
 	sigfillset(&blocked);
 	for (size_t i = 0; i < sizeof(own) / sizeof(own[0]); i++)
 		sigdelset(&blocked, own[i]);
+	pthread_sigmask(SIG_SETMASK, NULL, &before);
+	if (!sigismember(&before, SIGPIPE))
+		sigdelset(&blocked, SIGPIPE);
 	__atomic_add_fetch(&enclave->references, 1, __ATOMIC_RELAXED);
-	pthread_sigmask(SIG_SETMASK, &blocked, &before);
+	pthread_sigmask(SIG_SETMASK, &blocked, NULL);
 	responder->started = !pthread_create(&responder->thread, NULL, nsgx_hot_responder_main, responder);
 	pthread_sigmask(SIG_SETMASK, &before, NULL);
 	if (!responder->started)
 		nsgx_hot_release(enclave);
+	responder->pool->has_started |= responder->started;
 	return responder->started;
 }
 
@@ -279,12 +287,13 @@ static void nsgx_hot_missed(struct nsgx_hot_pool *pool)
 	pthread_mutex_unlock(&pool->lock);
 }
 
-/* Ends the responders for good, and waits for those that are not in a call. Returns how many. */
+/* Ends the responders for good, and waits for those not in a call. Returns whether there ever was one. */
 static int nsgx_hot_close(struct nsgx_hot_pool *pool)
 {
-	int ended = 0;
+	int has_started;
 
 	pthread_mutex_lock(&pool->lock);
+	has_started = pool->has_started;
 	nsgx_hot_store(&pool->closed, 1);
 	for (size_t i = 0; i < NSGX_HOT_SLOTS; i++) {
 		struct nsgx_hot_responder *responder = &pool->responders[i];
@@ -298,7 +307,6 @@ static int nsgx_hot_close(struct nsgx_hot_pool *pool)
 				responder->started = 0;
 			} else if (!pthread_tryjoin_np(responder->thread, NULL)) {
 				responder->started = 0;
-				ended++;
 			} else {
 				nsgx_hot_change(&responder->slot->state, NSGX_HOT_READY, NSGX_HOT_ASLEEP);
 				usleep(100);
@@ -306,7 +314,7 @@ static int nsgx_hot_close(struct nsgx_hot_pool *pool)
 		}
 	}
 	pthread_mutex_unlock(&pool->lock);
-	return ended;
+	return has_started;
 }
 
 /*

@@ -14,6 +14,7 @@ pub struct Ocall {
     pub switchless: bool,
     /// For each ECALL, whether it may be made during this OCALL.
     pub allows: Vec<bool>,
+    pub parameters: Vec<String>,
 }
 
 /// Both lists are in the order of the calls' numbers.
@@ -43,6 +44,7 @@ impl Bridge {
                 name: name.to_owned(),
                 switchless,
                 allows: row.iter().map(|&cell| cell != "0").collect(),
+                parameters: parameters(text, name),
             })
             .collect();
         Ok(Self { ecalls, ocalls })
@@ -82,6 +84,22 @@ fn rows<'a>(text: &'a str, table: &str) -> Result<impl Iterator<Item = Vec<&'a s
                 .filter(|cell| !cell.is_empty())
                 .collect()
         }))
+}
+
+/// The names of a call's parameters, from the structure that carries them across.
+fn parameters(text: &str, call: &str) -> Vec<String> {
+    let head = format!("typedef struct ms_{call}_t {{");
+    (text.lines().map(str::trim).skip_while(|&line| line != head))
+        .take_while(|line| !line.starts_with('}'))
+        .filter_map(|line| {
+            line.strip_suffix(';')?
+                .rsplit(' ')
+                .next()?
+                .strip_prefix("ms_")
+        })
+        .filter(|&name| name != "retval")
+        .map(str::to_owned)
+        .collect()
 }
 
 fn ecall(row: &[&str]) -> Option<Ecall> {

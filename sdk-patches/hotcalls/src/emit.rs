@@ -33,6 +33,13 @@ pub fn trusted(stem: &str, bridge: &Bridge, selection: &Selection) -> String {
             false => "\tNULL,".to_owned(),
         },
     );
+    let exceptions = lines(&selection.exceptions, |exception| {
+        let (index, parameter, value) = (exception.ocall, &exception.parameter, exception.value);
+        let block = format!("((const ms_{}_t *)arguments)", bridge.ocalls[index].name);
+        format!(
+            "\tif (index == {index} && (int64_t){block}->ms_{parameter} == {value})\n\t\treturn 0;"
+        )
+    });
     let ecall_rows = lines(&bridge.ecalls, |call| {
         let (private, switchless) = (u8::from(call.private), u8::from(call.switchless));
         format!("\t{{ sgx_{}, {private}, {switchless} }},", call.name)
@@ -61,6 +68,14 @@ static const unsigned char nsgx_hot_ocalls[] = {listed_ocalls};
 static const nsgx_hot_function nsgx_hot_ecalls[] = {{
 {listed_ecalls}
 }};
+
+/* The arguments are in the application's memory, and choose only the way that the call takes. */
+static inline int nsgx_hot_is_listed(unsigned int index, const void *arguments)
+{{
+	(void)arguments;
+{exceptions}
+	return nsgx_hot_ocalls[index];
+}}
 
 {ENCLAVE}
 const struct {{

@@ -67,6 +67,29 @@ fn calls_that_cannot_be_hot_are_named() {
 }
 
 #[test]
+fn an_exception_may_be_spaced_in_any_way() {
+    let spaced = generate("hot_read\tunless  fd = -3 # why", TRUSTED, UNTRUSTED).unwrap();
+    let [with, without] =
+        ["hot_read unless fd=-3", "hot_read"].map(|list| generate(list, TRUSTED, UNTRUSTED));
+    assert_eq!(spaced, with.unwrap());
+    assert_ne!(spaced, without.unwrap());
+}
+
+#[test]
+fn a_bad_exception_is_explained() {
+    for (list, cause) in [
+        ("hot_read hot_twice", "NAME unless PARAMETER=NUMBER"),
+        ("hot_read unless fd", "NAME unless PARAMETER=NUMBER"),
+        ("hot_read unless retval=1", "it has [\"fd\"]"),
+        ("hot_read unless fd=1) abort(", "not a decimal number"),
+        ("hot_read unless fd=4294967296", "not a decimal number"),
+        ("hot_next unless value=1", "is for OCALLs"),
+    ] {
+        assert_refused(generate(list, TRUSTED, UNTRUSTED), cause);
+    }
+}
+
+#[test]
 fn bridges_must_match() {
     for (old, new, cause) in [
         ("plain_next", "other", "ECALLs differ"),

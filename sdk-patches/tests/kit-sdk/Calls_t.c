@@ -2,6 +2,11 @@
 #include "Calls_t.h"
 #include "sgx_trts.h"
 
+typedef struct ms_hot_read_t {
+	long ms_retval;
+	long ms_fd;
+} __attribute__((may_alias)) ms_hot_read_t;
+
 static sgx_status_t serve(long (*function)(long), struct arguments *block)
 {
 	if (!block || !sgx_is_outside_enclave(block, sizeof(*block)))
