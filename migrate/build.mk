@@ -49,6 +49,16 @@ $(MIGRATE)/relay: migrate/tests/relay.c
 migrate-moving migrate-interference migrate-peers: migrate-%: $(MIGRATE_TESTS)
 	migrate/tests/$*.sh $(MIGRATE)
 
+UNIT_TARGETS += unit-criu
+.PHONY: unit-criu
+
+$(BUILD)/migrate/tests/new_criu: migrate/tests/new_criu.c tests/cases/case.c migrate/criu/plugin.c
+	@mkdir -p $(@D)
+	$(CC) $(KIT_CFLAGS) -Itests/cases -Iguest-driver/include -o $@ $< tests/cases/case.c
+
+unit-criu: $(BUILD)/tests/run-cases $(BUILD)/migrate/tests/new_criu
+	$< --on-host $(word 2,$^)
+
 # These are too slow for `make test`.
 migrate-round-trips: all
 	@HOPS=2 $(MAKE) migrate-moving
