@@ -412,3 +412,26 @@ fn a_stored_keyring_of_version_1_opens() {
         );
     }
 }
+
+#[test]
+fn a_bequest_with_no_room_for_an_inherited_key_is_refused() {
+    let (a, b) = (boot(1, Tcb::DEFAULT), boot(2, Tcb::DEFAULT));
+    let newer = ReportBody {
+        isvsvn: 7,
+        ..plain()
+    };
+    migrate(&a, &newer, &b);
+    let mut full = Bequest::new().unwrap();
+    let mut add = |enclave: &ReportBody| b.keys.bequeath(&b, enclave, &[], &mut full);
+    add(&newer).unwrap();
+    let signed_by = |signer| ReportBody {
+        mrsigner: [signer; 32],
+        ..enclave()
+    };
+    assert!((0..20).any(|signer| add(&signed_by(signer)).is_err()));
+    // Each record replaces itself, so this needs no room.
+    assert_eq!(add(&newer), Ok(()));
+    // Versions 0 to 5 come as two subtrees, which 0 to 7 does not replace.
+    migrate(&a, &plain(), &b);
+    assert_eq!(add(&newer), Err(Refusal::NoMemory));
+}
