@@ -14,12 +14,16 @@ compat-programs: $(BUILD)/tests/run-cases
 		--cpus 2 --memory 1500M --epc 320M $(RUN_FLAGS)
 
 # XSAVEC is slow on the simulator, so glibc is kept from using it.
-compat-avx: $(BUILD)/tests/run-cases
-	GLIBC_TUNABLES=glibc.cpu.hwcaps=-XSAVEC $< tests/compat/sdk-avx.sh -- --sim xsavec=on
+compat-avx compat-dnnl: export GLIBC_TUNABLES = glibc.cpu.hwcaps=-XSAVEC
 
+compat-avx: $(BUILD)/tests/run-cases
+	$< tests/compat/sdk-avx.sh -- --sim xsavec=on
+
+# Its arithmetic takes hours in TCG. AVX2 and a second OpenMP thread shorten that.
 compat-dnnl: $(BUILD)/tests/run-cases
 	mkdir -p $(COMPAT)
-	DNNL_LOG='$(abspath $(COMPAT))/dnnl.log' $< tests/compat/sdk-dnnl.sh -- --memory 6G --epc 2560M
+	DNNL_LOG='$(abspath $(COMPAT))/dnnl.log' $< tests/compat/sdk-dnnl.sh -- \
+		--memory 6G --epc 2560M --cpus 2 --parallel --sim xsavec=on
 
 # A vCPU each for the server, its responder and the client.
 compat-workloads: all
@@ -60,7 +64,7 @@ SDK_ENCLAVE = $(CC) $(SDK_CFLAGS) -nostdinc -I$(SGX_SDK)/include/tlibc -fpie -fv
 	-config tests/compat/Enclave.config.xml >/dev/null
 SDK_APP = $(CC) $(SDK_CFLAGS) -pthread -o $@ $(filter %.c,$^) -L$(SGX_SDK)/lib64 -lsgx_urts
 
-$(COMPAT)/Calls_t_hot.c $(COMPAT)/Calls_u_hot.c &: $(HOT_TESTS)/calls.list $(HOT_TESTS)/Calls.edl \
+$(addprefix $(COMPAT)/Calls_,t.c u.c t_hot.c u_hot.c) &: $(HOT_TESTS)/calls.list $(HOT_TESTS)/Calls.edl \
 		$(BIN)/nestedsgx
 	mkdir -p $(@D)
 	$(SGX_SDK)/bin/x64/sgx_edger8r --trusted-dir $(@D) --untrusted-dir $(@D) $(HOT_TESTS)/Calls.edl
@@ -72,6 +76,13 @@ $(COMPAT)/hotcalls.signed.so: $(HOT_TESTS)/enclave.c $(COMPAT)/Calls_t_hot.c $(K
 SDK_HOT_PROGRAMS := $(addprefix $(COMPAT)/sdk-,hotcalls hostile bench)
 $(SDK_HOT_PROGRAMS): $(COMPAT)/sdk-%: $(HOT_TESTS)/%.c $(COMPAT)/Calls_u_hot.c $(wildcard $(HOT_TESTS)/*.h)
 	$(SDK_APP) -Isdk-patches/hotcalls/runtime -Wl,--wrap=sgx_destroy_enclave
+
+# The benchmark, linked without HotCalls.
+$(COMPAT)/plain.signed.so: $(HOT_TESTS)/enclave.c $(KIT_KEY) $(COMPAT)/Calls_t.c
+	$(SDK_ENCLAVE)
+
+$(COMPAT)/sdk-bench-plain: $(HOT_TESTS)/bench.c $(HOT_TESTS)/app.h $(COMPAT)/Calls_u.c
+	$(SDK_APP)
 
 $(COMPAT)/Keys_t.c $(COMPAT)/Keys_u.c &: sdk-patches/tests/pkey/Keys.edl
 	mkdir -p $(@D)
@@ -91,9 +102,11 @@ compat-sdk-addons: $(BUILD)/tests/run-cases $(COMPAT)/hotcalls.signed.so $(SDK_H
 		$(COMPAT)/pkey.signed.so $(COMPAT)/sdk-pkey
 	$< $(addprefix $(COMPAT)/sdk-,hotcalls hostile pkey) -- --cpus 2
 
-compat-bench: all $(COMPAT)/hotcalls.signed.so $(COMPAT)/sdk-bench
+compat-bench: all $(addprefix $(COMPAT)/,hotcalls.signed.so sdk-bench plain.signed.so sdk-bench-plain)
 	$(NESTEDSGX) run --cpus 2 --timeout 300 -- $(COMPAT)/sdk-bench
-	$(NESTEDSGX) run --cpus 1 --timeout 300 -- $(COMPAT)/sdk-bench
+	$(NESTEDSGX) run --cpus 1 --timeout 600 -- sh -ec 'for turn in 1 2 3 4 5; do \
+		echo With HotCalls; $(COMPAT)/sdk-bench; \
+		echo Without; HOTCALLS_ENCLAVE=$(COMPAT)/plain.signed.so $(COMPAT)/sdk-bench-plain; done'
 else
 compat-sdk-addons compat-bench:
 	@echo "SKIP: the add-ons on Intel's SDK: SGX_SDK is not set"
