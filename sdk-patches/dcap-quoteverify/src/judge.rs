@@ -46,7 +46,8 @@ fn verifier() -> Result<Verifier, String> {
     Ok(verifier)
 }
 
-pub fn judge(quote: &[u8], at: u64) -> Result<(), Refusal> {
+/// Returns the warnings about a quote that is accepted.
+pub fn judge(quote: &[u8], at: u64) -> Result<Vec<String>, Refusal> {
     // The caller reads the enclave's identity at a fixed offset of these bytes. So nothing else that
     // the verifier understands may pass: not a bare report, and not a quote in hex or base64.
     if !Quote::is_ours(quote) {
@@ -58,7 +59,10 @@ pub fn judge(quote: &[u8], at: u64) -> Result<(), Refusal> {
     verifier.at = Some(at);
     let verdict = verifier.verify(quote);
     let Some(failure) = verdict.failure() else {
-        return Ok(());
+        let warnings = (verdict.checks().iter()).filter(|check| check.outcome == Outcome::Warning);
+        return Ok(warnings
+            .map(|check| format!("{}: {}", check.link.title(), check.detail))
+            .collect());
     };
     // Callers often accept Intel's milder results, such as "out of date", so no refusal is one.
     let (status, result) = match failure.outcome {

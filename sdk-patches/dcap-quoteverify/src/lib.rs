@@ -35,7 +35,14 @@ pub enum QuoteResult {
     Unspecified = 0xa006,
 }
 
-/// Succeeds only with the result "OK". The reason for a refusal goes to standard error.
+fn log(message: &str) {
+    let _ = writeln!(
+        io::stderr(),
+        "libsgx_dcap_quoteverify (NestedSGX): {message}"
+    );
+}
+
+/// Succeeds only with the result "OK". Warnings and the reason for a refusal go to standard error.
 ///
 /// # Safety
 ///
@@ -70,16 +77,15 @@ pub unsafe extern "C" fn tee_verify_quote(
     };
     *expired = outcome.is_err().into();
     match outcome {
-        Ok(()) => {
+        Ok(warnings) => {
+            for warning in warnings {
+                log(&format!("note: {warning}"));
+            }
             *result = QuoteResult::Ok as u32;
             Status::Success
         }
         Err(refusal) => {
-            let _ = writeln!(
-                io::stderr(),
-                "libsgx_dcap_quoteverify (NestedSGX): {}",
-                refusal.reason
-            );
+            log(&refusal.reason);
             *result = refusal.result as u32;
             refusal.status
         }

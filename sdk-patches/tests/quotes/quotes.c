@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <time.h>
@@ -110,6 +111,20 @@ CASE(verification_refuses_other_firmware_a_changed_quote_and_no_settings)
 	CHECK(!unlink("/tmp/verify.toml") && !verifies(quote, size));
 }
 
+CASE(verification_says_that_it_has_not_checked_revocation)
+{
+	char said[1000] = "";
+	int log = memfd_create("log", 0), errors = dup(2);
+	uint32_t size = quote_by_library();
+	bool accepted;
+
+	trust(getenv("FIRMWARE_MEASUREMENT"));
+	CHECK(dup2(log, 2) == 2);
+	accepted = verifies(quote, size);
+	CHECK(dup2(errors, 2) == 2 && accepted && pread(log, said, sizeof(said) - 1, 0) > 0);
+	CHECK(strstr(said, "not checked: there is no revocation list"));
+}
+
 /* The caller would take its identity from bytes 48 to 432 of the text. */
 CASE(verification_refuses_a_good_quote_in_hex)
 {
@@ -169,6 +184,21 @@ CASE(a_client_of_the_aesm_socket_gets_evidence_that_gramine_can_size)
 	memcpy(&rest, quote + 432, 4);
 	CHECK(436 + rest <= QUOTE_ROOM);
 	check_quote(436 + rest);
+}
+
+/* What libsgx_quote_ex asks before a quote. Each answer begins with error 0. */
+CASE(the_aesm_socket_offers_one_ecdsa_key_and_gives_the_size_of_its_quotes)
+{
+	const size_t algorithm = 154;
+	uint8_t key[256];
+
+	/* GetSupportedAttKeyIDNum, GetSupportedAttKeyIDs and SelectAttKeyID are fields 21, 22 and 19. */
+	ask_aesm(BYTES("\xaa\x01\x00"), 0xaa, 3, BYTES("\x08\x00\x10\x01"));
+	memcpy(key, ask_aesm(BYTES("\xb2\x01\x00"), 0xb2, 4, BYTES("\x08\x00\x12\x80\x02")), sizeof(key));
+	CHECK_EQ(key[algorithm], 2);
+	CHECK(!memcmp(key, ask_aesm(BYTES("\x9a\x01\x00"), 0x9a, 4, BYTES("\x08\x00\x12\x80\x02")), sizeof(key)));
+	/* GetQuoteSizeEx, field 16, gives 8192. */
+	ask_aesm(BYTES("\x82\x01\x00"), 0x82, 3, BYTES("\x08\x00\x10\x80\x40"));
 }
 
 /* Intel's library crashes on an answer whose field is not the question's. */
