@@ -52,7 +52,8 @@ impl Vcpu {
             let waits = may_wait && self.alarm.can_wait_for_guest();
             self.vmcb.intercept(svm::EXIT_INTERRUPT, waits);
             if !waits {
-                self.alarm.set(deadline);
+                let at = self.alarm_time(deadline);
+                self.alarm.set(at);
             }
         } else if self.machine.options.wake_vmpl0 {
             // The guest has the only timer, so the host looks at the clock on each of its interrupts.

@@ -10,6 +10,8 @@ use nestedsgx_snp_model::vmsa;
 
 pub const RFLAGS_TF: u64 = 1 << 8;
 const DR6_STEP: u64 = 1 << 14;
+/// In nanoseconds.
+const LEAST_RUN: u64 = 1_000_000;
 
 #[derive(Default)]
 pub struct Storm {
@@ -65,6 +67,12 @@ impl Vcpu {
             self.storm.starved = stepped;
         }
         ticked
+    }
+
+    /// A timer that stands still could otherwise ring at every entry, before the vCPU has moved.
+    pub fn alarm_time(&self, deadline: u64) -> u64 {
+        let still_since = self.storm.last_step.filter(|_| self.storm.starved);
+        still_since.map_or(deadline, |now| deadline.max(now + LEAST_RUN))
     }
 
     pub fn begin_step(&mut self) {
