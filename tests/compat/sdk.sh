@@ -41,6 +41,16 @@ case_LocalAttestation() {
 	printed 'establish secure channel' 'Succeed to exchange secure message' 'Succeed to close Session'
 }
 
+case_LocalAttestation_between_two_processes() {
+	enter LocalAttestation/bin
+	# The responder serves until it is told to stop.
+	./appresponder &
+	await grep -q ' 00010000 .*/tmp/UNIX.domain$' /proc/net/unix
+	run ./appinitiator
+	kill $!
+	printed 'establish secure channel' 'Succeed to exchange secure message' 'Succeed to close Session'
+}
+
 case_SampleCommonLoader() {
 	enter SampleCommonLoader
 	run ./sample
