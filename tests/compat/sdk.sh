@@ -35,10 +35,14 @@ case_Switchless() {
 	((switches >= 2 * ordinary && switches < 4 * ordinary))
 }
 
+printed_a_session() {
+	printed 'establish secure channel' 'Succeed to exchange secure message' 'Succeed to close Session'
+}
+
 case_LocalAttestation() {
 	enter LocalAttestation/bin
 	run ./app
-	printed 'establish secure channel' 'Succeed to exchange secure message' 'Succeed to close Session'
+	printed_a_session
 }
 
 case_LocalAttestation_between_two_processes() {
@@ -48,7 +52,7 @@ case_LocalAttestation_between_two_processes() {
 	await grep -q ' 00010000 .*/tmp/UNIX.domain$' /proc/net/unix
 	run ./appinitiator
 	kill $!
-	printed 'establish secure channel' 'Succeed to exchange secure message' 'Succeed to close Session'
+	printed_a_session
 }
 
 case_SampleCommonLoader() {
