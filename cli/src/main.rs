@@ -22,6 +22,7 @@ mod migrate;
 mod pager;
 mod policy;
 mod run;
+mod run_keys;
 mod verify;
 
 use std::process::ExitCode;

@@ -7,10 +7,8 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
-use nestedsgx_attest::input;
-use nestedsgx_vm::{Ending, Machine, Outcome, Publish, Run, SimOption, Trust, parse_size};
+use nestedsgx_vm::{Ending, Machine, Outcome, Publish, Run, SimOption, parse_size};
 
-use crate::input::read_binary;
 use crate::log::note;
 
 // The statuses of `timeout` and `env`.
@@ -19,7 +17,6 @@ const FAILED: u8 = 125;
 const NOT_EXECUTABLE: u8 = 126;
 const NOT_FOUND: u8 = 127;
 
-const KEYS: &str = "Keys (see docs/sealing.md)";
 const TESTING: &str = "For testing the platform";
 
 #[derive(clap::Args)]
@@ -36,21 +33,6 @@ pub struct Args {
     /// Memory set aside for enclaves
     #[arg(long, value_name = "SIZE", default_value = "64M", value_parser = parse_size)]
     epc: u64,
-    /// Keep the simulated chip's identity here, so that sealed data outlives the VM
-    #[arg(long, value_name = "DIR")]
-    state: Option<PathBuf>,
-    /// Launch for the owner of this signed policy, and put it in force
-    #[arg(long, value_name = "FILE", help_heading = KEYS)]
-    policy: Option<PathBuf>,
-    /// Launch with this signed ID block, so that sealed data outlives a firmware upgrade
-    #[arg(long, value_name = "FILE", help_heading = KEYS)]
-    id_block: Option<PathBuf>,
-    /// From now on, seal to the present TCB and firmware version
-    #[arg(long, requires = "state", help_heading = KEYS)]
-    advance_cpusvn: bool,
-    /// Seal to this version, for this run only
-    #[arg(long, value_name = "HEX", value_parser = input::hex_array::<16>, conflicts_with = "advance_cpusvn", help_heading = KEYS)]
-    cpusvn: Option<[u8; 16]>,
     /// Make a TCP port of the guest reachable, on 127.0.0.1 unless ADDRESS is given
     #[arg(long, value_name = "[[ADDRESS:]HOST_PORT:]PORT")]
     publish: Vec<Publish>,
@@ -69,6 +51,8 @@ pub struct Args {
     /// Show the logs of the simulator, the firmware and the kernel on stderr
     #[arg(short, long)]
     verbose: bool,
+    #[command(flatten)]
+    keys: crate::run_keys::Args,
     /// Launch this firmware in place of the installed svsm.igvm
     #[arg(long, value_name = "FILE", help_heading = TESTING)]
     igvm: Option<PathBuf>,
@@ -99,10 +83,6 @@ fn seconds(text: &str) -> Result<Duration> {
     })
 }
 
-fn binary_file(path: Option<PathBuf>, maker: &str) -> Result<Option<Vec<u8>>> {
-    path.map(|path| read_binary(&path, maker)).transpose()
-}
-
 fn request(mut args: Args) -> Result<Run> {
     if args.parallel {
         args.sim.push("parallel=on".parse()?);
@@ -110,22 +90,16 @@ fn request(mut args: Args) -> Result<Run> {
     if args.count_instructions {
         args.sim.push("count-instructions=on".parse()?);
     }
-    let trust = Trust {
-        policy: binary_file(args.policy, "policy sign")?,
-        id_block: binary_file(args.id_block, "measure --id-block")?,
-        cpusvn: args.cpusvn,
-        advance_cpusvn: args.advance_cpusvn,
-    };
     let mut run = Run {
         machine: Machine {
             cpus: args.cpus,
             memory: args.memory,
             epc: args.epc,
-            state: args.state,
+            guest_state: None,
             published: args.publish,
             sim_options: args.sim,
             firmware_files: Vec::new(),
-            policy: None,
+            keys: Default::default(),
             igvm: args.igvm,
             has_firmware: !args.no_firmware,
             kernel_arguments: args.kernel_arg,
@@ -137,7 +111,7 @@ fn request(mut args: Args) -> Result<Run> {
         watchdog: args.watchdog,
         verbose: args.verbose,
     };
-    trust.apply(&mut run.machine, note)?;
+    args.keys.apply(&mut run.machine)?;
     Ok(run)
 }
 

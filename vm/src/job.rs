@@ -68,7 +68,8 @@ pub fn describe(
         module_directory: installation.directory.join("modules").into(),
         command: installation.command.clone().into(),
         aesm: aesm.exists().then(|| aesm.into()),
-        policy: machine.policy.clone(),
+        keys: machine.has_firmware.then(|| machine.keys.clone()),
+        state_is_shared: machine.guest_state.is_some(),
         has_network: !machine.published.is_empty(),
     })
 }

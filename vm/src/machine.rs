@@ -16,15 +16,15 @@ pub struct Machine {
     /// In bytes, the EPC included.
     pub memory: u64,
     pub epc: u64,
-    /// The folder that keeps the chip's identity. Without one, the chip is new.
-    pub state: Option<PathBuf>,
+    /// The host's folder that the guest has as its state folder, where it keeps the fleet record.
+    /// Without one, that folder is in the guest's memory.
+    pub guest_state: Option<PathBuf>,
     pub published: Vec<Publish>,
     /// Where names repeat, the last one counts.
     pub sim_options: Vec<SimOption>,
     /// Files for the firmware, by their name under `opt/org.nestedsgx/`.
     pub firmware_files: Vec<(&'static str, Vec<u8>)>,
-    /// A signed policy, which the guest puts in force before the program starts.
-    pub policy: Option<Vec<u8>>,
+    pub keys: nestedsgx_init::Keys,
     /// An IGVM file in place of the installed one.
     pub igvm: Option<PathBuf>,
     /// If false, Linux boots straight on QEMU, with no simulator, firmware or driver.

@@ -9,7 +9,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use nestedsgx_init::{Job, Port, ROOT_TAG, WORK_TAG};
+use nestedsgx_init::{Job, Port, ROOT_TAG, STATE_TAG, WORK_TAG};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io::{FdFlags, fcntl_setfd, retry_on_intr};
 use rustix::process::{
@@ -17,7 +17,7 @@ use rustix::process::{
 };
 
 use crate::installation::{FIRMWARE, KERNEL, SIMULATOR};
-use crate::{Installation, Machine, state, tsc};
+use crate::{Installation, Machine, tsc};
 
 pub const CURE: &str = "install Debian's package qemu-system-x86";
 const PROGRAM: &str = "qemu-system-x86_64";
@@ -205,17 +205,9 @@ impl Builder {
         );
         self.file_option("-initrd", firmware);
         self.option("-device", "isa-debug-exit,iobase=0xf4,iosize=4");
-        let chip = machine
-            .state
-            .as_deref()
-            .map_or_else(state::new_chip, state::chip)?;
-        let mut options = BTreeMap::from([("chip", &chip[..])]);
-        options.extend(
-            machine
-                .sim_options
-                .iter()
-                .map(|option| (&option.name[..], &option.value[..])),
-        );
+        let options: BTreeMap<_, _> = (machine.sim_options.iter())
+            .map(|option| (&option.name[..], &option.value[..]))
+            .collect();
         for (name, value) in options {
             self.fw_cfg(&format!("snp-sim/{name}"), in_memory(value)?);
         }
@@ -342,6 +334,10 @@ pub fn start(
     qemu.share(ROOT_TAG, "path=/,readonly=on");
     if job.directory_is_shared {
         qemu.share(WORK_TAG, "path=.");
+    }
+    if let Some(folder) = &machine.guest_state {
+        let path = qemu.path_of(File::open(folder)?);
+        qemu.share(STATE_TAG, &format!("path={path}/."));
     }
     if job.has_network {
         qemu.network(machine);

@@ -5,7 +5,7 @@
 
 use std::fs;
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use nestedsgx_amd_sp::Settings;
@@ -22,6 +22,8 @@ const ID_BLOCK_SIZE: usize = 96 + 4096;
 
 #[derive(Default)]
 pub struct Trust {
+    /// The folder that keeps the chip's identity. Without one, the chip is new.
+    pub state: Option<PathBuf>,
     /// A signed policy. Its owner's key becomes `HOST_DATA`.
     pub policy: Option<Vec<u8>>,
     /// An ID block, followed by its authentication page.
@@ -34,7 +36,8 @@ pub struct Trust {
 
 impl Trust {
     pub fn apply(self, machine: &mut Machine, notify: impl Fn(&str)) -> Result<()> {
-        let mut options = Vec::new();
+        let chip = (self.state.as_deref()).map_or_else(state::new_chip, state::chip)?;
+        let mut options = vec![("chip", chip.into())];
         if let Some(bytes) = &self.policy {
             let policy = Policy::of_any_owner(bytes)
                 .context("--policy needs a file from `nestedsgx policy sign`")?;
@@ -53,18 +56,15 @@ impl Trust {
             value,
         });
         machine.sim_options.splice(..0, options);
-        machine.policy = self.policy;
+        machine.keys.policy = self.policy;
 
         let mut latest = latest(&machine.sim_options)?;
         latest[LABEL].copy_from_slice(&state::new_chip()?[LABEL]);
-        let cpusvn = match (self.cpusvn, &machine.state) {
+        let cpusvn = match (self.cpusvn, &self.state) {
             (Some(given), _) => given,
             (None, None) => latest,
-            (None, Some(directory)) => {
-                state::chip(directory)?;
-                kept(directory, latest, self.advance_cpusvn)
-                    .with_context(|| format!("cannot use {}", directory.join(FILE).display()))?
-            }
+            (None, Some(directory)) => kept(directory, latest, self.advance_cpusvn)
+                .with_context(|| format!("cannot use {}", directory.join(FILE).display()))?,
         };
         latest[LABEL].copy_from_slice(&cpusvn[LABEL]);
         let text = hex::encode(cpusvn);

@@ -6,7 +6,7 @@ use std::os::unix::fs::{chroot, symlink};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use nestedsgx_init::{COMMAND_DIR, Job, ROOT_TAG, WORK_TAG};
+use nestedsgx_init::{COMMAND_DIR, Job, ROOT_TAG, STATE_DIR, STATE_TAG, WORK_TAG};
 use rustix::mount::{MountFlags, mount_move};
 
 /// The host does not expect the guest to see its changes here, so everything is cached.
@@ -87,6 +87,10 @@ pub fn enter_host_root(job: &Job) -> Result<()> {
         crate::aesm::listen(service.clone()).context("cannot offer the AESM socket")?;
     }
 
+    match job.state_is_shared {
+        true => mount(STATE_TAG, STATE_DIR, "9p", WORK_OPTIONS)?,
+        false => mount("tmpfs", STATE_DIR, "tmpfs", c"mode=700")?,
+    }
     if job.directory_is_shared {
         mount(WORK_TAG, &job.directory, "9p", WORK_OPTIONS)?;
     }

@@ -17,6 +17,10 @@ pub const JOB_FILE: &str = "job";
 pub const ROOT_TAG: &str = "root";
 /// The 9p tag of the working directory.
 pub const WORK_TAG: &str = "work";
+/// The 9p tag of the guest's state folder.
+pub const STATE_TAG: &str = "state";
+/// Where the guest has its state folder.
+pub const STATE_DIR: &str = "/var/lib/nestedsgx";
 /// Where the guest has the `nestedsgx` command.
 pub const COMMAND_DIR: &str = "/usr/local/bin";
 /// How often init says that the guest is alive.
@@ -38,6 +42,17 @@ pub enum Port {
 pub enum Sink {
     Pipe,
     Terminal { rows: u16, columns: u16 },
+}
+
+/// What init puts in force before the program starts.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Keys {
+    /// The owner's signed policy.
+    pub policy: Option<Vec<u8>>,
+    /// Whether to make a new sealing root if the platform is ahead of the current one.
+    pub advance_cpusvn: bool,
+    /// Files for `/etc/nestedsgx`, by name. Only root can read them.
+    pub files: Vec<(String, Vec<u8>)>,
 }
 
 /// The program and its surroundings.
@@ -64,8 +79,10 @@ pub struct Job {
     pub command: OsString,
     /// The host's `nestedsgx-aesm`, if it is installed.
     pub aesm: Option<OsString>,
-    /// The owner's signed policy.
-    pub policy: Option<Vec<u8>>,
+    /// `None` on a machine without the firmware.
+    pub keys: Option<Keys>,
+    /// Whether the host offers [`STATE_TAG`].
+    pub state_is_shared: bool,
     pub has_network: bool,
 }
 

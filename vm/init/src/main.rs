@@ -3,6 +3,7 @@
 mod aesm;
 mod devices;
 mod filesystems;
+mod keys;
 mod network;
 mod program;
 
@@ -64,11 +65,8 @@ fn run_job(report: &dyn Fn(ToHost)) -> Result<Ending> {
     for name in &job.modules {
         load_module(name).with_context(|| format!("cannot load {name}"))?;
     }
-    if let Some(policy) = &job.policy {
-        let loaded = nestedsgx_quoting::Device::open().and_then(|sgx| sgx.load_policy(policy));
-        loaded.context("cannot put the policy in force")?;
-    }
     filesystems::enter_host_root(&job)?;
+    job.keys.as_ref().map(keys::load).transpose()?;
     devices::assign_groups().context("cannot give the SGX devices to their groups")?;
     sethostname(job.hostname.as_bytes())?;
     network::configure(job.has_network).context("cannot set up the network")?;
