@@ -4,7 +4,7 @@ use std::io::{BufWriter, Write, stdout};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use clap::ArgGroup;
 use nestedsgx_attest_tools::key;
 use nestedsgx_keyd::Head;
@@ -13,18 +13,24 @@ use serde_json::json;
 
 use crate::keyd::{LOG, open_token};
 
+const END_UNCHECKED: &str = "the end was NOT checked, so records may have been cut off: \
+    give --module, or --end with the token's latest head";
+
 #[derive(clap::Args)]
 #[command(group = ArgGroup::new("trust").required(true).multiple(true))]
 pub struct Args {
     /// The log, or a copy of it
     #[arg(default_value = LOG)]
     log: PathBuf,
-    /// The service's public key, to verify without the token
+    /// The service's public key, to check the records without the token
     #[arg(long, value_name = "FILE", group = "trust")]
     key: Option<PathBuf>,
     /// A head that an earlier audit printed. The log must still have that record (repeatable)
     #[arg(long, value_name = "NUMBER:HASH")]
     head: Vec<Head>,
+    /// The token's latest head, from someone whom you trust. The log must end with that record
+    #[arg(long, value_name = "NUMBER:HASH")]
+    end: Option<Head>,
     /// Print the result as JSON
     #[arg(long)]
     json: bool,
@@ -53,18 +59,24 @@ pub struct Args {
 fn verify(args: &Args, visit: impl FnMut(Entry)) -> Result<Sound> {
     let named = args.key.as_deref().map(key::load_public).transpose()?;
     let mut heads = args.head.clone();
+    heads.extend(args.end.clone());
     let mut held = None;
     if let Some((module, label)) = args.module.as_ref().zip(args.token.as_ref()) {
         let token = open_token(module, label, args.pin_file.as_deref())?;
         heads.push(audit::head_in(&token)?);
         held = Some(*token.public_key());
     }
-    match (named.or(held), held) {
+    let sound = match (named.or(held), held) {
         (Some(key), held) if held.is_none_or(|held| held == key) => {
-            audit::verify(&args.log, &key, &heads, visit)
+            audit::verify(&args.log, &key, &heads, visit)?
         }
         _ => bail!("the token has another key than --key"),
-    }
+    };
+    ensure!(
+        args.end.as_ref().is_none_or(|end| *end == sound.head),
+        "the log goes on after --end, so that is not the latest head"
+    );
+    Ok(sound)
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
@@ -74,39 +86,38 @@ pub fn run(args: Args) -> Result<ExitCode> {
         // The last line's write reports a failure.
         false => drop(writeln!(out, "{entry}")),
     });
-    let end_checked = verdict.is_ok() && args.module.is_some();
-    match &verdict {
-        _ if args.json => {
-            let result = json!({
-                "version": 1,
-                "verified": verdict.is_ok(),
-                "end_checked": end_checked,
-                "error": verdict.as_ref().err().map(|error| format!("{error:#}")),
-                "head": verdict.as_ref().ok().map(|sound| &sound.head),
-                "unfinished_bytes": verdict.as_ref().ok().map(|sound| sound.unfinished_bytes),
-                "records": records,
-            });
-            writeln!(out, "{result:#}")?;
+    let sound = verdict.as_ref().ok();
+    let end_checked = sound.is_some() && (args.module.is_some() || args.end.is_some());
+    let error = match &verdict {
+        Ok(_) => (!end_checked).then(|| END_UNCHECKED.to_owned()),
+        Err(error) => Some(format!("{error:#}")),
+    };
+    if args.json {
+        let result = json!({
+            "version": 1,
+            "verified": error.is_none(),
+            "intact": sound.is_some(),
+            "end_checked": end_checked,
+            "error": error,
+            "head": sound.map(|sound| &sound.head),
+            "unfinished_bytes": sound.map(|sound| sound.unfinished_bytes),
+            "records": records,
+        });
+        writeln!(out, "{result:#}")?;
+    } else {
+        match (&verdict, &error) {
+            (Ok(sound), None) => writeln!(out, "\nVERIFIED. The head is {}", sound.head)?,
+            (Ok(sound), Some(error)) => writeln!(
+                out,
+                "\nINCONCLUSIVE: {error}.\nThese records are intact. The head is {}",
+                sound.head
+            )?,
+            (Err(error), _) => writeln!(out, "\nNOT VERIFIED: {error:#}")?,
         }
-        Ok(sound) => {
-            writeln!(out, "\nVERIFIED. The head is {}", sound.head)?;
-            if let count @ 1.. = sound.unfinished_bytes {
-                writeln!(out, "The last {count} bytes are no whole record.")?;
-            }
-            if !end_checked {
-                let after = if args.head.is_empty() {
-                    ""
-                } else {
-                    " after --head"
-                };
-                writeln!(
-                    out,
-                    "The end was NOT checked: records{after} may have been cut off. --module checks it."
-                )?;
-            }
+        if let Some(count @ 1..) = sound.map(|sound| sound.unfinished_bytes) {
+            writeln!(out, "The last {count} bytes are no whole record.")?;
         }
-        Err(error) => writeln!(out, "\nNOT VERIFIED: {error:#}")?,
     }
     out.flush()?;
-    Ok(ExitCode::from(u8::from(verdict.is_err())))
+    Ok(ExitCode::from(u8::from(error.is_some())))
 }

@@ -158,8 +158,8 @@ enum Action {
         /// As `nestedsgx backup` or `nestedsgx restore --show` prints it
         #[arg(value_name = "KEY", value_parser = hex_array::<48>)]
         id: [u8; 48],
-        /// Only on this machine [default: any that is enrolled]
-        #[arg(long, value_name = "NAME")]
+        /// The enrolled machine that may use it
+        #[arg(long, value_name = "NAME", required_unless_present = "withdraw")]
         to: Option<String>,
         /// For this long
         #[arg(long, value_name = "N", default_value_t = 60, value_parser = clap::value_parser!(u32).range(1..))]
@@ -281,19 +281,19 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Action::Revoke { name, office } => office.officer()?.revoke(&name)?,
         Action::Release {
             id,
-            withdraw: true,
+            to: None,
             office,
             ..
         } => office.officer()?.withdraw(&id)?,
         Action::Release {
             id,
-            to,
+            to: Some(to),
             minutes,
             office,
             ..
         } => {
             let span = Duration::from_secs(u64::from(minutes) * 60);
-            office.officer()?.release(&id, to, span)?;
+            office.officer()?.release(&id, &to, span)?;
         }
         Action::Appoint { file, office } => office.officer()?.appoint(&key::load_public(&file)?)?,
     }

@@ -53,8 +53,8 @@ fn follow(line: &str, last: &Head, trust: &Trust) -> Result<Record> {
     }
     let Versioned { version } = serde_json::from_str(json).ok().context(FOREIGN)?;
     ensure!(
-        version == VERSION,
-        "it has version {version}, and this release reads version {VERSION}"
+        (1..=VERSION).contains(&version),
+        "it has version {version}, and this release reads versions 1 to {VERSION}"
     );
     let record: Record = serde_json::from_str(json).ok().context(FOREIGN)?;
     ensure!(
@@ -74,7 +74,7 @@ pub fn read(source: impl Read, trust: &Trust, mut visit: impl FnMut(Record)) -> 
     let mut source = BufReader::new(source);
     let (mut head, mut ledger) = (Head::default(), None::<Ledger>);
     let (mut length, mut unfinished, mut ends_its_line) = (0, 0, true);
-    let mut bytes = Vec::new();
+    let (mut bytes, mut version) = (Vec::new(), 1);
     for line_number in 1u64.. {
         bytes.clear();
         let count = (&mut source).take(MAX_LINE).read_until(b'\n', &mut bytes)? as u64;
@@ -97,8 +97,15 @@ pub fn read(source: impl Read, trust: &Trust, mut visit: impl FnMut(Record)) -> 
                 "record {} does not match the head: the log was edited or replaced",
                 head.number
             );
+            // An earlier version has weaker rules.
+            ensure!(
+                record.version >= version,
+                "{} has an earlier version than the record before it",
+                place()
+            );
+            version = record.version;
             let applied = match &mut ledger {
-                Some(ledger) => ledger.apply(&record.event, record.time),
+                Some(ledger) => ledger.apply(&record.event, record.time, version),
                 None => {
                     Ledger::found(&record.event, head.hash.clone()).map(|new| ledger = Some(new))
                 }
@@ -138,14 +145,20 @@ mod tests {
     const RELEASED_UNTIL: u64 = 1000;
 
     /// A log in which a service grants a restore at `time`, whatever the rules say, after a release
-    /// that `releaser` signed. The service has key 1, and the officer key 2.
-    fn audit_restore(releaser: Option<u8>, time: u64) -> Result<(), String> {
+    /// that `releaser` signed. The service has key 1, and the officer key 2. `versions` are those
+    /// of the records before the release, and from it on.
+    fn audit_restore(
+        releaser: Option<u8>,
+        time: u64,
+        names_machine: bool,
+        versions: [u32; 2],
+    ) -> Result<(), String> {
         let key = |seed| SigningKey::from_slice(&[seed; 48]).unwrap();
         let sign = |seed, bytes: &[u8]| Signer::<Signature>::sign(&key(seed), bytes).to_bytes();
         let (mut log, mut head) = (String::new(), Head::default());
         let mut append = |time, event| {
             let record = Record {
-                version: VERSION,
+                version: versions[usize::from(head.number >= 3)],
                 number: head.number + 1,
                 previous: head.hash.clone(),
                 time,
@@ -164,6 +177,7 @@ mod tests {
             service,
             officer,
             follows: None,
+            after_loss: false,
         };
         let mut status = Status::default();
         status.log = append(0, founded);
@@ -187,7 +201,9 @@ mod tests {
         append(0, order(2, Action::Enrol { name, machine }));
         append(0, Event::Granted(claim(Purpose::Backup, 1)));
         if let Some(seed) = releaser {
-            let release = Release::new(Hex::of("key"), None, RELEASED_UNTIL);
+            let mut release =
+                Release::new(Hex::of("key"), "a".into(), Hex::of("a"), RELEASED_UNTIL);
+            release.to = release.to.filter(|_| names_machine);
             append(0, order(seed, Action::Release(release)));
         }
         append(time, Event::Granted(claim(Purpose::Restore, 2)));
@@ -202,10 +218,19 @@ mod tests {
 
     #[test]
     fn a_signed_log_that_breaks_the_rules_does_not_verify() {
-        assert_eq!(audit_restore(Some(2), RELEASED_UNTIL), Ok(()));
-        let cause = |releaser, time| audit_restore(releaser, time).unwrap_err();
+        assert_eq!(audit_restore(Some(2), RELEASED_UNTIL, true, [2, 2]), Ok(()));
+        let cause = |releaser, time| audit_restore(releaser, time, true, [2, 2]).unwrap_err();
         assert!(cause(Some(2), RELEASED_UNTIL + 1).contains("expired"));
         assert!(cause(Some(1), 0).contains("not signed by the officer"));
         assert!(cause(None, 0).contains("no unused release"));
+    }
+
+    #[test]
+    fn only_a_log_of_version_1_can_have_a_release_to_any_machine() {
+        let audit = |versions| audit_restore(Some(2), 0, false, versions);
+        assert_eq!(audit([1, 1]), Ok(()));
+        assert!(audit([1, 2]).unwrap_err().contains("one enrolled machine"));
+        assert!(audit([2, 1]).unwrap_err().contains("an earlier version"));
+        assert!(audit([2, 3]).unwrap_err().contains("it has version 3"));
     }
 }

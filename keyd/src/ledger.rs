@@ -30,8 +30,8 @@ pub struct Ledger {
     /// For each key, why it was first granted, and to which sessions.
     spent: HashMap<Hex, (Purpose, Vec<Hex>)>,
     releases: BTreeMap<Hex, Release>,
-    /// The sessions that have used up a release.
-    released_to: HashSet<Hex>,
+    /// The sessions that have used up a release, each with its key.
+    released_to: HashSet<(Hex, Hex)>,
 }
 
 fn public_key(der: &Hex) -> Result<VerifyingKey> {
@@ -46,6 +46,7 @@ impl Ledger {
             owner,
             officer,
             follows,
+            after_loss,
         } = first
         else {
             bail!("it does not found a log");
@@ -55,7 +56,7 @@ impl Ledger {
             service: service.clone(),
             owner: key_digest(&owner.0),
             officer: public_key(officer)?,
-            follows_a_loss: follows.is_some(),
+            follows_a_loss: follows.is_some() || *after_loss,
             orders: 0,
             policy: None,
             machines: HashMap::new(),
@@ -63,6 +64,10 @@ impl Ledger {
             releases: BTreeMap::new(),
             released_to: HashSet::new(),
         })
+    }
+
+    pub fn log(&self) -> &Hex {
+        &self.log
     }
 
     pub fn policy(&self) -> Option<&(u64, Hex)> {
@@ -92,14 +97,14 @@ impl Ledger {
         status
     }
 
-    /// Changes nothing if the rules forbid the event.
-    pub fn apply(&mut self, event: &Event, time: u64) -> Result<()> {
+    /// Changes nothing if the rules forbid the event. `version` is its record's.
+    pub fn apply(&mut self, event: &Event, time: u64, version: u32) -> Result<()> {
         match event {
             Event::Founded { .. } => bail!("the log is founded already"),
             Event::Started { .. } | Event::Refused { .. } => Ok(()),
             Event::Policy { number, policy } => self.adopt(*number, policy),
-            Event::Ordered(order) => self.obey(order, time),
-            Event::Granted(claim) => self.grant(claim, time),
+            Event::Ordered(order) => self.obey(order, time, version),
+            Event::Granted(claim) => self.grant(claim, time, version),
         }
     }
 
@@ -123,7 +128,7 @@ impl Ledger {
         Ok(())
     }
 
-    fn obey(&mut self, signed: &SignedOrder, time: u64) -> Result<()> {
+    fn obey(&mut self, signed: &SignedOrder, time: u64, version: u32) -> Result<()> {
         let order = &signed.order;
         let checked = Signature::from_slice(&signed.signature.0)
             .and_then(|signature| self.officer.verify(&order.signed_bytes(), &signature));
@@ -135,7 +140,7 @@ impl Ledger {
         match &order.action {
             Action::Enrol { name, machine } => self.enrol(name, machine)?,
             Action::Revoke { name } => drop(self.machines.remove(&self.named(name)?)),
-            Action::Release(release) => self.release(release, time)?,
+            Action::Release(release) => self.release(release, time, version)?,
             Action::Withdraw { key } => {
                 let unused = self.releases.remove(key);
                 unused.context("that key has no unused release")?;
@@ -168,16 +173,22 @@ impl Ledger {
         Ok(())
     }
 
-    fn release(&mut self, release: &Release, time: u64) -> Result<()> {
+    fn release(&mut self, release: &Release, time: u64, version: u32) -> Result<()> {
         match self.spent.get(&release.key) {
             Some((Purpose::Backup | Purpose::Escrow, _)) => {}
             Some(_) => bail!("that is a migration's key, which is never given out again"),
             None if self.follows_a_loss => {}
             None => bail!("no backup or escrow was made with that key"),
         }
-        if let Some(name) = &release.to {
-            self.named(name)?;
-        }
+        let named = release
+            .to
+            .as_deref()
+            .map(|name| self.named(name))
+            .transpose()?;
+        ensure!(
+            version == 1 || (named.is_some() && named == release.machine),
+            "a release must give the name and the fingerprint of one enrolled machine"
+        );
         ensure!(
             time <= release.until,
             "the release has expired already: the service's clock says {}",
@@ -187,7 +198,7 @@ impl Ledger {
         Ok(())
     }
 
-    fn grant(&mut self, claim: &Claim, time: u64) -> Result<()> {
+    fn grant(&mut self, claim: &Claim, time: u64, version: u32) -> Result<()> {
         ensure!(
             claim.policy == self.policy().map(|(number, _)| *number),
             "the policy has just changed: try again"
@@ -201,7 +212,7 @@ impl Ledger {
             );
         }
         if matches!(claim.purpose, Purpose::Restore | Purpose::Recover) {
-            return self.use_release(claim, time);
+            return self.use_release(claim, time, version);
         }
         let sessions = claim.parties.iter().map(|party| party.session.clone());
         let asking = (claim.purpose, sessions.collect::<Vec<_>>());
@@ -210,16 +221,16 @@ impl Ledger {
         Ok(())
     }
 
-    fn use_release(&mut self, claim: &Claim, time: u64) -> Result<()> {
+    fn use_release(&mut self, claim: &Claim, time: u64, version: u32) -> Result<()> {
         let [party] = &claim.parties[..] else {
             bail!("a release serves one session");
         };
-        // A session's digest covers the key that it asks for.
-        if self.released_to.contains(&party.session) {
+        let asking = (party.session.clone(), claim.key.clone());
+        if self.released_to.contains(&asking) {
             return Ok(());
         }
         let cure = format!(
-            "the officer must run `nestedsgx keyd release {}`",
+            "the officer must run `nestedsgx keyd release {} --to {party}`",
             claim.key
         );
         let Some(release) = self.releases.get(&claim.key) else {
@@ -230,11 +241,19 @@ impl Ledger {
             "the release expired at {}: {cure}",
             date(release.until)
         );
-        if let Some(name) = release.to.as_ref().filter(|_| release.to != party.name) {
-            bail!("the key is released only to {name}");
+        match &release.to {
+            Some(name) if release.to != party.name => bail!("the key is released only to {name}"),
+            Some(name) => ensure!(
+                release
+                    .machine
+                    .as_ref()
+                    .is_none_or(|it| *it == party.machine),
+                "the key was released to an earlier machine called {name}: {cure}"
+            ),
+            None => ensure!(version == 1, "the release names no machine: {cure}"),
         }
         self.releases.remove(&claim.key);
-        self.released_to.insert(party.session.clone());
+        self.released_to.insert(asking);
         Ok(())
     }
 }

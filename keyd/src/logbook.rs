@@ -106,7 +106,9 @@ impl Logbook {
             .map_err(|_| anyhow!("another service is using {name}"))?;
         let anchor = token.anchor()?;
         let Some(head) = anchor.head.clone() else {
-            bail!("the token has no head: move {name} away, and run `nestedsgx keyd init` again");
+            bail!(
+                "the token has no head: move {name} away, and run `nestedsgx keyd init --after-loss`"
+            );
         };
         let trust = Trust {
             key: token.public_key(),

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use nestedsgx_keyd_protocol::{Action, Client, Evidence, Hex, Release, Request, Status};
 use p384::ecdsa::signature::Signer;
 use p384::ecdsa::{Signature, SigningKey, VerifyingKey};
@@ -42,8 +42,15 @@ impl Officer {
         self.order(Action::Revoke { name: name.into() }, None)
     }
 
-    pub fn release(&self, key: &[u8; 48], to: Option<String>, span: Duration) -> Result<()> {
-        let release = Release::new(Hex::of(key), to, now().saturating_add(span.as_secs()));
+    /// Lets the machine that is now enrolled as `to` open a backup or an escrow once.
+    pub fn release(&self, key: &[u8; 48], to: &str, span: Duration) -> Result<()> {
+        let mut status: Status = self.service.ask(&Request::Status)?;
+        let machine = status.machines.remove(to);
+        let machine = machine.with_context(|| {
+            format!("no machine is enrolled as {to}: `nestedsgx keyd status` lists them")
+        })?;
+        let until = now().saturating_add(span.as_secs());
+        let release = Release::new(Hex::of(key), to.into(), machine, until);
         self.order(Action::Release(release), None)
     }
 

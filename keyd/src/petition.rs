@@ -6,7 +6,7 @@ use nestedsgx_abi::protocol::migration::refusal::*;
 use nestedsgx_abi::protocol::migration::{Hello, MAX_CERTIFICATES, role};
 use nestedsgx_attest_core::key_service::{self, admit_petition, key_wanted, sender_for};
 use nestedsgx_attest_core::policy::Policy;
-use nestedsgx_keyd_protocol::{Evidence, Granted, Hex};
+use nestedsgx_keyd_protocol::{Evidence, Granted, Hex, key_name};
 use p384::elliptic_curve::rand_core::OsRng;
 use p384::{PublicKey, SecretKey};
 use sha2::{Digest, Sha384};
@@ -38,10 +38,13 @@ pub fn explain(who: &str, status: u32) -> Error {
 pub struct Petitions<'a> {
     purpose: Purpose,
     each: Vec<(Petition, &'a [u8])>,
+    key: Hex,
+    log: Hex,
 }
 
 impl<'a> Petitions<'a> {
-    pub fn read(evidence: &'a [Evidence]) -> Result<Self> {
+    /// `log` is the service's own, and `made_under` is the one that the client names.
+    pub fn read(evidence: &'a [Evidence], log: Hex, made_under: Option<&Hex>) -> Result<Self> {
         let read = |one: &'a Evidence| {
             let petition = Petition::read_from_bytes(&one.attested.0).ok()?;
             let table = &one.certificates.0[..];
@@ -77,11 +80,18 @@ impl<'a> Petitions<'a> {
             }
             _ => bail!("a request has one petition or two"),
         };
-        Ok(Self { purpose, each })
-    }
-
-    fn key(&self) -> Hex {
-        Hex::of(key_wanted(&self.each[0].0.request))
+        // Only a request that needs a release can reach a key of another log.
+        let made_under = match purpose {
+            Purpose::Restore | Purpose::Recover => made_under,
+            Purpose::Migration | Purpose::Backup | Purpose::Escrow => Some(&log),
+        };
+        let key = key_name(&key_wanted(&requests[0]), made_under);
+        Ok(Self {
+            purpose,
+            each,
+            key,
+            log,
+        })
     }
 
     /// With no names in it yet.
@@ -93,7 +103,7 @@ impl<'a> Petitions<'a> {
         };
         Claim {
             purpose: self.purpose,
-            key: self.key(),
+            key: self.key.clone(),
             policy,
             parties: self.each.iter().map(party).collect(),
         }
@@ -118,19 +128,24 @@ impl<'a> Petitions<'a> {
         Ok(())
     }
 
-    /// What the token derives the share from. Stored backups depend on it. A migration's names the
-    /// destination too, so that no other pair could have that share even if the log were lost.
+    /// What the token derives the share from. Stored backups depend on it. A migration's names both
+    /// ends too, so that no other pair could have that share even if the token were wound back.
     fn share_name(&self) -> Vec<u8> {
-        let destination = self.each.get(1).map(|(petition, _)| &petition.request);
-        let destination = destination.map_or(&[][..], IntoBytes::as_bytes);
-        [b"NestedSGX/shr/v1", &self.key().0[..], destination].concat()
+        let mut name = [b"NestedSGX/shr/v1", &self.key.0[..]].concat();
+        if self.purpose == Purpose::Migration {
+            for (petition, _) in &self.each {
+                name.extend(petition.request.as_bytes());
+            }
+        }
+        name
     }
 
     /// Only for petitions whose grant is on record.
     pub fn grant(&self, token: &Token) -> Result<Granted> {
         let share = token.share(&self.share_name())?;
         let mut granted = Granted::default();
-        granted.key = self.key();
+        granted.key = self.key.clone();
+        granted.log = self.log.clone();
         for (petition, _) in &self.each {
             let sealed =
                 key_service::seal(&petition.request, &share, &SecretKey::random(&mut OsRng));

@@ -10,7 +10,8 @@ use p384::pkcs8::der::DateTime;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha384};
 
-pub const VERSION: u32 = 1;
+/// The version of new records. In those of version 1, a release need not name its machine.
+pub const VERSION: u32 = 2;
 const SIGNED_AS: &[u8] = b"NestedSGX/log/v1";
 const HEAD_MAGIC: &[u8] = b"NSGXhed1";
 const OPENING: &str = "{\"record\":";
@@ -103,12 +104,15 @@ pub struct Client {
 #[derive(Deserialize, Serialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Event {
-    /// The three keys are DER. `follows` is what the token knew of a log that was lost.
+    /// The three keys are DER. `follows` is what the token knew of a log that was lost. A token
+    /// whose keys alone were replicated knows nothing, and then only `after_loss` tells of the loss.
     Founded {
         service: Hex,
         owner: Hex,
         officer: Hex,
         follows: Option<Head>,
+        #[serde(default)]
+        after_loss: bool,
     },
     /// `discarded_bytes` are those of a record that a crash left half written.
     Started {
@@ -240,11 +244,14 @@ fn describe(action: &Action) -> String {
 impl fmt::Display for Record {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (word, text) = match &self.event {
-            Event::Founded { follows: None, .. } => ("founded", String::new()),
             Event::Founded {
                 follows: Some(lost),
                 ..
             } => ("founded", format!("AFTER THE LOSS of the log {lost}")),
+            Event::Founded {
+                after_loss: true, ..
+            } => ("founded", "AFTER THE LOSS of a log and its head".into()),
+            Event::Founded { .. } => ("founded", String::new()),
             Event::Started { discarded_bytes: 0 } => ("started", String::new()),
             Event::Started { discarded_bytes } => (
                 "started",

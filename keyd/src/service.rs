@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::logbook::Logbook;
 use crate::petition::Petitions;
-use crate::record::{Asked, Client, Event, Record};
+use crate::record::{Asked, Client, Event, Record, VERSION};
 use crate::{Token, enrolment, now};
 
 /// The most bytes of JSON in an order. It bounds what a refused one puts in the log.
@@ -52,6 +52,7 @@ impl Founding {
                 owner: der(&self.owner)?,
                 officer: der(&self.officer)?,
                 follows,
+                after_loss: self.after_loss,
             })
         })
     }
@@ -84,7 +85,9 @@ impl Service {
     ) -> Result<Answer> {
         match request {
             Ok(Request::Status) => Ok(Ok(json!(self.logbook.consult(|it| it.status(now()))?))),
-            Ok(Request::Share(evidence)) => self.share(client, &evidence),
+            Ok(Request::Share(evidence, made_under)) => {
+                self.share(client, &evidence, made_under.as_ref())
+            }
             Ok(Request::Policy(policy)) => {
                 let number = Policy::of_any_owner(&policy.0).map(|policy| policy.number());
                 let event = number.map(|number| Event::Policy { number, policy });
@@ -103,7 +106,8 @@ impl Service {
     /// Records `event` if the ledger takes it, and else a refusal.
     fn decide(&self, client: &Client, asked: Asked, event: Result<Event>) -> Result<Answer> {
         let record = (self.logbook).record(&self.token, Some(client), |ledger, time| {
-            let applied = event.and_then(|event| ledger.apply(&event, time).map(|()| event));
+            let applied =
+                event.and_then(|event| ledger.apply(&event, time, VERSION).map(|()| event));
             applied.unwrap_or_else(|error| Event::Refused {
                 asked,
                 cause: format!("{error:#}"),
@@ -145,8 +149,14 @@ impl Service {
 
     /// Evidence is checked outside the ledger's lock, and the ledger then sees whether the policy
     /// and the names still hold.
-    fn share(&self, client: &Client, evidence: &[Evidence]) -> Result<Answer> {
-        let petitions = match Petitions::read(evidence) {
+    fn share(
+        &self,
+        client: &Client,
+        evidence: &[Evidence],
+        made_under: Option<&Hex>,
+    ) -> Result<Answer> {
+        let log = self.logbook.consult(|ledger| ledger.log().clone())?;
+        let petitions = match Petitions::read(evidence, log, made_under) {
             Ok(petitions) => petitions,
             Err(error) => return self.unreadable(client, error.to_string()),
         };

@@ -55,7 +55,7 @@ a_file_that_appears_meanwhile_is_not_replaced() {
 }
 
 a_pid_that_is_taken_costs_no_release() {
-    officer release "$(key_of store.backup)" &&
+    officer release "$(key_of store.backup)" --to b &&
         fails 'ID 20000 is taken' 1 restore store.backup "${with[@]}" &&
         officer status | grep "$(key_of store.backup)"
 }
@@ -67,20 +67,20 @@ a_cut_backup_reaches_no_criu() {
 }
 
 a_killed_restore_leaves_no_process() {
-    officer release "$(key_of store.backup)" && killed_when_held 2 restore "$folder/store.backup" &&
+    officer release "$(key_of store.backup)" --to b && killed_when_held 2 restore "$folder/store.backup" &&
         on 2 'for _ in {1..50}; do kill -0 20000 || break; sleep 0.2; done; ! kill -0 20000'
 }
 
 # The thread that never leaves the enclave ends the server if its registers and memory disagree.
 the_busy_server_is_restored_as_it_was() {
-    officer release "$(key_of store.backup)" && guest 2 restore store.backup "${with[@]}" &&
+    officer release "$(key_of store.backup)" --to b && guest 2 restore store.backup "${with[@]}" &&
         [[ $(ask 2 'GET 1') == 4711 ]] && on 1 'stop_program 20000' && programs=$store with_client sleep 2 &&
         on 2 'kill -0 20000 && stop_program 20000'
 }
 
 the_mark_of_a_restore_moves_with_the_enclave() {
     start_counter 1 25000 && guest 1 backup 25000 -o counter.backup "${with[@]}" &&
-        on 1 'stop_program 25000' && officer release "$(key_of counter.backup)" &&
+        on 1 'stop_program 25000' && officer release "$(key_of counter.backup)" --to a &&
         guest 1 restore counter.backup "${with[@]}" &&
         guest 1 migrate 25000 --to 10.0.3.2:7447 --close-tcp "${with[@]}" &&
         verify_quote 2 25000 | grep RESTORED

@@ -46,7 +46,7 @@ an_escrow_has_no_memory() {
 a_backup_restores_on_another_chip_once_for_each_release() {
     stop 2 KILL
     fails 'no unused release' 1 restore counter.backup "${with[@]}" &&
-        officer release "$(key_of counter.backup)" &&
+        officer release "$(key_of counter.backup)" --to a &&
         guest 1 restore counter.backup "${with[@]}" && counts 1 20000 4 && is_tidy 1 &&
         audit_has 'granted restore on a'
 }

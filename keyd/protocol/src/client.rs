@@ -11,7 +11,7 @@ use rustls::{ClientConfig, ClientConnection, StreamOwned};
 use serde::de::DeserializeOwned;
 
 use crate::wire::{self, Timed};
-use crate::{Evidence, Granted, Request};
+use crate::{Evidence, Granted, Hex, Request};
 
 const TO_CONNECT: Duration = Duration::from_secs(10);
 const TO_ANSWER: Duration = Duration::from_secs(60);
@@ -72,9 +72,10 @@ impl Client {
         (self.exchange(request)).map_err(|error| self.unreachable(&error))?
     }
 
-    /// Asks again if the connection breaks: the same sessions get the same share.
-    pub fn share(&self, petitions: Vec<Evidence>) -> Result<Granted> {
-        let (count, request) = (petitions.len(), Request::Share(petitions));
+    /// Asks again if the connection breaks: the same sessions get the same share. `made_under` is
+    /// as in [`Request::Share`].
+    pub fn share(&self, petitions: Vec<Evidence>, made_under: Option<Hex>) -> Result<Granted> {
+        let (count, request) = (petitions.len(), Request::Share(petitions, made_under));
         let mut first_failure = None;
         let granted: Granted = loop {
             let error = match self.exchange(&request) {

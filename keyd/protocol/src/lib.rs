@@ -10,4 +10,6 @@ mod message;
 pub mod wire;
 
 pub use client::Client;
-pub use message::{Action, Evidence, Granted, Hex, Order, Release, Request, SignedOrder, Status};
+pub use message::{
+    Action, Evidence, Granted, Hex, Order, Release, Request, SignedOrder, Status, key_name,
+};

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha384};
 
 /// Bytes, which JSON holds in hex.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, Serialize)]
@@ -37,6 +38,20 @@ impl fmt::Display for Hex {
     }
 }
 
+/// The name of a key, by which the officer releases it and from which the token derives its share.
+///
+/// `sender` is the digest of the hello of the session that sends, and `log` is the log under which
+/// the key was made. A hello is public and can be shown again, but a log that has forgotten it gives
+/// it another name. A backup whose header names no log has the digest alone as its key's name.
+pub fn key_name(sender: &[u8; 48], log: Option<&Hex>) -> Hex {
+    match log {
+        Some(log) => Hex::of(Sha384::digest(
+            [b"NestedSGX/key/v2", &sender[..], &log.0].concat(),
+        )),
+        None => Hex::of(sender),
+    }
+}
+
 /// A monitor's petition or enrolment, with its chip's certificate table.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[non_exhaustive]
@@ -59,7 +74,8 @@ impl Evidence {
 #[non_exhaustive]
 pub enum Request {
     /// One petition, or a source's and then its destination's. Answered with [`Granted`].
-    Share(Vec<Evidence>),
+    /// A restore or a recovery adds the [`Granted::log`] that its file has kept.
+    Share(Vec<Evidence>, Option<Hex>),
     /// The owner's signed policy.
     Policy(Hex),
     /// An order to enrol comes with the enrolment.
@@ -72,6 +88,8 @@ pub enum Request {
 #[non_exhaustive]
 pub struct Granted {
     pub key: Hex,
+    /// The hash of the log's first record. A backup must keep it, since [`key_name`] needs it.
+    pub log: Hex,
     /// One for each petition.
     pub grants: Vec<Hex>,
 }
@@ -103,15 +121,23 @@ pub enum Action {
 #[non_exhaustive]
 pub struct Release {
     pub key: Hex,
-    /// The only machine that may use it.
+    /// The name of the only machine that may use it. Only records of version 1 lack it.
     pub to: Option<String>,
+    /// That machine's fingerprint, since a name can pass to another. Records of version 1 lack it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub machine: Option<Hex>,
     /// In Unix seconds.
     pub until: u64,
 }
 
 impl Release {
-    pub fn new(key: Hex, to: Option<String>, until: u64) -> Self {
-        Self { key, to, until }
+    pub fn new(key: Hex, to: String, machine: Hex, until: u64) -> Self {
+        Self {
+            key,
+            to: Some(to),
+            machine: Some(machine),
+            until,
+        }
     }
 }
 

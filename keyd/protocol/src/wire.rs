@@ -1,4 +1,4 @@
-//! A message is one line of JSON: `{"version":1,"message":...}`. An answer's message is
+//! A message is one line of JSON: `{"version":2,"message":...}`. An answer's message is
 //! `{"Ok":...}`, or `{"Err":"the cause"}`.
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
@@ -7,7 +7,7 @@ pub use nestedsgx_lobby::Timed;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 /// Room for the status of ten thousand machines.
 const MAX_BYTES: u64 = 2 << 20;
 
@@ -63,12 +63,12 @@ mod tests {
     fn a_message_is_one_line_and_anything_else_is_named() {
         let mut line = Vec::new();
         send(&mut line, &7).unwrap();
-        assert_eq!(line, b"{\"version\":1,\"message\":7}\n");
+        assert_eq!(line, b"{\"version\":2,\"message\":7}\n");
         let read = |mut bytes: &[u8]| receive::<u8>(&mut bytes).map_err(|error| error.kind());
         let cause = |bytes: &[u8]| read(bytes).unwrap().unwrap_err();
         assert_eq!(read(&line), Ok(Ok(7)));
         assert_eq!(read(line.trim_ascii()), Err(ErrorKind::UnexpectedEof));
-        assert!(cause(b"{\"version\":2,\"message\":[]}\n").contains("version 2"));
+        assert!(cause(b"{\"version\":1,\"message\":[]}\n").contains("version 1"));
         assert!(cause(b"GET /\n").contains("not one of"));
         assert!(cause(&vec![b' '; 3 << 20]).contains("at most"));
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use nestedsgx_abi::protocol::migration::role;
 
 use crate::assert_refused;
-use crate::rig::{INIT, Rig, TOKEN};
+use crate::rig::{Rig, TOKEN};
 
 const SPENT: &str = "given to another session";
 
@@ -15,7 +15,7 @@ fn audit(rig: &Rig, lines: &[&str]) -> Result<String, String> {
     rig.run(&format!("audit copy {TOKEN}"))
 }
 
-fn head(report: &str) -> &str {
+pub fn head(report: &str) -> &str {
     report
         .split_once("The head is ")
         .unwrap()
@@ -82,7 +82,7 @@ fn an_edited_reordered_or_cut_log_is_detected_and_stops_the_service() {
 
     // Without the token, only a head that was noted shows a cut.
     let offline = "audit copy --key keyd.pub";
-    assert!(rig.run(offline).unwrap().contains("NOT checked"));
+    assert_refused(rig.run(offline), "NOT checked");
     assert_refused(
         rig.run(&format!("{offline} --head {}", head(&report))),
         "the log is cut",
@@ -101,6 +101,7 @@ fn an_edited_reordered_or_cut_log_is_detected_and_stops_the_service() {
 #[test]
 fn a_crash_between_the_disk_and_the_token_releases_nothing_and_forgets_nothing() {
     let (mut rig, [a, b]) = Rig::with_machines();
+    let log = rig.log();
     for fault in [
         "kill-C_CreateObject",
         "kill-C_DestroyObject",
@@ -115,7 +116,7 @@ fn a_crash_between_the_disk_and_the_token_releases_nothing_and_forgets_nothing()
             Some(if fault.starts_with("kill") { 9 } else { 1 })
         );
         rig.remove(fault);
-        assert_eq!(rig.events().pop().unwrap()["key"], pair[0].key());
+        assert_eq!(rig.events().pop().unwrap()["key"], pair[0].key(&log));
 
         rig.start().unwrap();
         assert_refused(rig.share(&a.pairs(pair[0].hello(), &b)), SPENT);
@@ -150,8 +151,10 @@ fn no_key_is_granted_twice_whenever_the_service_is_killed() {
         let source = a.hello(role::SOURCE);
         let pairs = [a.pairs(source, &b), a.pairs(source, &b)];
         let client = rig.client();
-        let request =
-            nestedsgx_keyd::protocol::Request::Share(pairs[0].clone().map(|it| it.petition).into());
+        let request = nestedsgx_keyd::protocol::Request::Share(
+            pairs[0].clone().map(|it| it.petition).into(),
+            None,
+        );
         let asking = std::thread::spawn(move || client.ask::<serde_json::Value>(&request).is_ok());
         std::thread::sleep(delay);
         rig.kill();
@@ -184,24 +187,31 @@ fn two_services_cannot_both_go_on_with_one_token() {
 }
 
 #[test]
-fn backups_outlive_a_lost_log_and_the_new_log_says_that_it_was_lost() {
-    let (mut rig, [a, b]) = Rig::with_machines();
-    let backup = a.stores(role::BACKUP);
-    let share = rig.share_for(&backup).unwrap();
-    rig.kill();
-    let before = rig.run(&format!("audit log {TOKEN}")).unwrap();
-    rig.remove("log");
-    assert_refused(rig.start(), "cannot open the log");
-    assert_refused(rig.run(&format!("{INIT} {TOKEN}")), "--after-loss");
+fn a_log_whose_end_was_not_checked_is_not_called_verified() {
+    let (mut rig, []) = Rig::with_machines();
+    let earlier = rig.run(&format!("audit log {TOKEN}")).unwrap();
+    rig.write("cut", rig.read("log"));
+    rig.kill_and_start();
+    let latest = rig.run(&format!("audit log {TOKEN}")).unwrap();
+    let (earlier, latest) = (head(&earlier), head(&latest));
 
-    rig.run(&format!("{INIT} {TOKEN} --after-loss")).unwrap();
-    rig.start().unwrap();
-    assert_eq!(rig.events()[0]["follows"], head(&before));
-    rig.order("policy policy.bin").unwrap();
-    rig.enrol("b", &b).unwrap();
-    assert_refused(rig.share_for(&b.opens(&backup)), "no unused release");
-    rig.order(&format!("release {}", backup.key())).unwrap();
-    assert_eq!(rig.share_for(&b.opens(&backup)), Ok(share));
+    for options in [String::new(), format!(" --head {earlier}")] {
+        let audit = format!("audit cut --key keyd.pub{options}");
+        let text = rig.run(&audit).unwrap_err();
+        assert!(!text.to_lowercase().contains("verified"), "{text}");
+        assert_eq!(head(&text), earlier);
+        let json = rig.run(&format!("{audit} --json")).unwrap_err();
+        let json: serde_json::Value = serde_json::from_str(&json).unwrap();
+        assert_eq!(
+            ["verified", "end_checked", "intact"].map(|key| &json[key]),
+            [false, false, true]
+        );
+        assert!(json["error"].as_str().unwrap().contains("NOT checked"));
+    }
+    let ending = |log, end| rig.run(&format!("audit {log} --key keyd.pub --end {end}"));
+    assert!(ending("log", latest).unwrap().contains("\nVERIFIED"));
+    assert_refused(ending("cut", latest), "the log is cut");
+    assert_refused(ending("log", earlier), "not the latest head");
 }
 
 /// `make demo-hsm` wrote it, in the first release that had a key service. It must always verify.
@@ -210,6 +220,10 @@ fn a_log_of_the_first_version_verifies() {
     let rig = Rig::blank();
     rig.write("log", include_str!("../fixtures/audit-v1.log"));
     rig.write("keyd.pub", include_str!("../fixtures/audit-v1.pub"));
-    let report = rig.run("audit log --key keyd.pub").unwrap();
-    assert_eq!(report, include_str!("../fixtures/audit-v1.txt"));
+    let expected = include_str!("../fixtures/audit-v1.txt");
+    let report = rig.run(&format!(
+        "audit log --key keyd.pub --end {}",
+        head(expected)
+    ));
+    assert_eq!(report.unwrap(), expected);
 }

@@ -11,7 +11,7 @@ use nestedsgx_attest_core::key_service::{self, key_id, point};
 use nestedsgx_attest_core::policy::{PublicKey, key_digest};
 use nestedsgx_attest_core::report_data::Purpose;
 use nestedsgx_guest_message::{CERTIFICATES_SIZE, Channel, Host};
-use nestedsgx_keyd::protocol::{Evidence, Hex};
+use nestedsgx_keyd::protocol::{Evidence, Hex, key_name};
 use p384::SecretKey;
 use p384::ecdsa::signature::Signer;
 use p384::ecdsa::{Signature, SigningKey};
@@ -76,11 +76,35 @@ pub struct Session {
     machine: Machine,
     request: Request,
     pub petition: Evidence,
+    /// The log that the header of the file names, for a restore or a recovery.
+    pub made_under: Option<Hex>,
+}
+
+/// What a backup or an escrow keeps of its key, and the share that its monitor got.
+pub struct Stored {
+    pub hello: Hello,
+    pub log: Option<Hex>,
+    pub share: [u8; 32],
+}
+
+impl Stored {
+    /// What `restore --show` prints.
+    pub fn key(&self) -> String {
+        key_name(&key_id(&self.hello), self.log.as_ref()).to_string()
+    }
 }
 
 impl Machine {
     pub fn new() -> Self {
-        let [signing, encryption] = [(); 2].map(|()| SecretKey::random(&mut OsRng));
+        Self::with_keys([(); 2].map(|()| SecretKey::random(&mut OsRng)))
+    }
+
+    /// The same machine in each run, for fixtures.
+    pub fn from_seed(seed: u8) -> Self {
+        Self::with_keys([seed, !seed].map(|byte| SecretKey::from_slice(&[byte; 48]).unwrap()))
+    }
+
+    fn with_keys([signing, encryption]: [SecretKey; 2]) -> Self {
         Self {
             chip: &CHIP,
             enrolment: key_service::enrolment(&signing, &encryption),
@@ -143,6 +167,7 @@ impl Machine {
             machine: self.clone(),
             request,
             petition: Evidence::new(petition.as_bytes(), &table),
+            made_under: None,
         }
     }
 
@@ -151,13 +176,16 @@ impl Machine {
         self.session(self.hello(role), Hello::new_zeroed())
     }
 
-    /// A restore or a recovery of what `stored` made.
-    pub fn opens(&self, stored: &Session) -> Session {
-        let role = match stored.hello().role {
+    /// A restore or a recovery of `stored`.
+    pub fn opens(&self, stored: &Stored) -> Session {
+        let role = match stored.hello.role {
             role::ESCROW => role::RECOVER,
             _ => role::RESTORE,
         };
-        self.session(self.hello(role), stored.hello())
+        Session {
+            made_under: stored.log.clone(),
+            ..self.session(self.hello(role), stored.hello)
+        }
     }
 
     /// The session with the hello `own` and a new one on `destination`.
@@ -176,9 +204,9 @@ impl Session {
         self.request.own
     }
 
-    /// The key that this session's hello names.
-    pub fn key(&self) -> String {
-        Hex::of(key_id(&self.request.own)).to_string()
+    /// The key that this session's hello names under `log`.
+    pub fn key(&self, log: &Hex) -> String {
+        key_name(&key_id(&self.request.own), Some(log)).to_string()
     }
 
     pub fn open(&self, grant: &Hex, service: &PublicKey) -> Option<[u8; 32]> {

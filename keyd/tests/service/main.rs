@@ -2,11 +2,13 @@
 //! the simulator's AMD-SP. tests/guests.sh has the cases with real monitors.
 
 mod log;
+mod loss;
 mod machine;
 mod officer;
 mod rig;
 mod setup;
 mod shares;
+mod upgrade;
 
 /// Runs `work` for each item at once, and gives the results.
 fn race<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {

@@ -5,7 +5,7 @@ use nestedsgx_keyd::protocol::{Request, SignedOrder};
 use serde_json::{Value, json};
 
 use crate::machine::Machine;
-use crate::rig::Rig;
+use crate::rig::{Rig, TOKEN};
 use crate::{assert_refused, race};
 
 const UNRELEASED: &str = "no unused release";
@@ -14,10 +14,10 @@ const UNRELEASED: &str = "no unused release";
 fn each_restore_and_recovery_needs_a_release_also_across_a_kill() {
     let (mut rig, [a, b]) = Rig::with_machines();
     for role in [role::BACKUP, role::ESCROW] {
-        let stored = a.stores(role);
-        let share = rig.share_for(&stored).unwrap();
+        let stored = rig.store(&a.stores(role));
+        let share = stored.share;
         let (first, second) = (b.opens(&stored), b.opens(&stored));
-        let release = format!("release {}", stored.key());
+        let release = format!("release {} --to b", stored.key());
         assert_refused(rig.share_for(&first), &release);
 
         // Releases do not add up.
@@ -42,9 +42,9 @@ fn each_restore_and_recovery_needs_a_release_also_across_a_kill() {
 #[test]
 fn of_ten_restores_that_race_for_a_release_one_gets_it() {
     let (rig, [a, b]) = Rig::with_machines();
-    let backup = a.stores(role::BACKUP);
-    rig.share_for(&backup).unwrap();
-    rig.order(&format!("release {}", backup.key())).unwrap();
+    let backup = rig.store(&a.stores(role::BACKUP));
+    rig.order(&format!("release {} --to b", backup.key()))
+        .unwrap();
     let outcomes = race(&[(); 10].map(|()| b.opens(&backup)), |one| {
         rig.share_for(one)
     });
@@ -55,23 +55,28 @@ fn of_ten_restores_that_race_for_a_release_one_gets_it() {
 }
 
 #[test]
-fn a_release_is_of_one_stored_key_and_can_be_narrowed_or_withdrawn() {
+fn a_release_is_of_one_stored_key_and_one_machine_and_can_be_withdrawn() {
     let (rig, [a, b]) = Rig::with_machines();
     let (backup, other, pair) = (
         a.stores(role::BACKUP),
         a.stores(role::BACKUP),
         a.sends_to(&b),
     );
-    let release = format!("release {}", backup.key().to_uppercase());
-    assert_refused(rig.order(&release), "no backup or escrow");
+    let release = format!("release {}", backup.key(&rig.log()).to_uppercase());
+    assert_refused(
+        rig.order(&format!("{release} --to b")),
+        "no backup or escrow",
+    );
     rig.share(&pair).unwrap();
     assert_refused(
-        rig.order(&format!("release {}", pair[0].key())),
+        rig.order(&format!("release {} --to b", pair[0].key(&rig.log()))),
         "a migration's key",
     );
-    rig.share_for(&backup).unwrap();
-    rig.share_for(&other).unwrap();
+    let (backup, other) = (rig.store(&backup), rig.store(&other));
 
+    let nameless = rig.command(&format!("keyd {release}")).output().unwrap();
+    assert_eq!(nameless.status.code(), Some(2));
+    assert!(String::from_utf8_lossy(&nameless.stderr).contains("--to <NAME>"));
     assert_refused(
         rig.order(&format!("{release} --to c")),
         "no machine is enrolled as c",
@@ -90,11 +95,26 @@ fn a_release_is_of_one_stored_key_and_can_be_narrowed_or_withdrawn() {
 }
 
 #[test]
+fn a_release_does_not_pass_to_the_next_machine_of_that_name() {
+    let (rig, [a, _]) = Rig::with_machines();
+    let (backup, successor) = (rig.store(&a.stores(role::BACKUP)), Machine::new());
+    let release = format!("release {} --to b", backup.key());
+    rig.order(&release).unwrap();
+    rig.order("revoke b").unwrap();
+    rig.enrol("b", &successor).unwrap();
+    assert_refused(
+        rig.share_for(&successor.opens(&backup)),
+        "an earlier machine called b",
+    );
+    rig.order(&release).unwrap();
+    assert_eq!(rig.share_for(&successor.opens(&backup)), Ok(backup.share));
+}
+
+#[test]
 fn only_the_officer_gives_orders_and_each_works_once() {
     let (rig, [a, b]) = Rig::with_machines();
-    let backup = a.stores(role::BACKUP);
-    rig.share_for(&backup).unwrap();
-    let release = format!("release {}", backup.key());
+    let backup = rig.store(&a.stores(role::BACKUP));
+    let release = format!("release {} --to b", backup.key());
     let as_agent = "--cert agent.crt --key agent.key";
     for words in [
         format!("{release} {as_agent}"),
@@ -129,7 +149,7 @@ fn a_machine_has_one_plain_name() {
         "letters, digits",
     );
     assert!(
-        rig.run("audit log --key keyd.pub")
+        rig.run(&format!("audit log {TOKEN}"))
             .unwrap()
             .contains("as b?9?[2J: ")
     );

@@ -7,13 +7,13 @@ use std::time::{Duration, Instant};
 
 use nestedsgx_attest_core::policy::PublicKey;
 use nestedsgx_keyd::enrolment;
-use nestedsgx_keyd::protocol::{Client, Granted};
+use nestedsgx_keyd::protocol::{Client, Granted, Hex, Request, Status};
 use nestedsgx_migrate::{Credentials, key_service};
 use p384::pkcs8::{DecodePublicKey, EncodePrivateKey, EncodePublicKey, LineEnding};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::machine::{FIRMWARE, Machine, Session, owner};
+use crate::machine::{FIRMWARE, Machine, Session, Stored, owner};
 
 pub const SOFTHSM: &str = "/usr/lib/softhsm/libsofthsm2.so";
 pub const PIN: &str = "user-pin-3141";
@@ -106,7 +106,7 @@ impl Rig {
         fs::remove_file(self.path(name)).unwrap();
     }
 
-    fn command(&self, words: &str) -> Command {
+    pub fn command(&self, words: &str) -> Command {
         let mut command = Command::new(built("bin/nestedsgx"));
         command
             .args(words.split(' '))
@@ -141,7 +141,7 @@ impl Rig {
 
     /// Leaves a signed policy in `policy.bin`.
     pub fn sign_policy(&self, number: u64, allow: &str, service: &str, owner: &str) {
-        let firmware = nestedsgx_keyd::protocol::Hex::of(FIRMWARE);
+        let firmware = Hex::of(FIRMWARE);
         self.write(
             "policy.toml",
             format!(
@@ -242,7 +242,8 @@ impl Rig {
     /// Asks once.
     pub fn grants(&self, sessions: &[Session]) -> Result<Granted, String> {
         let petitions = sessions.iter().map(|one| one.petition.clone()).collect();
-        let answer = (self.client()).ask(&nestedsgx_keyd::protocol::Request::Share(petitions));
+        let made_under = sessions.first().and_then(|one| one.made_under.clone());
+        let answer = (self.client()).ask(&Request::Share(petitions, made_under));
         answer.map_err(|error| format!("{error:#}"))
     }
 
@@ -259,6 +260,51 @@ impl Rig {
 
     pub fn share_for(&self, session: &Session) -> Result<[u8; 32], String> {
         self.share(std::slice::from_ref(session))
+    }
+
+    /// The hash of the log's first record.
+    pub fn log(&self) -> Hex {
+        self.client().ask::<Status>(&Request::Status).unwrap().log
+    }
+
+    /// Makes a backup or an escrow with `session`.
+    pub fn store(&self, session: &Session) -> Stored {
+        let granted = self.grants(std::slice::from_ref(session)).unwrap();
+        let stored = Stored {
+            hello: session.hello(),
+            share: session
+                .open(&granted.grants[0], &self.service_key())
+                .unwrap(),
+            log: Some(granted.log),
+        };
+        assert_eq!(stored.key(), granted.key.to_string());
+        stored
+    }
+
+    /// Loses the log, and starts the service on a new one with these machines as a, b and so on.
+    pub fn lose_log(&mut self, machines: &[&Machine]) {
+        self.kill();
+        self.remove("log");
+        self.run(&format!("{INIT} {TOKEN} --after-loss")).unwrap();
+        self.start().unwrap();
+        self.give_policy(1, EVERYTHING).unwrap();
+        for (name, machine) in ('a'..).zip(machines) {
+            self.enrol(&name.to_string(), machine).unwrap();
+        }
+    }
+
+    /// Gives what OpenSC's tool prints, logged in to the token.
+    pub fn pkcs11_tool(&self, words: &[&str]) -> String {
+        let mut tool = Command::new("pkcs11-tool");
+        tool.args(["--module", SOFTHSM, "--token-label", "keys", "--login"])
+            .args(["--pin", "env:PIN"])
+            .args(words)
+            .current_dir(&self.folder);
+        tool.env("PIN", PIN)
+            .env("SOFTHSM2_CONF", self.path("softhsm2.conf"));
+        let output = tool.output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        String::from_utf8(output.stdout).unwrap()
     }
 
     /// The records' events, once the log has verified against the token.

@@ -2,12 +2,11 @@
 
 use std::io::Read;
 use std::net::TcpStream;
-use std::process::Command;
 
 use nestedsgx_keyd::protocol::{Request, Status};
 
 use crate::assert_refused;
-use crate::rig::{INIT, PIN, Rig, SO_PIN, SOFTHSM, TOKEN};
+use crate::rig::{INIT, PIN, Rig, SO_PIN, TOKEN};
 
 #[test]
 fn set_up_names_what_is_wrong_and_never_replaces_a_key_or_a_log() {
@@ -54,20 +53,7 @@ fn set_up_names_what_is_wrong_and_never_replaces_a_key_or_a_log() {
 #[test]
 fn the_keys_were_made_in_the_token_and_cannot_leave_it() {
     let (rig, []) = Rig::with_machines();
-    let mut tool = Command::new("pkcs11-tool");
-    tool.args([
-        "--module",
-        SOFTHSM,
-        "--token-label",
-        "keys",
-        "--login",
-        "--pin",
-        "env:PIN",
-        "--list-objects",
-    ]);
-    tool.env("PIN", PIN)
-        .env("SOFTHSM2_CONF", rig.path("softhsm2.conf"));
-    let listing = String::from_utf8(tool.output().unwrap().stdout).unwrap();
+    let listing = rig.pkcs11_tool(&["--list-objects"]);
     let guarded = listing.matches("sensitive, always sensitive, never extractable, local");
     assert_eq!(guarded.count(), 2, "{listing}");
     assert_eq!(listing.matches("Data object").count(), 1, "{listing}");
@@ -91,5 +77,8 @@ fn strangers_get_no_record_and_keep_no_client_out() {
     let mut idle: Vec<_> = (0..300).map(connect).collect();
     assert_eq!(idle[171].read(&mut [0]).unwrap(), 0);
     let pair = a.sends_to(&b).map(|session| session.petition);
-    assert_eq!(rig.client().share(pair.into()).unwrap().grants.len(), 2);
+    assert_eq!(
+        rig.client().share(pair.into(), None).unwrap().grants.len(),
+        2
+    );
 }

@@ -104,9 +104,10 @@ fn petitions_that_do_not_fit_each_other_are_refused() {
     assert_refused(rig.share_for(&source), "both ends");
     assert_refused(rig.share(&[source.clone(), other]), "name each other");
     assert_refused(rig.share(&[destination, source.clone()]), "name each other");
-    assert_refused(rig.share_for(&b.opens(&source)), "another kind");
+    let restore = b.session(b.hello(role::RESTORE), source.hello());
+    assert_refused(rig.share_for(&restore), "another kind");
     assert_refused(rig.share(&[]), "one petition or two");
-    let short = Request::Share(vec![Evidence::new(&[0; 9], &[])]);
+    let short = Request::Share(vec![Evidence::new(&[0; 9], &[])], None);
     assert_refused(
         rig.client().ask::<()>(&short).map_err(|e| e.to_string()),
         "wrong size",

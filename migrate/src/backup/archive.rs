@@ -13,7 +13,7 @@ use anyhow::{Context, Result, bail, ensure};
 use nestedsgx_abi::protocol::key_service::ArchiveKey;
 use nestedsgx_abi::protocol::migration::{Hello, role};
 use nestedsgx_attest_core::key_service::key_id;
-use nestedsgx_keyd_protocol::Hex;
+use nestedsgx_keyd_protocol::{Hex, key_name};
 use serde::{Deserialize, Serialize};
 use zerocopy::FromBytes;
 
@@ -35,6 +35,9 @@ pub struct Header {
     pub made: u64,
     /// The process and thread IDs, so that a restore can see one taken before it uses a release.
     pub ids: Vec<i32>,
+    /// The key service's log at the time, which is part of the key's name. Early files lack it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub log: Option<Hex>,
 }
 
 /// Each comes with bytes.
@@ -77,7 +80,7 @@ impl Label {
                 role::ESCROW => Kind::Escrow,
                 _ => return None,
             },
-            key: Hex::of(key_id(&hello)),
+            key: key_name(&key_id(&hello), header.log.as_ref()),
             made: header.made,
             policy: hello.policy_number,
         })
@@ -271,6 +274,7 @@ mod tests {
         let header = Header {
             made: 1_700_000_000,
             ids: vec![7],
+            log: None,
         };
         let mut writer = Writer::begin(Vec::new(), &header, hello.as_bytes(), &KEY).unwrap();
         for (part, bytes) in parts(image_bytes) {

@@ -11,7 +11,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 use nestedsgx_abi::protocol::key_service::ArchiveKey;
-use nestedsgx_keyd_protocol::Client;
+use nestedsgx_keyd_protocol::{Client, Hex};
 use serde::{Deserialize, Serialize};
 
 use crate::driver::{Session, Step};
@@ -53,11 +53,13 @@ impl Means {
         }
     }
 
-    fn unlock(&self, session: &Session) -> Result<ArchiveKey> {
+    /// Gives the file's key, and the log that the service keeps now. A restore passes its header's.
+    fn unlock(&self, session: &Session, made_under: Option<Hex>) -> Result<(ArchiveKey, Hex)> {
         let petition = key_service::petition(session, self.certificates.as_deref())?;
-        let granted = self.service.share(vec![petition])?;
+        let granted = self.service.share(vec![petition], made_under)?;
         key_service::unlock(session, &granted.grants[0])?;
         let key = session.step(Step::ArchiveKey, &[])?;
-        key.try_into().ok().context("the driver gives no key")
+        let key = key.try_into().ok().context("the driver gives no key")?;
+        Ok((key, granted.log))
     }
 }

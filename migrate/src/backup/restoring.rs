@@ -51,7 +51,8 @@ pub fn restore(means: &Means, path: &Path, state: &Path) -> Result<Restored> {
     (session.step(Step::Attest, &archive.hello))
         .context("as the backup's destination, this machine is refused")?;
 
-    let archive = archive.unlock(&means.unlock(&session)?);
+    let (key, _) = means.unlock(&session, archive.header.log.clone())?;
+    let archive = archive.unlock(&key);
     let pid = bring_back(means, &place.journal, &session, kind, archive);
     let pid = pid.map_err(|error| anyhow::anyhow!("{error:#}. The release is used up"))?;
     // Before the processes can seal anything new. A failure must not keep them stopped.

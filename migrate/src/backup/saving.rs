@@ -83,11 +83,13 @@ pub fn save(
     let file = file.with_context(|| format!("cannot create {name}"))?;
 
     let (session, hello) = Session::open_as(role)?;
+    let (key, log) = means.unlock(&session, None)?;
     let header = Header {
+        log: Some(log),
         made: UNIX_EPOCH.elapsed()?.as_secs(),
         ids,
     };
-    let mut archive = Writer::begin(file, &header, &hello, &means.unlock(&session)?)?;
+    let mut archive = Writer::begin(file, &header, &hello, &key)?;
     for enclave in survey.enclaves.values() {
         archive.add(&Part::Manifest, &session.offer(enclave)?)?;
     }

@@ -42,7 +42,7 @@ impl Migration<'_> {
         let certificates = self.task.options.certificates.as_deref();
         let petitions = vec![key_service::petition(session, certificates)?, theirs];
         let asked = Instant::now();
-        let granted = service.share(petitions)?;
+        let granted = service.share(petitions, None)?;
         let took = asked.elapsed().as_millis();
         self.step(&format!("granted key {:.16} in {took} ms", granted.key));
         link.tell(&Request::Unlock(granted.grants[1].clone()), &[])?;
