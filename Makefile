@@ -25,6 +25,8 @@ KERNEL_SOURCE := $(CACHE)/kernel-source
 # Set-up links Debian's Rust here if the one on PATH is missing or too old. Tests and demos
 # are root in their guest, where they need the tools that a user's PATH leaves out.
 export PATH := $(CURDIR)/$(BUILD)/toolchain:$(PATH):/usr/sbin:/sbin
+# A test or demo that names no machine must not get the user's own.
+export XDG_STATE_HOME := $(CURDIR)/$(BUILD)/state
 export NESTEDSGX := $(CURDIR)/$(BIN)/nestedsgx
 
 # Each build.mk appends to these.

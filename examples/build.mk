@@ -67,6 +67,6 @@ $(BUILD)/examples/pkey/compartments.elf: sdk-patches/pkey/enclave_pkey.h example
 $(BUILD)/examples/pkey/host.app: examples/pkey/compartments.h
 
 demo-pkey: all $(PKEY_EXAMPLE)
-	@$(BIN)/nestedsgx run --timeout 300 -- $(PKEY_EXAMPLE)
+	@$(BIN)/nestedsgx run --new-chip --timeout 300 -- $(PKEY_EXAMPLE)
 
 include examples/provision/provision.mk

@@ -96,7 +96,7 @@ test-xsavec: $(BUILD)/tests/run-cases $(XSAVEC)/xsavec.app $(XSAVEC)/enclave.enc
 	$< $(XSAVEC)/xsavec.app -- --sim xsavec=on
 
 bench-hotcalls: all $(HOT_ENCLAVE) $(HOT_PROGRAMS)
-	$(NESTEDSGX) run --cpus 2 --timeout 300 -- $(ADDONS)/hotcalls/bench.app
-	$(NESTEDSGX) run --cpus 1 --timeout 300 -- $(ADDONS)/hotcalls/bench.app
+	$(NESTEDSGX) run --new-chip --cpus 2 --timeout 300 -- $(ADDONS)/hotcalls/bench.app
+	$(NESTEDSGX) run --new-chip --cpus 1 --timeout 300 -- $(ADDONS)/hotcalls/bench.app
 
 include tests/compat/compat.mk

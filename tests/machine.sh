@@ -3,7 +3,7 @@
 set -euo pipefail
 
 guest() {
-    "$NESTEDSGX" run --timeout 280 "$@"
+    "$NESTEDSGX" run --new-chip --timeout 280 "$@"
 }
 
 # Passes its input on, and fails unless a line matches.

@@ -17,4 +17,4 @@ $(LIB)/modules/boot.list: vm/modules.sh $(KERNEL_DIR)/release
 bench-boot: all
 	@vm/setup.sh packages hyperfine
 	hyperfine --warmup 1 --runs 5 --shell none --parameter-list cpus 1,2,4 \
-		'$(BIN)/nestedsgx run --cpus {cpus} -- true' '$(BIN)/nestedsgx run --cpus {cpus} --no-firmware -- true'
+		'$(BIN)/nestedsgx run --new-chip --cpus {cpus} -- true' '$(BIN)/nestedsgx run --new-chip --cpus {cpus} --no-firmware -- true'

@@ -25,7 +25,10 @@ pub struct Pass<'a> {
 /// `nestedsgx run OPTIONS --`
 pub fn simulator(installation: &Installation, options: &[&str]) -> Command {
     let mut command = Command::new(&installation.command);
-    command.args(["run", TIME_OUT]).args(options).arg("--");
+    command
+        .args(["run", "--new-chip", TIME_OUT])
+        .args(options)
+        .arg("--");
     command.current_dir(&installation.directory);
     command
 }

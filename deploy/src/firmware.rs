@@ -10,11 +10,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use igvm::{IgvmDirectiveHeader, IgvmFile, IgvmPlatformHeader, IgvmRevision, IsolationType};
 use igvm_defs::{IGVM_VHS_SNP_ID_BLOCK_PUBLIC_KEY, IGVM_VHS_SNP_ID_BLOCK_SIGNATURE};
-use nestedsgx_attest_tools::firmware::{Launch, measure};
+use nestedsgx_attest_tools::firmware::{self, Launch};
 use nestedsgx_ovmf::{self as ovmf, Ovmf};
 use rustix::fs::{MemfdFlags, memfd_create};
 
-const LARGEST: u64 = 64 << 20;
 const PAGE_BYTES: usize = 4096;
 
 // SNP firmware ABI 56860, `SNP_LAUNCH_FINISH`: the ID block, followed by its authentication page.
@@ -104,17 +103,8 @@ pub struct Firmware {
 
 impl Firmware {
     pub fn read(path: &Path) -> Result<Self> {
-        let read = || {
-            let status = fs::metadata(path)?;
-            ensure!(
-                status.is_file() && status.len() <= LARGEST,
-                "it must be a regular file of at most 64 MiB"
-            );
-            let bytes = fs::read(path)?;
-            let launch = measure(&bytes)?;
-            Ok(Self { bytes, launch })
-        };
-        read().with_context(|| format!("cannot use {} as the firmware", path.display()))
+        let (bytes, launch) = firmware::read(path)?;
+        Ok(Self { bytes, launch })
     }
 
     pub fn bytes(&self) -> &[u8] {

@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 fn guest_prints(options: &[&str], script: &str) -> String {
     let build = crate::driver_folder().parent().unwrap().join("build");
     let output = Command::new(build.join("bin/nestedsgx"))
-        .args(["run", "--timeout", "300"])
+        .args(["run", "--new-chip", "--timeout", "300"])
         .args(options)
         .args(["--", "/bin/sh", "-c", script, "sh"])
         .arg(build.join("lib/nestedsgx/nestedsgx.ko"))

@@ -43,6 +43,7 @@ sign_policy() {
 boot() {
     local number=$1 listens=off to from
     ((number == 2)) || listens=on
+    [[ $* == *--state* ]] || set -- "$@" --new-chip
     rm -f "$sockets/$number".{in,out}
     mkfifo "$sockets/$number".{in,out}
     "$NESTEDSGX" run --timeout "${LIFETIME:-1500}" --publish "$((port + number - 1)):7000" \

@@ -29,7 +29,7 @@ compat-dnnl: $(BUILD)/tests/run-cases
 compat-workloads: all
 ifdef OCCLUM_HOT_INSTANCE
 	mkdir -p $(COMPAT)
-	$(NESTEDSGX) run --cpus 3 --memory 1500M --epc 320M --timeout 3600 $(RUN_FLAGS) -- \
+	$(NESTEDSGX) run --new-chip --cpus 3 --memory 1500M --epc 320M --timeout 3600 $(RUN_FLAGS) -- \
 		tests/compat/workloads.sh >$(COMPAT)/workloads.json
 	@cat $(COMPAT)/workloads.json
 else
@@ -103,8 +103,8 @@ compat-sdk-addons: $(BUILD)/tests/run-cases $(COMPAT)/hotcalls.signed.so $(SDK_H
 	$< $(addprefix $(COMPAT)/sdk-,hotcalls hostile pkey) -- --cpus 2
 
 compat-bench: all $(addprefix $(COMPAT)/,hotcalls.signed.so sdk-bench plain.signed.so sdk-bench-plain)
-	$(NESTEDSGX) run --cpus 2 --timeout 300 -- $(COMPAT)/sdk-bench
-	$(NESTEDSGX) run --cpus 1 --timeout 600 -- sh -ec 'for turn in 1 2 3 4 5; do \
+	$(NESTEDSGX) run --new-chip --cpus 2 --timeout 300 -- $(COMPAT)/sdk-bench
+	$(NESTEDSGX) run --new-chip --cpus 1 --timeout 600 -- sh -ec 'for turn in 1 2 3 4 5; do \
 		echo With HotCalls; $(COMPAT)/sdk-bench; \
 		echo Without; HOTCALLS_ENCLAVE=$(COMPAT)/plain.signed.so $(COMPAT)/sdk-bench-plain; done'
 else

@@ -5,7 +5,7 @@ set -euo pipefail
 # Runs a launch that must fail, and prints all its logs.
 refused() {
     local status=0
-    "$NESTEDSGX" run --verbose --timeout 100 "$@" -- true 2>&1 || status=$?
+    "$NESTEDSGX" run --new-chip --verbose --timeout 100 "$@" -- true 2>&1 || status=$?
     ((status == 125))
 }
 

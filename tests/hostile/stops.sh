@@ -5,7 +5,7 @@ set -euo pipefail
 # stops PATTERN OPTION... -- PROGRAM...
 stops() {
     local status=0
-    output=$("$NESTEDSGX" run --timeout 280 --memory 512M "${@:2}" 2>&1) || status=$?
+    output=$("$NESTEDSGX" run --new-chip --timeout 280 --memory 512M "${@:2}" 2>&1) || status=$?
     echo "$output"
     ((status == 125))
     grep -q 'all is well so far' <<<"$output"
@@ -43,7 +43,7 @@ a_boot_under_a_lying_host_gives_the_seal_key_of_an_honest_one() {
 every_vcpu_starts_whether_the_host_switches_to_it_or_fails_to_wake_it() {
     local option
     for option in ap-creation-switches=on hostile=drop-ipis; do
-        output=$("$NESTEDSGX" run --timeout 280 --memory 512M --cpus 3 --verbose --sim $option \
+        output=$("$NESTEDSGX" run --new-chip --timeout 280 --memory 512M --cpus 3 --verbose --sim $option \
             -- sh -c 'nproc | sed s/^/online:/' 2>&1)
         grep 'online:3' <<<"$output"
     done

@@ -16,6 +16,7 @@ die() {
 # guest FUNCTION OPTION...
 guest() {
     echo "== $*" >&2
+    [[ $* == *--state* ]] || set -- "$@" --new-chip
     "$NESTEDSGX" run --timeout 280 "${@:2}" -- "$0" --in-guest "$1"
 }
 
@@ -137,7 +138,9 @@ sealed_data_follows_the_chip_the_firmware_and_the_signer() {
     wait $! || die "$(<"$work/log")"
     guest boot_after_a_tcb_update --state "$work/state" --sim tcb=$later_tcb
     guest boot_on_another_chip --sim certificates=oversized
+    # As on a real chip, which cannot derive from the measurement that the folder records.
     guest boot_under_altered_firmware --state "$work/state" --igvm "$work/altered.igvm" \
+        --sim "key-measurement=$altered" \
         --sim certificates=empty --sim throttle=5 --sim dropped-requests=3
 }
 

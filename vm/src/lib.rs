@@ -3,11 +3,15 @@
 //! Everything that QEMU reads or writes is an inherited descriptor. So nothing is left on disk,
 //! however we end, and no path of the user's is ever parsed as a QEMU option.
 
+pub mod binding;
+mod cpusvn;
 pub mod doctor;
+pub mod durable;
 pub mod enclaves;
 mod initramfs;
 mod installation;
 mod job;
+pub mod kept_firmware;
 mod logs;
 mod machine;
 mod qemu;
@@ -21,4 +25,4 @@ pub use installation::Installation;
 pub use machine::{Machine, Publish, SimOption, parse_size};
 pub use nestedsgx_init::Ending;
 pub use supervisor::{Outcome, Run, die_by_signal, run};
-pub use trust::Trust;
+pub use trust::{Chip, Trust};

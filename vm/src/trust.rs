@@ -1,170 +1,136 @@
-//! The launch parameters that keys depend on: the owner, the ID block and the CPUSVN.
-//!
-//! `--state` keeps the CPUSVN in `cpusvn`, in hex, one line for each value that it has had. The
-//! last line is in force. The others name the versions to which older data may be sealed.
+//! The launch parameters that keys depend on: the chip, the owner and the ID block.
 
-use std::fs;
-use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use nestedsgx_amd_sp::Settings;
 use nestedsgx_attest_core::policy::Policy;
+use nestedsgx_attest_tools::firmware;
+use nestedsgx_attest_tools::id_block::Signed;
 
-use crate::{Machine, SimOption, state};
+use crate::binding::Binding;
+use crate::installation::FIRMWARE;
+use crate::state::{self, Request};
+use crate::{Installation, Machine, SimOption, kept_firmware};
 
-type CpuSvn = [u8; 16];
+// The simulator's settings that a state folder gives.
+const CHIP: &str = "chip";
+const KEY_MEASUREMENT: &str = "key-measurement";
 
-const FILE: &str = "cpusvn";
-/// The bytes that tell machines apart. They are drawn once for each chip.
-pub(crate) const LABEL: std::ops::Range<usize> = 12..16;
-const ID_BLOCK_SIZE: usize = 96 + 4096;
+/// Which simulated machine a run uses.
+pub enum Chip {
+    /// The user's own, of which there is one for each owner and ID key.
+    Default,
+    /// One that ends with the run.
+    New,
+    /// The one in this state folder.
+    Kept(PathBuf),
+}
 
-#[derive(Default)]
+/// What the user says about a run's keys.
 pub struct Trust {
-    /// The folder that keeps the chip's identity. Without one, the chip is new.
-    pub state: Option<PathBuf>,
+    pub chip: Chip,
+    /// The measurement that the keys of a state folder of version 1 depend on.
+    pub sealed_by: Option<[u8; 48]>,
     /// A signed policy. Its owner's key becomes `HOST_DATA`.
     pub policy: Option<Vec<u8>>,
     /// An ID block, followed by its authentication page.
     pub id_block: Option<Vec<u8>>,
-    /// For this launch only. Otherwise it is what the state keeps, or else the machine's latest.
-    pub cpusvn: Option<CpuSvn>,
-    /// Makes the state keep the machine's latest CPUSVN from now on.
+    /// The firmware's file `cpusvn`.
+    pub cpusvn: Option<[u8; 16]>,
+    /// Makes the machine seal to its latest CPUSVN from now on.
     pub advance_cpusvn: bool,
+}
+
+/// Sets an option of the simulator, unless the user's `--sim` does.
+fn offer(machine: &mut Machine, name: &str, value: impl Into<Vec<u8>>) {
+    let (name, value) = (name.into(), value.into());
+    machine.sim_options.insert(0, SimOption { name, value });
+}
+
+/// What the simulated AMD-SP will be told, apart from the chip.
+fn settings(options: &[SimOption]) -> Result<Settings> {
+    Ok(Settings::parse(|name| {
+        let option = options.iter().rfind(|option| option.name == name);
+        let any_chip = || (name == CHIP).then(|| vec![0; 32]);
+        option.map(|option| option.value.clone()).or_else(any_chip)
+    })?)
+}
+
+fn binding(installation: &Installation, machine: &Machine) -> Result<Binding> {
+    let path = match &machine.igvm {
+        Some(path) => path.clone(),
+        None => {
+            // This error names the cure.
+            installation.open(FIRMWARE)?;
+            installation.directory.join(FIRMWARE.name)
+        }
+    };
+    let (_, launch) = firmware::read(&path)?;
+    let settings = settings(&machine.sim_options)?;
+    let id_block = settings
+        .id_block
+        .as_deref()
+        .map(Signed::parse)
+        .transpose()?;
+    Ok(Binding::new(settings.host_data, &launch, id_block.as_ref()))
 }
 
 impl Trust {
     pub fn apply(self, machine: &mut Machine, notify: impl Fn(&str)) -> Result<()> {
-        let chip = (self.state.as_deref()).map_or_else(state::new_chip, state::chip)?;
-        let mut options = vec![("chip", chip.into())];
+        if !machine.has_firmware {
+            return Ok(());
+        }
         if let Some(bytes) = &self.policy {
             let policy = Policy::of_any_owner(bytes)
                 .context("--policy needs a file from `nestedsgx policy sign`")?;
-            options.push(("host-data", hex::encode(policy.owner()).into_bytes()));
+            offer(machine, "host-data", hex::encode(policy.owner()));
         }
-        if let Some(id_block) = self.id_block {
-            ensure!(
-                id_block.len() == ID_BLOCK_SIZE,
-                "--id-block needs a signed ID block of {ID_BLOCK_SIZE} bytes, and this has {}",
-                id_block.len()
-            );
-            options.push(("id-block", id_block));
+        if let Some(id_block) = &self.id_block {
+            Signed::parse(id_block)?;
+            offer(machine, "id-block", &id_block[..]);
         }
-        let options = options.into_iter().map(|(name, value)| SimOption {
-            name: name.into(),
-            value,
-        });
-        machine.sim_options.splice(..0, options);
+        settings(&machine.sim_options)?;
+        self.choose_chip(machine, &notify)?;
         machine.keys.policy = self.policy;
-
-        let mut latest = latest(&machine.sim_options)?;
-        latest[LABEL].copy_from_slice(&state::new_chip()?[LABEL]);
-        let cpusvn = match (self.cpusvn, &self.state) {
-            (Some(given), _) => given,
-            (None, None) => latest,
-            (None, Some(directory)) => kept(directory, latest, self.advance_cpusvn)
-                .with_context(|| format!("cannot use {}", directory.join(FILE).display()))?,
-        };
-        latest[LABEL].copy_from_slice(&cpusvn[LABEL]);
-        let text = hex::encode(cpusvn);
-        if is_beyond(&cpusvn, &latest) {
-            notify(&format!(
-                "the CPUSVN, {text}, is beyond this machine's, {}, so enclaves can neither seal \
-                 nor be quoted: go back to the later TCB or firmware, or give --cpusvn",
-                hex::encode(latest)
-            ));
+        machine.keys.advance_cpusvn = self.advance_cpusvn;
+        if let Some(cpusvn) = self.cpusvn {
+            (machine.firmware_files).push(("cpusvn", hex::encode(cpusvn).into()));
         }
-        machine.firmware_files.push((FILE, text.into()));
+        crate::cpusvn::choose(machine, self.cpusvn, notify)?;
         Ok(())
     }
-}
 
-/// The committed TCB and the ID block's `GUEST_SVN`.
-fn latest(options: &[SimOption]) -> Result<CpuSvn> {
-    let settings = Settings::parse(|name| {
-        let option = options.iter().rfind(|option| option.name == name);
-        let any_chip = || (name == "chip").then(|| vec![0; 32]);
-        option.map(|option| option.value.clone()).or_else(any_chip)
-    })?;
-    let mut cpusvn = CpuSvn::default();
-    cpusvn[..8].copy_from_slice(&settings.committed_tcb.to_bytes());
-    if let Some(id_block) = settings.id_block {
-        cpusvn[8..12].copy_from_slice(&id_block[0x54..0x58]);
-    }
-    Ok(cpusvn)
-}
-
-pub(crate) fn is_beyond(cpusvn: &CpuSvn, limit: &CpuSvn) -> bool {
-    let guest_svn = |cpusvn: &CpuSvn| (u128::from_le_bytes(*cpusvn) >> 64) as u32;
-    (0..8).any(|i| cpusvn[i] > limit[i]) || guest_svn(cpusvn) > guest_svn(limit)
-}
-
-fn kept(directory: &Path, mut latest: CpuSvn, advance: bool) -> Result<CpuSvn> {
-    let line = format!("{}\n", hex::encode(latest));
-    let history = String::from_utf8(state::read_or_create(directory, FILE, line.as_bytes())?)?;
-    let history = history.trim_start_matches('\u{feff}').trim();
-    let mut current = CpuSvn::default();
-    let last = history.lines().last().unwrap_or_default();
-    hex::decode_to_slice(last.trim(), &mut current)
-        .context("its last line must be 32 hex digits: restore it from a backup")?;
-    latest[LABEL].copy_from_slice(&current[LABEL]);
-    if !advance || current == latest {
-        return Ok(current);
-    }
-    ensure!(
-        !is_beyond(&current, &latest),
-        "--advance-cpusvn would go back from {} to {}; --cpusvn sets one for a single launch",
-        hex::encode(current),
-        hex::encode(latest)
-    );
-    let mut file = tempfile::NamedTempFile::new_in(directory)?;
-    writeln!(file, "{history}\n{}", hex::encode(latest))?;
-    file.as_file().sync_all()?;
-    file.persist(directory.join(FILE))?;
-    fs::File::open(directory)?.sync_all()?;
-    Ok(latest)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const OLD: CpuSvn = [4, 0, 0, 0, 0, 0, 24, 219, 0, 0, 0, 0, 0, 0, 0, 0];
-
-    fn updated() -> CpuSvn {
-        latest(&["tcb=4.0.25.219".parse().unwrap()]).unwrap()
-    }
-
-    #[test]
-    fn the_kept_cpusvn_moves_only_when_told_and_only_forwards() {
-        let state = tempfile::tempdir().unwrap();
-        let launch = |latest, advance| kept(state.path(), latest, advance);
-        assert_eq!(launch(latest(&[]).unwrap(), false).unwrap(), OLD);
-        assert_eq!(launch(updated(), false).unwrap(), OLD);
-        let mut relabelled = updated();
-        relabelled[15] = 1;
-        assert_eq!(launch(relabelled, true).unwrap(), updated());
-        assert_eq!(launch(updated(), true).unwrap(), updated());
-        assert_eq!(launch(OLD, false).unwrap(), updated());
-        let refusal = launch(OLD, true).unwrap_err().to_string();
-        assert!(refusal.contains("would go back"), "{refusal}");
-        assert_eq!(
-            fs::read_to_string(state.path().join(FILE)).unwrap(),
-            "04000000000018db0000000000000000\n04000000000019db0000000000000000\n"
-        );
-    }
-
-    #[test]
-    fn an_edited_file_opens_and_a_damaged_one_is_refused_and_kept() {
-        let state = tempfile::tempdir().unwrap();
-        let path = state.path().join(FILE);
-        fs::write(&path, "\u{feff}04000000000018DB0000000000000000\r\n\r\n").unwrap();
-        assert_eq!(kept(state.path(), updated(), false).unwrap(), OLD);
-        for damaged in ["", "0400"] {
-            fs::write(&path, damaged).unwrap();
-            assert!(kept(state.path(), updated(), true).is_err());
-            assert_eq!(fs::read_to_string(&path).unwrap(), damaged);
+    fn choose_chip(&self, machine: &mut Machine, notify: &dyn Fn(&str)) -> Result<()> {
+        // Such a guest would leave records in the default folder that no other run can open.
+        let has_own_keys = (machine.sim_options.iter())
+            .any(|option| [CHIP, KEY_MEASUREMENT].contains(&&option.name[..]));
+        let named = match &self.chip {
+            Chip::Kept(folder) => Some(folder),
+            Chip::Default if !has_own_keys => None,
+            Chip::Default | Chip::New => {
+                offer(machine, CHIP, state::new_chip()?);
+                return Ok(());
+            }
+        };
+        let installation = Installation::locate()?;
+        let request = Request {
+            binding: binding(&installation, machine)?,
+            sealed_by: self.sealed_by,
+            has_cpusvn: self.cpusvn.is_some(),
+            guess: &|| kept_firmware::unrecorded_measurement(&installation.directory),
+            notify,
+        };
+        let opened = match named {
+            Some(folder) => state::open(folder, &request)
+                .with_context(|| format!("cannot use {} for --state", folder.display()))?,
+            None => state::open_default(&state::home()?, &request)?,
+        };
+        offer(machine, CHIP, opened.chip);
+        if let Some(measurement) = opened.measurement {
+            offer(machine, KEY_MEASUREMENT, hex::encode(measurement));
         }
+        machine.guest_state = Some(opened.guest);
+        Ok(())
     }
 }

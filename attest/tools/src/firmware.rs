@@ -1,6 +1,8 @@
 //! The launch measurement of an IGVM file (SNP firmware ABI 56860, `SNP_LAUNCH_UPDATE`).
 
 use std::collections::HashMap;
+use std::fs;
+use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use igvm::{IgvmDirectiveHeader, IgvmFile, IgvmInitializationHeader, IsolationType};
@@ -9,6 +11,7 @@ use sha2::{Digest, Sha384};
 use zerocopy::{Immutable, IntoBytes};
 
 const PAGE_SIZE: usize = 4096;
+const LARGEST_FILE: u64 = 64 << 20;
 /// Keeps a damaged file from being hashed for hours.
 const LARGEST_PARAMETER_AREA: u64 = 1 << 30;
 
@@ -71,6 +74,21 @@ impl LaunchDigest {
         self.digest = Sha384::digest(info.as_bytes()).into();
         Ok(())
     }
+}
+
+/// Reads an IGVM file, and measures it.
+pub fn read(path: &Path) -> Result<(Vec<u8>, Launch)> {
+    let read = || {
+        let status = fs::metadata(path)?;
+        ensure!(
+            status.is_file() && status.len() <= LARGEST_FILE,
+            "it must be a regular file of at most 64 MiB"
+        );
+        let bytes = fs::read(path)?;
+        let launch = measure(&bytes)?;
+        Ok((bytes, launch))
+    };
+    read().with_context(|| format!("cannot use {} as the firmware", path.display()))
 }
 
 /// Refuses a file that hosts would measure in different ways.

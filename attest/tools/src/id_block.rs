@@ -2,11 +2,12 @@
 
 use core::mem::offset_of;
 
+use anyhow::{Result, anyhow};
 use nestedsgx_abi::snp_report::{self, ECDSA_P384_SHA384};
 use p384::ecdsa::signature::Signer;
 use p384::ecdsa::{Signature, SigningKey, VerifyingKey};
 use sha2::{Digest, Sha384};
-use zerocopy::{FromZeros, Immutable, IntoBytes};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::firmware::Launch;
 
@@ -21,7 +22,7 @@ pub struct Release {
     pub svn: u32,
 }
 
-#[derive(IntoBytes, Immutable)]
+#[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct IdBlock {
     measurement: [u8; 48],
@@ -32,7 +33,7 @@ struct IdBlock {
     policy: u64,
 }
 
-#[derive(FromZeros, IntoBytes, Immutable)]
+#[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct PublicKey {
     curve: u32,
@@ -41,7 +42,7 @@ struct PublicKey {
     reserved: [u8; 880],
 }
 
-#[derive(FromZeros, IntoBytes, Immutable)]
+#[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Authentication {
     id_key_algorithm: u32,
@@ -49,12 +50,53 @@ struct Authentication {
     reserved: [u8; 56],
     id_block_signature: snp_report::Signature,
     id_key: PublicKey,
-    /// The author key and its signature, which we do not use.
-    rest: [u8; 2492],
+    reserved_after_id_key: [u8; 60],
+    id_key_signature: snp_report::Signature,
+    /// Other tools sign the ID key with this one. We leave it out.
+    author_key: PublicKey,
+    rest: [u8; 892],
 }
 
 const _: () = assert!(size_of::<IdBlock>() == 96 && size_of::<Authentication>() == 4096);
 const _: () = assert!(offset_of!(Authentication, id_key) == 0x240);
+const _: () = assert!(offset_of!(Authentication, author_key) == 0x880);
+
+/// What a signed ID block says. Only the AMD-SP checks its signature.
+pub struct Signed {
+    pub launch: Launch,
+    pub release: Release,
+    /// The digest of the ID key.
+    pub id_key: [u8; 48],
+    /// The digest of the author key, which then stands in for the ID key in derived keys.
+    pub author_key: Option<[u8; 48]>,
+}
+
+impl Signed {
+    pub fn parse(file: &[u8]) -> Result<Self> {
+        let parts = IdBlock::read_from_prefix(file).ok();
+        let parts = parts
+            .and_then(|(block, page)| Some((block, Authentication::read_from_bytes(page).ok()?)));
+        let (block, page) = parts.ok_or_else(|| {
+            let needed = size_of::<IdBlock>() + size_of::<Authentication>();
+            let found = file.len();
+            anyhow!("--id-block needs a signed ID block of {needed} bytes, and this has {found}")
+        })?;
+        let digest = |key: &PublicKey| Sha384::digest(key.as_bytes()).into();
+        Ok(Self {
+            launch: Launch {
+                measurement: block.measurement,
+                guest_policy: block.policy,
+            },
+            release: Release {
+                family_id: block.family_id,
+                image_id: block.image_id,
+                svn: block.guest_svn,
+            },
+            id_key: digest(&page.id_key),
+            author_key: (page.author_key_algorithm != 0).then(|| digest(&page.author_key)),
+        })
+    }
+}
 
 fn little_endian(big_endian: &[u8]) -> [u8; 72] {
     let mut number = [0; 72];

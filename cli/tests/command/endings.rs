@@ -70,7 +70,7 @@ fn a_reader_that_leaves_gives_the_program_sigpipe_and_so_us_in_vm() {
 #[test]
 fn a_missing_program_is_named_in_vm() {
     let output = Command::new(nestedsgx())
-        .args(["run", "--timeout", "300", "--", "./absent"])
+        .args(["run", "--new-chip", "--timeout", "300", "--", "./absent"])
         .output()
         .unwrap();
     assert_fails(&output, 127, "./absent: No such file");

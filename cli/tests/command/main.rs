@@ -29,6 +29,9 @@ fn shell_with(nestedsgx: &Path, options: &[&str], script: &str) -> Command {
     if !options.contains(&"--timeout") {
         command.args(["--timeout", "300"]);
     }
+    if !options.contains(&"--state") {
+        command.arg("--new-chip");
+    }
     command.args(["--", "/bin/sh", "-c", script]);
     command
         .stdin(Stdio::null())

@@ -96,7 +96,7 @@ fn a_terminal_stays_one_and_from_the_root_folder_nothing_is_written_in_vm() {
     let mut command = Command::new("script");
     command.args([
         "-qec",
-        r#""$NESTEDSGX" run --timeout 300 -- sh -c "$INNER""#,
+        r#""$NESTEDSGX" run --new-chip --timeout 300 -- sh -c "$INNER""#,
         "/dev/null",
     ]);
     command

@@ -60,11 +60,12 @@ impl AmdSp {
             &fields.to_le_bytes(),
         ]
         .concat();
+        let measurement = (self.settings.key_measurement).unwrap_or(self.launch.measurement);
         for (bit, value) in [
             (POLICY, &self.launch.policy.to_le_bytes()[..]),
             (IMAGE_ID, &self.identity.image_id),
             (FAMILY_ID, &self.identity.family_id),
-            (MEASUREMENT, &self.launch.measurement),
+            (MEASUREMENT, &measurement),
             (GUEST_SVN, &guest_svn.to_le_bytes()),
             (TCB_VERSION, &tcb.to_bytes()),
         ] {

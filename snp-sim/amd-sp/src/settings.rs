@@ -27,6 +27,9 @@ pub struct Settings {
     pub host_data: [u8; 32],
     /// The ID block followed by the ID authentication page.
     pub id_block: Option<Vec<u8>>,
+    /// Stands in for the launch measurement in derived keys, but never in reports. No real chip
+    /// can do this. It lets a simulated machine keep its keys under new firmware.
+    pub key_measurement: Option<[u8; 48]>,
     pub certificates: CertificateTable,
     /// How often the host answers "busy" before it relays each request.
     pub throttle: u32,
@@ -43,6 +46,7 @@ impl Settings {
             committed_tcb: Tcb::DEFAULT,
             host_data: [0; 32],
             id_block: None,
+            key_measurement: None,
             certificates: CertificateTable::Full,
             throttle: 0,
             dropped_requests: 0,
@@ -83,6 +87,9 @@ impl Settings {
         })?;
         text("host-data", "64 hex digits", &mut |text| {
             hex::decode_to_slice(text, &mut settings.host_data).ok()
+        })?;
+        text("key-measurement", "96 hex digits", &mut |text| {
+            hex::decode_to_slice(text, settings.key_measurement.insert([0; 48])).ok()
         })?;
         text("certificates", "full, empty or oversized", &mut |text| {
             settings.certificates = match text {

@@ -241,6 +241,26 @@ fn a_busy_or_short_answer_uses_no_number_and_the_host_notices_reuse() {
 }
 
 #[test]
+fn key_measurement_stands_in_for_the_measurement_in_keys_and_not_in_reports() {
+    let upgraded = Launch {
+        measurement: [0x77; 48],
+        ..LAUNCH
+    };
+    let pinned = Settings::parse(|name| match name {
+        "chip" => Some(settings().chip.into()),
+        "key-measurement" => Some(hex::encode(LAUNCH.measurement).into()),
+        _ => None,
+    });
+    let mut pinned = Guest::new(pinned.unwrap(), &upgraded, 0);
+    let key = |guest: &mut Guest| guest.key(1 << 3, 0, 0, Tcb::DEFAULT).unwrap();
+    let first = key(&mut Guest::new(settings(), &LAUNCH, 0));
+    assert_eq!(key(&mut pinned), first);
+    assert_ne!(key(&mut Guest::new(settings(), &upgraded, 0)), first);
+    let report = pinned.ask(5, &report_request(0)).unwrap();
+    assert_eq!(report[0x90..0xc0], upgraded.measurement);
+}
+
+#[test]
 fn a_key_depends_on_the_fixed_inputs_and_on_the_selected_ones() {
     let key = |settings, launch: &Launch, fields, vmpl| {
         (Guest::new(settings, launch, 0).key(fields, vmpl, 0, Tcb::DEFAULT)).unwrap()

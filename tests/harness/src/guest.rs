@@ -36,6 +36,7 @@ pub fn run(
         let mut vm = Command::new(nestedsgx)
             .args(["run", "--timeout", &(BOOT_SECONDS + limit).to_string()])
             .args(options)
+            .args((!options.iter().any(|it| it.starts_with("--state"))).then_some("--new-chip"))
             .arg("--")
             .arg(std::env::current_exe()?)
             .args(["--serve", &serde_json::to_string(cases)?])

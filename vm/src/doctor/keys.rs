@@ -6,8 +6,8 @@ use nestedsgx_attest_core::policy::Policy;
 use nestedsgx_quoting::{CpuSvn, Device};
 
 use super::{Check, Finding, POLICY_FILE, Status, problem};
+use crate::cpusvn::{LABEL, is_beyond};
 use crate::state;
-use crate::trust::{LABEL, is_beyond};
 
 /// `fresh` labels a machine that has no label yet.
 fn cpusvn(CpuSvn { current, latest }: CpuSvn, fresh: &[u8]) -> Finding {
