@@ -1,13 +1,14 @@
 # The key service's demo, tests and benchmark. The service itself is part of the command.
 
 HSM_PACKAGES := libbearssl-dev libp11-kit-dev softhsm2
-TEST_APT_PACKAGES += $(HSM_PACKAGES) opensc
+TEST_APT_PACKAGES += $(HSM_PACKAGES) libnss3-tools opensc
 VM_TARGETS += keyd-guests
 BUILD_TARGETS += $(LIB)/nestedsgx-keyd.service
 
 HSM := $(BUILD)/keyd/demo
 HSM_PROGRAMS := $(addprefix $(HSM)/,teller.app counter.enclave other.enclave)
 UNSTEADY_TOKEN := $(BUILD)/keyd/unsteady_token.so
+TEST_TOKENS := $(UNSTEADY_TOKEN) $(addprefix $(BUILD)/keyd/,nss_token.so strict_token.so)
 
 .PHONY: hsm-setup demo-hsm bench-hsm keyd-guests keyd-faults
 
@@ -27,11 +28,11 @@ $(HSM)/other.enclave: SIGN_FLAGS := --product 2
 $(HSM)/other.enclave: $(HSM)/counter.elf $(KIT_SIGNER) $(KIT_KEY)
 	$(SIGN_ENCLAVE)
 
-$(UNSTEADY_TOKEN): keyd/tests/unsteady_token.c
+$(TEST_TOKENS): $(BUILD)/keyd/%.so: keyd/tests/%.c
 	@mkdir -p $(@D)
 	$(CC) -std=gnu11 -D_GNU_SOURCE -O2 -Wall -Wextra -Werror -shared -fPIC -o $@ $<
 
-unit-workspace: $(UNSTEADY_TOKEN)
+unit-workspace: $(TEST_TOKENS)
 
 hsm-setup: all
 	@vm/setup.sh packages $(HSM_PACKAGES)

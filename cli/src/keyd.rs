@@ -180,7 +180,11 @@ enum Action {
 }
 
 pub fn open_token(module: &Path, label: &str, pin_file: Option<&Path>) -> Result<Token> {
-    Module::load(module)?.open(label, &Pin::read(pin_file, "--pin-file")?)
+    Token::open(
+        Module::load(module)?,
+        label,
+        Pin::read(pin_file, "--pin-file")?,
+    )
 }
 
 impl Remote {
@@ -234,7 +238,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
             if let Some(file) = &so_pin_file {
                 module.prepare_token(&hsm.token, &Pin::read(Some(file), "--so-pin-file")?, &pin)?;
             }
-            let token = module.open_or_make(&hsm.token, &pin)?;
+            let token = Token::open_or_make(module, &hsm.token, pin)?;
             let mut inputs = vec![&*owner, &officer, &hsm.log];
             inputs.extend(
                 [&so_pin_file, &hsm.pin_file]

@@ -3,10 +3,14 @@
  *
  * TOKEN_DELAY_US is added to each call that a request needs, as a network's round trip would be.
  * While TOKEN_FAULTS/kill-NAME exists, a call of that function kills the process. While
- * TOKEN_FAULTS/fail-NAME exists, it fails.
+ * TOKEN_FAULTS/fail-NAME exists, it fails. lose-before-NAME and lose-after-NAME make one call close
+ * every session and fail, before or after it takes effect. Each login adds a byte to
+ * TOKEN_FAULTS/logins, if that exists.
  */
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <limits.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -17,13 +21,38 @@
 
 static CK_FUNCTION_LIST *real, ours;
 
-static bool is_asked(const char *fault, const char *function)
+static const char *path_of(char path[PATH_MAX], const char *name, const char *function)
 {
 	const char *folder = getenv("TOKEN_FAULTS");
+
+	if (!folder)
+		return "";
+	snprintf(path, PATH_MAX, "%s/%s%s", folder, name, function);
+	return path;
+}
+
+static bool is_asked(const char *fault, const char *function)
+{
 	char path[PATH_MAX];
 
-	return folder && snprintf(path, sizeof(path), "%s/%s-%s", folder, fault, function) > 0 &&
-	       !access(path, F_OK);
+	return !access(path_of(path, fault, function), F_OK);
+}
+
+/* Sessions must not be closed under a call that is running, so a loss waits for those. */
+static pthread_rwlock_t calls = PTHREAD_RWLOCK_INITIALIZER;
+
+static bool loses_sessions(const char *fault, const char *function, CK_ULONG session)
+{
+	char path[PATH_MAX];
+	CK_SESSION_INFO info;
+
+	if (unlink(path_of(path, fault, function)))
+		return false;
+	pthread_rwlock_wrlock(&calls);
+	if (!real->C_GetSessionInfo(session, &info))
+		real->C_CloseAllSessions(info.slotID);
+	pthread_rwlock_unlock(&calls);
+	return true;
 }
 
 static bool goes_on(const char *function)
@@ -32,9 +61,9 @@ static bool goes_on(const char *function)
 
 	if (delay)
 		usleep(atoi(delay));
-	if (is_asked("kill", function))
+	if (is_asked("kill-", function))
 		raise(SIGKILL);
-	return !is_asked("fail", function);
+	return !is_asked("fail-", function);
 }
 
 #define EACH_FUNCTION(X) \
@@ -49,9 +78,28 @@ static bool goes_on(const char *function)
 #define WRAP(name, parameters, arguments) \
 	static CK_RV our_##name parameters \
 	{ \
-		return goes_on(#name) ? real->name arguments : CKR_DEVICE_ERROR; \
+		CK_RV result; \
+		\
+		if (!goes_on(#name)) \
+			return CKR_DEVICE_ERROR; \
+		loses_sessions("lose-before-", #name, s); \
+		pthread_rwlock_rdlock(&calls); \
+		result = real->name arguments; \
+		pthread_rwlock_unlock(&calls); \
+		return loses_sessions("lose-after-", #name, s) ? CKR_DEVICE_REMOVED : result; \
 	}
 EACH_FUNCTION(WRAP)
+
+static CK_RV log_in(CK_ULONG session, CK_ULONG user, CK_BYTE *pin, CK_ULONG length)
+{
+	bool fails = is_asked("fail-", "C_Login");
+	char path[PATH_MAX];
+	int logins = open(path_of(path, "logins", ""), O_WRONLY | O_APPEND);
+
+	if (logins >= 0 && (write(logins, ".", 1) != 1 || close(logins)))
+		return CKR_GENERAL_ERROR;
+	return fails ? CKR_DEVICE_ERROR : real->C_Login(session, user, pin, length);
+}
 
 CK_RV C_GetFunctionList(CK_FUNCTION_LIST **list)
 {
@@ -63,6 +111,7 @@ CK_RV C_GetFunctionList(CK_FUNCTION_LIST **list)
 	ours = *real;
 #define INSTALL(name, parameters, arguments) ours.name = our_##name;
 	EACH_FUNCTION(INSTALL)
+	ours.C_Login = log_in;
 	*list = &ours;
 	return CKR_OK;
 }

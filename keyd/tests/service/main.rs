@@ -8,6 +8,7 @@ mod officer;
 mod rig;
 mod setup;
 mod shares;
+mod tokens;
 mod upgrade;
 
 /// Runs `work` for each item at once, and gives the results.

@@ -47,6 +47,7 @@ fn built(path: &str) -> PathBuf {
 
 pub struct Rig {
     folder: TempDir,
+    environment: Vec<(&'static str, &'static str)>,
     service: Option<Child>,
     pub address: String,
 }
@@ -54,8 +55,14 @@ pub struct Rig {
 impl Rig {
     /// With a blank token.
     pub fn blank() -> Self {
+        Self::on("unsteady_token.so", &[])
+    }
+
+    /// With a blank token behind one of the tests' modules, which gets these variables.
+    pub fn on(module: &str, environment: &[(&'static str, &'static str)]) -> Self {
         let rig = Self {
             folder: TempDir::new().unwrap(),
+            environment: environment.into(),
             service: None,
             address: String::new(),
         };
@@ -63,7 +70,7 @@ impl Rig {
         let made = script.args(["-c", CERTIFICATES]).current_dir(&rig.folder);
         assert!(made.output().unwrap().status.success());
         fs::create_dir(rig.path("tokens")).unwrap();
-        std::os::unix::fs::symlink(built("keyd/unsteady_token.so"), rig.path("token.so")).unwrap();
+        std::os::unix::fs::symlink(built(&format!("keyd/{module}")), rig.path("token.so")).unwrap();
         rig.write(
             "softhsm2.conf",
             format!("directories.tokendir = {}\n", rig.path("tokens").display()),
@@ -77,17 +84,25 @@ impl Rig {
     /// A running service with a policy, and machines that are enrolled as a, b and so on.
     pub fn with_machines<const N: usize>() -> (Self, [Machine; N]) {
         let mut rig = Self::blank();
-        rig.run(&format!("{INIT} {TOKEN} --so-pin-file so-pin"))
-            .unwrap();
-        rig.start().unwrap();
-        rig.give_policy(1, EVERYTHING).unwrap();
-        let machines = std::array::from_fn(|index| {
-            let machine = Machine::new();
-            rig.enrol(&char::from(b'a' + index as u8).to_string(), &machine)
-                .unwrap();
-            machine
-        });
+        let machines = rig.set_up();
         (rig, machines)
+    }
+
+    /// Takes a blank token to what [`Self::with_machines`] gives.
+    pub fn set_up<const N: usize>(&mut self) -> [Machine; N] {
+        self.run(&format!("{INIT} {TOKEN} --so-pin-file so-pin"))
+            .unwrap();
+        let machines = std::array::from_fn(|_| Machine::new());
+        self.start_new_log(&machines.each_ref());
+        machines
+    }
+
+    fn start_new_log(&mut self, machines: &[&Machine]) {
+        self.start().unwrap();
+        self.give_policy(1, EVERYTHING).unwrap();
+        for (name, machine) in ('a'..).zip(machines) {
+            self.enrol(&name.to_string(), machine).unwrap();
+        }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -114,6 +129,7 @@ impl Rig {
             .stdin(Stdio::null());
         command.env("SOFTHSM2_CONF", self.path("softhsm2.conf"));
         command
+            .envs(self.environment.iter().copied())
             .env("TOKEN_MODULE", SOFTHSM)
             .env("TOKEN_FAULTS", self.folder.path());
         command
@@ -286,11 +302,7 @@ impl Rig {
         self.kill();
         self.remove("log");
         self.run(&format!("{INIT} {TOKEN} --after-loss")).unwrap();
-        self.start().unwrap();
-        self.give_policy(1, EVERYTHING).unwrap();
-        for (name, machine) in ('a'..).zip(machines) {
-            self.enrol(&name.to_string(), machine).unwrap();
-        }
+        self.start_new_log(machines);
     }
 
     /// Gives what OpenSC's tool prints, logged in to the token.
