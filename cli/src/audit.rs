@@ -8,7 +8,7 @@ use anyhow::{Result, bail, ensure};
 use clap::ArgGroup;
 use nestedsgx_attest_tools::key;
 use nestedsgx_keyd::Head;
-use nestedsgx_keyd::audit::{self, Entry, Sound};
+use nestedsgx_keyd::audit::{self, Entry, Summary};
 use serde_json::json;
 
 use crate::keyd::{LOG, open_token};
@@ -56,7 +56,7 @@ pub struct Args {
     pin_file: Option<PathBuf>,
 }
 
-fn verify(args: &Args, visit: impl FnMut(Entry)) -> Result<Sound> {
+fn verify(args: &Args, visit: impl FnMut(Entry)) -> Result<Summary> {
     let named = args.key.as_deref().map(key::load_public).transpose()?;
     let mut heads = args.head.clone();
     heads.extend(args.end.clone());
@@ -66,17 +66,17 @@ fn verify(args: &Args, visit: impl FnMut(Entry)) -> Result<Sound> {
         heads.push(audit::head_in(&token)?);
         held = Some(*token.public_key());
     }
-    let sound = match (named.or(held), held) {
+    let summary = match (named.or(held), held) {
         (Some(key), held) if held.is_none_or(|held| held == key) => {
             audit::verify(&args.log, &key, &heads, visit)?
         }
         _ => bail!("the token has another key than --key"),
     };
     ensure!(
-        args.end.as_ref().is_none_or(|end| *end == sound.head),
+        args.end.as_ref().is_none_or(|end| *end == summary.head),
         "the log goes on after --end, so that is not the latest head"
     );
-    Ok(sound)
+    Ok(summary)
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
@@ -86,8 +86,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
         // The last line's write reports a failure.
         false => drop(writeln!(out, "{entry}")),
     });
-    let sound = verdict.as_ref().ok();
-    let end_checked = sound.is_some() && (args.module.is_some() || args.end.is_some());
+    let summary = verdict.as_ref().ok();
+    let end_checked = summary.is_some() && (args.module.is_some() || args.end.is_some());
     let error = match &verdict {
         Ok(_) => (!end_checked).then(|| END_UNCHECKED.to_owned()),
         Err(error) => Some(format!("{error:#}")),
@@ -96,25 +96,25 @@ pub fn run(args: Args) -> Result<ExitCode> {
         let result = json!({
             "version": 1,
             "verified": error.is_none(),
-            "intact": sound.is_some(),
+            "intact": summary.is_some(),
             "end_checked": end_checked,
             "error": error,
-            "head": sound.map(|sound| &sound.head),
-            "unfinished_bytes": sound.map(|sound| sound.unfinished_bytes),
+            "head": summary.map(|summary| &summary.head),
+            "unfinished_bytes": summary.map(|summary| summary.unfinished_bytes),
             "records": records,
         });
         writeln!(out, "{result:#}")?;
     } else {
         match (&verdict, &error) {
-            (Ok(sound), None) => writeln!(out, "\nVERIFIED. The head is {}", sound.head)?,
-            (Ok(sound), Some(error)) => writeln!(
+            (Ok(summary), None) => writeln!(out, "\nVERIFIED. The head is {}", summary.head)?,
+            (Ok(summary), Some(error)) => writeln!(
                 out,
                 "\nINCONCLUSIVE: {error}.\nThese records are intact. The head is {}",
-                sound.head
+                summary.head
             )?,
             (Err(error), _) => writeln!(out, "\nNOT VERIFIED: {error:#}")?,
         }
-        if let Some(count @ 1..) = sound.map(|sound| sound.unfinished_bytes) {
+        if let Some(count @ 1..) = summary.map(|summary| summary.unfinished_bytes) {
             writeln!(out, "The last {count} bytes are no whole record.")?;
         }
     }

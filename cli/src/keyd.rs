@@ -11,7 +11,7 @@ use nestedsgx_attest::input::{self, hex_array};
 use nestedsgx_attest_tools::{key, output, policy};
 use nestedsgx_keyd::officer::Officer;
 use nestedsgx_keyd::protocol::{Client, Hex, Request, Status};
-use nestedsgx_keyd::{Founding, Module, Pin, Service, Token, enrolment};
+use nestedsgx_keyd::{Module, Pin, Service, Setup, Token, enrolment};
 use nestedsgx_migrate::{Credentials, key_service};
 use serde_json::json;
 
@@ -247,7 +247,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
                     .map(PathBuf::as_path),
             );
             output::write(&output, key::pem(token.public_key())?.as_bytes(), &inputs)?;
-            Founding::new(owner_key, officer_key, after_loss).begin_log(&hsm.log, &token)?;
+            Setup::new(owner_key, officer_key, after_loss).begin_log(&hsm.log, &token)?;
             writeln!(stdout(), "{}", policy::owner(token.public_key())?)?;
         }
         Action::Serve {
@@ -264,8 +264,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
             };
             let config = credentials.server()?;
             let token = open_token(&hsm.module, &hsm.token, hsm.pin_file.as_deref())?;
-            let say = |line: &str| crate::log::event("keyd", line);
-            match nestedsgx_keyd::serve(Service::start(&hsm.log, token, say)?, config, listen)? {}
+            let report = |line: &str| crate::log::event("keyd", line);
+            match nestedsgx_keyd::serve(Service::start(&hsm.log, token, report)?, config, listen)? {}
         }
         Action::Policy { file, remote } => {
             let signed = read(&file)?;

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use crate::chain::{self, Trust};
 use crate::{Head, Token};
 
-/// One record that has verified.
+/// One record whose signature, link and rules hold.
 pub struct Entry(crate::record::Record);
 
 impl Entry {
@@ -25,14 +25,16 @@ impl std::fmt::Display for Entry {
     }
 }
 
+/// The end of a log in which nothing wrong was found.
 #[non_exhaustive]
-pub struct Sound {
+pub struct Summary {
     pub head: Head,
-    /// After the last record: one that is being written, or that a crash cut short.
+    /// The bytes after the last record: one that is being written, or that a crash cut short.
     pub unfinished_bytes: u64,
 }
 
-/// Ask for it before the log is read, since a running service keeps the log ahead of it.
+/// The head that `token` holds. Ask before the log is read, since a running service keeps the log
+/// ahead of it.
 pub fn head_in(token: &Token) -> Result<Head> {
     token.anchor()?.head.context("the token has no log's head")
 }
@@ -44,7 +46,7 @@ pub fn verify(
     key: &VerifyingKey,
     heads: &[Head],
     mut visit: impl FnMut(Entry),
-) -> Result<Sound> {
+) -> Result<Summary> {
     let file = File::open(log).with_context(|| format!("cannot read {}", log.display()))?;
     let trust = Trust {
         key,
@@ -52,7 +54,7 @@ pub fn verify(
         covered: 0,
     };
     let chain = chain::read(file, &trust, |record| visit(Entry(record)))?;
-    Ok(Sound {
+    Ok(Summary {
         head: chain.head,
         unfinished_bytes: chain.unfinished,
     })

@@ -69,7 +69,7 @@ fn follow(line: &str, last: &Head, trust: &Trust) -> Result<Record> {
     Ok(record)
 }
 
-/// Calls `visit` on each record that is sound as far as the earlier ones can show.
+/// Calls `visit` on each record that is right as far as the earlier ones can show.
 pub fn read(source: impl Read, trust: &Trust, mut visit: impl FnMut(Record)) -> Result<Chain> {
     let mut source = BufReader::new(source);
     let (mut head, mut ledger) = (Head::default(), None::<Ledger>);
@@ -106,9 +106,7 @@ pub fn read(source: impl Read, trust: &Trust, mut visit: impl FnMut(Record)) -> 
             version = record.version;
             let applied = match &mut ledger {
                 Some(ledger) => ledger.apply(&record.event, record.time, version),
-                None => {
-                    Ledger::found(&record.event, head.hash.clone()).map(|new| ledger = Some(new))
-                }
+                None => Ledger::new(&record.event, head.hash.clone()).map(|new| ledger = Some(new)),
             };
             applied.with_context(|| format!("{} breaks the service's rules", place()))?;
             visit(record);

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::petition::explain;
+use crate::share_request::explain;
 
 const VERSION: u32 = 1;
 

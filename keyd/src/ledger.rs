@@ -15,13 +15,14 @@ use crate::record::{Claim, Event, Purpose, date};
 
 const MAX_NAME: usize = 64;
 
+/// The service's state, as the records so far leave it.
 pub struct Ledger {
     /// The hash of the first record.
     log: Hex,
     service: Hex,
     owner: [u8; 32],
     officer: VerifyingKey,
-    /// Then there are backups that this log has never seen.
+    /// Whether a log was lost, so that there are backups that this one has never seen.
     follows_a_loss: bool,
     orders: u64,
     policy: Option<(u64, Hex)>,
@@ -40,7 +41,8 @@ fn public_key(der: &Hex) -> Result<VerifyingKey> {
 }
 
 impl Ledger {
-    pub fn found(first: &Event, log: Hex) -> Result<Self> {
+    /// The state after a log's first record, whose hash is `log`.
+    pub fn new(first: &Event, log: Hex) -> Result<Self> {
         let Event::Founded {
             service,
             owner,
@@ -102,13 +104,13 @@ impl Ledger {
         match event {
             Event::Founded { .. } => bail!("the log is founded already"),
             Event::Started { .. } | Event::Refused { .. } => Ok(()),
-            Event::Policy { number, policy } => self.adopt(*number, policy),
-            Event::Ordered(order) => self.obey(order, time, version),
+            Event::Policy { number, policy } => self.apply_policy(*number, policy),
+            Event::Ordered(order) => self.apply_order(order, time, version),
             Event::Granted(claim) => self.grant(claim, time, version),
         }
     }
 
-    fn adopt(&mut self, number: u64, bytes: &Hex) -> Result<()> {
+    fn apply_policy(&mut self, number: u64, bytes: &Hex) -> Result<()> {
         let policy = Policy::of_any_owner(&bytes.0)?;
         ensure!(
             policy.owner() == self.owner && policy.number() == number,
@@ -128,7 +130,7 @@ impl Ledger {
         Ok(())
     }
 
-    fn obey(&mut self, signed: &SignedOrder, time: u64, version: u32) -> Result<()> {
+    fn apply_order(&mut self, signed: &SignedOrder, time: u64, version: u32) -> Result<()> {
         let order = &signed.order;
         let checked = Signature::from_slice(&signed.signature.0)
             .and_then(|signature| self.officer.verify(&order.signed_bytes(), &signature));
@@ -259,7 +261,7 @@ impl Ledger {
 }
 
 impl Purpose {
-    /// What a message calls the sender of a request's petition.
+    /// What a message calls the monitor at `index` in a request.
     pub fn party(self, index: usize) -> &'static str {
         match (self, index) {
             (Self::Migration, 0) => "the source",

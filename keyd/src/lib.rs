@@ -11,31 +11,31 @@ pub mod audit;
 mod chain;
 pub mod enrolment;
 mod ledger;
-mod logbook;
+mod log_writer;
 pub mod officer;
-mod petition;
 mod pin;
 mod record;
 mod server;
 mod service;
+mod share_request;
 mod token;
 
 pub use nestedsgx_keyd_protocol as protocol;
 pub use pin::Pin;
 pub use record::Head;
 pub use server::serve;
-pub use service::{Founding, Service};
+pub use service::{Service, Setup};
 pub use token::{Module, Token};
 
 use std::sync::{Mutex, MutexGuard};
 
-/// In Unix seconds.
+/// The time, in Unix seconds.
 fn now() -> u64 {
     let elapsed = std::time::UNIX_EPOCH.elapsed();
     elapsed.map_or(0, |elapsed| elapsed.as_secs())
 }
 
-/// After a panic, what the lock guards may be half changed, and must not be used.
+/// Takes a lock, unless a panic may have left what it guards half changed.
 fn lock<T>(mutex: &Mutex<T>) -> anyhow::Result<MutexGuard<'_, T>> {
     (mutex.lock()).map_err(|_| anyhow::anyhow!("a thread of the service has panicked"))
 }

@@ -17,9 +17,9 @@ use crate::Service;
 use crate::record::Client;
 
 const MAX_CLIENTS: usize = 256;
-/// Those that have shown no certificate yet. They wait apart, so that they cannot keep clients out.
-const MAX_STRANGERS: usize = 128;
-/// For the handshake and the request together, and again for the answer.
+/// The most connections with no certificate yet. They wait apart, so that they cannot keep clients out.
+const MAX_HANDSHAKES: usize = 128;
+/// The time for the handshake and the request together, and again for the answer.
 const DEADLINE: Duration = Duration::from_secs(30);
 
 struct Server {
@@ -37,7 +37,7 @@ pub fn serve(
 ) -> Result<Infallible> {
     let listener =
         TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
-    (service.say)(&format!("listening on {}", listener.local_addr()?));
+    (service.report)(&format!("listening on {}", listener.local_addr()?));
     let (failures, failure) = mpsc::channel();
     let server = Server {
         service,
@@ -46,24 +46,29 @@ pub fn serve(
         failures,
     };
     thread::spawn(move || {
-        let attend = |socket, peer, seat: Seat<'_, IpAddr>| {
-            if let Err(error) = server.converse(socket, peer, seat) {
-                (server.service.say)(&format!("{peer}: {error:#}"));
+        let handle = |socket, peer, place: Seat<'_, IpAddr>| {
+            if let Err(error) = server.handle_connection(socket, peer, place) {
+                (server.service.report)(&format!("{peer}: {error:#}"));
             }
         };
-        Lobby::new(MAX_STRANGERS).serve(&listener, DEADLINE, |_| false, attend)
+        Lobby::new(MAX_HANDSHAKES).serve(&listener, DEADLINE, |_| false, handle)
     });
     Err(failure.recv()?.context("the service has stopped"))
 }
 
 impl Server {
-    fn converse(&self, mut socket: Timed, peer: SocketAddr, seat: Seat<IpAddr>) -> Result<()> {
+    fn handle_connection(
+        &self,
+        mut socket: Timed,
+        peer: SocketAddr,
+        place: Seat<IpAddr>,
+    ) -> Result<()> {
         let mut tls = ServerConnection::new(self.config.clone())?;
         while tls.is_handshaking() {
             tls.complete_io(&mut socket).context("TLS failed")?;
         }
-        drop(seat);
-        let _seat = self.clients.enter(peer.ip(), false, &socket);
+        drop(place);
+        let _place = self.clients.enter(peer.ip(), false, &socket);
         let mut stream = StreamOwned::new(tls, socket);
         let certificate = stream.conn.peer_certificates().and_then(<[_]>::first);
         let client = Client {

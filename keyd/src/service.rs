@@ -9,9 +9,9 @@ use p384::ecdsa::VerifyingKey;
 use p384::pkcs8::EncodePublicKey;
 use serde_json::{Value, json};
 
-use crate::logbook::Logbook;
-use crate::petition::Petitions;
+use crate::log_writer::LogWriter;
 use crate::record::{Asked, Client, Event, Record, VERSION};
+use crate::share_request::ShareRequest;
 use crate::{Token, enrolment, now};
 
 /// The most bytes of JSON in an order. It bounds what a refused one puts in the log.
@@ -22,13 +22,13 @@ pub(crate) fn der(key: &VerifyingKey) -> Result<Hex> {
 }
 
 /// The keys that a new service answers to.
-pub struct Founding {
+pub struct Setup {
     owner: VerifyingKey,
     officer: VerifyingKey,
     after_loss: bool,
 }
 
-impl Founding {
+impl Setup {
     /// With `after_loss`, the token may have had a log before.
     pub fn new(owner: VerifyingKey, officer: VerifyingKey, after_loss: bool) -> Self {
         Self {
@@ -39,7 +39,7 @@ impl Founding {
     }
 
     pub fn begin_log(&self, log: &Path, token: &Token) -> Result<()> {
-        Logbook::found(log, token, |follows| {
+        LogWriter::create(log, token, |follows| {
             if let (Some(head), false) = (&follows, self.after_loss) {
                 bail!(
                     "the token has a log already, of {} records: name it with --log, \
@@ -58,40 +58,43 @@ impl Founding {
     }
 }
 
+/// A running key service: its token and its log.
 pub struct Service {
     token: Token,
-    logbook: Logbook,
-    pub(crate) say: fn(&str),
+    log_writer: LogWriter,
+    pub(crate) report: fn(&str),
 }
 
 /// What the client gets: a value, or the cause of a refusal.
 type Answer = Result<Value, String>;
 
 impl Service {
-    /// `say` is given a line for each record, and for each connection that fails.
-    pub fn start(log: &Path, token: Token, say: fn(&str)) -> Result<Self> {
+    /// `report` is given a line for each record, and for each connection that fails.
+    pub fn start(log: &Path, token: Token, report: fn(&str)) -> Result<Self> {
         Ok(Self {
-            logbook: Logbook::open(log, &token)?,
+            log_writer: LogWriter::open(log, &token)?,
             token,
-            say,
+            report,
         })
     }
 
-    /// An error is the token's or the disk's, and the service must end.
+    /// Answers one request. An error is the token's or the disk's, and the service must end.
     pub(crate) fn answer(
         &self,
         client: &Client,
         request: Result<Request, String>,
     ) -> Result<Answer> {
         match request {
-            Ok(Request::Status) => Ok(Ok(json!(self.logbook.consult(|it| it.status(now()))?))),
+            Ok(Request::Status) => Ok(Ok(json!(
+                self.log_writer.read_ledger(|it| it.status(now()))?
+            ))),
             Ok(Request::Share(evidence, made_under)) => {
                 self.share(client, &evidence, made_under.as_ref())
             }
             Ok(Request::Policy(policy)) => {
                 let number = Policy::of_any_owner(&policy.0).map(|policy| policy.number());
                 let event = number.map(|number| Event::Policy { number, policy });
-                self.decide(client, Asked::Policy, event.map_err(Into::into))
+                self.apply_and_record(client, Asked::Policy, event.map_err(Into::into))
             }
             Ok(Request::Order(order, evidence)) => self.order(client, order, evidence),
             Ok(_) => self.unreadable(client, "the request is from a later release".into()),
@@ -100,12 +103,17 @@ impl Service {
     }
 
     fn unreadable(&self, client: &Client, cause: String) -> Result<Answer> {
-        self.decide(client, Asked::Unreadable, Err(anyhow!(cause)))
+        self.apply_and_record(client, Asked::Unreadable, Err(anyhow!(cause)))
     }
 
     /// Records `event` if the ledger takes it, and else a refusal.
-    fn decide(&self, client: &Client, asked: Asked, event: Result<Event>) -> Result<Answer> {
-        let record = (self.logbook).record(&self.token, Some(client), |ledger, time| {
+    fn apply_and_record(
+        &self,
+        client: &Client,
+        asked: Asked,
+        event: Result<Event>,
+    ) -> Result<Answer> {
+        let record = (self.log_writer).record(&self.token, Some(client), |ledger, time| {
             let applied =
                 event.and_then(|event| ledger.apply(&event, time, VERSION).map(|()| event));
             applied.unwrap_or_else(|error| Event::Refused {
@@ -113,7 +121,7 @@ impl Service {
                 cause: format!("{error:#}"),
             })
         })?;
-        (self.say)(record.to_string().trim_start());
+        (self.report)(record.to_string().trim_start());
         Ok(match record {
             Record {
                 event: Event::Refused { cause, .. },
@@ -124,7 +132,8 @@ impl Service {
     }
 
     fn policy(&self) -> Result<Option<(u64, Hex)>> {
-        self.logbook.consult(|ledger| ledger.policy().cloned())
+        self.log_writer
+            .read_ledger(|ledger| ledger.policy().cloned())
     }
 
     fn order(
@@ -138,13 +147,13 @@ impl Service {
         }
         let action = signed.order.action.clone();
         let admitted = match &action {
-            Action::Enrol { machine, .. } => judge(self.policy()?.as_ref(), |policy| {
+            Action::Enrol { machine, .. } => check_by_policy(self.policy()?.as_ref(), |policy| {
                 enrolment::admit(policy, evidence.as_ref(), machine)
             }),
             _ => Ok(()),
         };
         let event = admitted.map(|()| Event::Ordered(signed));
-        self.decide(client, Asked::Order(action), event)
+        self.apply_and_record(client, Asked::Order(action), event)
     }
 
     /// Evidence is checked outside the ledger's lock, and the ledger then sees whether the policy
@@ -155,28 +164,33 @@ impl Service {
         evidence: &[Evidence],
         made_under: Option<&Hex>,
     ) -> Result<Answer> {
-        let log = self.logbook.consult(|ledger| ledger.log().clone())?;
-        let petitions = match Petitions::read(evidence, log, made_under) {
-            Ok(petitions) => petitions,
+        let log = self.log_writer.read_ledger(|ledger| ledger.log().clone())?;
+        let request = match ShareRequest::read(evidence, log, made_under) {
+            Ok(request) => request,
             Err(error) => return self.unreadable(client, error.to_string()),
         };
         let policy = self.policy()?;
-        let admitted = judge(policy.as_ref(), |policy| petitions.admit(policy));
-        let mut claim = petitions.claim(policy.map(|(number, _)| number));
-        self.logbook.consult(|ledger| {
+        let admitted = check_by_policy(policy.as_ref(), |policy| request.admit(policy));
+        let mut claim = request.claim(policy.map(|(number, _)| number));
+        self.log_writer.read_ledger(|ledger| {
             for party in &mut claim.parties {
                 party.name = ledger.name_of(&party.machine);
             }
         })?;
         let event = admitted.map(|()| Event::Granted(claim.clone()));
-        Ok(match self.decide(client, Asked::Share(claim), event)? {
-            Ok(_) => Ok(json!(petitions.grant(&self.token)?)),
-            refusal => refusal,
-        })
+        Ok(
+            match self.apply_and_record(client, Asked::Share(claim), event)? {
+                Ok(_) => Ok(json!(request.grant(&self.token)?)),
+                refusal => refusal,
+            },
+        )
     }
 }
 
-fn judge(policy: Option<&(u64, Hex)>, check: impl FnOnce(&Policy) -> Result<()>) -> Result<()> {
+fn check_by_policy(
+    policy: Option<&(u64, Hex)>,
+    check: impl FnOnce(&Policy) -> Result<()>,
+) -> Result<()> {
     let (_, bytes) = policy.context("the service has no policy: run `nestedsgx keyd policy`")?;
     check(&Policy::of_any_owner(&bytes.0)?)
 }

@@ -74,8 +74,8 @@ impl Client {
 
     /// Asks again if the connection breaks: the same sessions get the same share. `made_under` is
     /// as in [`Request::Share`].
-    pub fn share(&self, petitions: Vec<Evidence>, made_under: Option<Hex>) -> Result<Granted> {
-        let (count, request) = (petitions.len(), Request::Share(petitions, made_under));
+    pub fn share(&self, requests: Vec<Evidence>, made_under: Option<Hex>) -> Result<Granted> {
+        let (count, request) = (requests.len(), Request::Share(requests, made_under));
         let mut first_failure = None;
         let granted: Granted = loop {
             let error = match self.exchange(&request) {

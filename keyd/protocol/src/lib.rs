@@ -1,7 +1,7 @@
 //! How to talk to a key service. docs/key-service.md is the guide.
 //!
-//! A connection is mutual TLS, and carries one [`Request`] and one answer. TLS only keeps strangers
-//! away: what a request may do follows from the signatures in it.
+//! A connection is mutual TLS, and carries one [`Request`] and one answer. TLS only limits who can
+//! connect: what a request may do follows from the signatures in it.
 
 #![forbid(unsafe_code)]
 

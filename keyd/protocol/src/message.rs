@@ -52,7 +52,7 @@ pub fn key_name(sender: &[u8; 48], log: Option<&Hex>) -> Hex {
     }
 }
 
-/// A monitor's petition or enrolment, with its chip's certificate table.
+/// A monitor's attested request or enrolment, with its chip's certificate table.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct Evidence {
@@ -73,7 +73,7 @@ impl Evidence {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Request {
-    /// One petition, or a source's and then its destination's. Answered with [`Granted`].
+    /// One monitor's request, or a source's and then its destination's. Answered with [`Granted`].
     /// A restore or a recovery adds the [`Granted::log`] that its file has kept.
     Share(Vec<Evidence>, Option<Hex>),
     /// The owner's signed policy.
@@ -90,7 +90,7 @@ pub struct Granted {
     pub key: Hex,
     /// The hash of the log's first record. A backup must keep it, since [`key_name`] needs it.
     pub log: Hex,
-    /// One for each petition.
+    /// The encrypted share, once for each monitor that asked.
     pub grants: Vec<Hex>,
 }
 

@@ -152,7 +152,7 @@ fn no_key_is_granted_twice_whenever_the_service_is_killed() {
         let pairs = [a.pairs(source, &b), a.pairs(source, &b)];
         let client = rig.client();
         let request = nestedsgx_keyd::protocol::Request::Share(
-            pairs[0].clone().map(|it| it.petition).into(),
+            pairs[0].clone().map(|it| it.evidence).into(),
             None,
         );
         let asking = std::thread::spawn(move || client.ask::<serde_json::Value>(&request).is_ok());

@@ -70,12 +70,12 @@ pub struct Machine {
     pub policy_number: u64,
 }
 
-/// One session of a machine's, and its petition.
+/// One session of a machine's, and its attested request.
 #[derive(Clone)]
 pub struct Session {
     machine: Machine,
     request: Request,
-    pub petition: Evidence,
+    pub evidence: Evidence,
     /// The log that the header of the file names, for a restore or a recovery.
     pub made_under: Option<Hex>,
 }
@@ -122,7 +122,7 @@ impl Machine {
     }
 
     /// A report on `body`, and the certificate table.
-    fn vouch(&self, body: &[u8]) -> ([u8; 1184], Vec<u8>) {
+    fn attest(&self, body: &[u8]) -> ([u8; 1184], Vec<u8>) {
         let (channel, relay) = &mut *self.chip.lock().unwrap();
         let mut table = [0; CERTIFICATES_SIZE];
         let report = channel.report(
@@ -134,7 +134,7 @@ impl Machine {
     }
 
     pub fn attested_enrolment(&self) -> Evidence {
-        let (enrolment, (report, table)) = (self.enrolment, self.vouch(self.enrolment.as_bytes()));
+        let (enrolment, (report, table)) = (self.enrolment, self.attest(self.enrolment.as_bytes()));
         Evidence::new(AttestedEnrolment { enrolment, report }.as_bytes(), &table)
     }
 
@@ -157,8 +157,8 @@ impl Machine {
             enrolment: self.enrolment,
         };
         let signature: Signature = SigningKey::from(&self.signing).sign(request.as_bytes());
-        let (report, table) = self.vouch(request.as_bytes());
-        let petition = Petition {
+        let (report, table) = self.attest(request.as_bytes());
+        let attested = Petition {
             request,
             signature: signature.to_vec().try_into().unwrap(),
             report,
@@ -166,7 +166,7 @@ impl Machine {
         Session {
             machine: self.clone(),
             request,
-            petition: Evidence::new(petition.as_bytes(), &table),
+            evidence: Evidence::new(attested.as_bytes(), &table),
             made_under: None,
         }
     }

@@ -257,9 +257,9 @@ impl Rig {
 
     /// Asks once.
     pub fn grants(&self, sessions: &[Session]) -> Result<Granted, String> {
-        let petitions = sessions.iter().map(|one| one.petition.clone()).collect();
+        let requests = sessions.iter().map(|one| one.evidence.clone()).collect();
         let made_under = sessions.first().and_then(|one| one.made_under.clone());
-        let answer = (self.client()).ask(&Request::Share(petitions, made_under));
+        let answer = (self.client()).ask(&Request::Share(requests, made_under));
         answer.map_err(|error| format!("{error:#}"))
     }
 

@@ -60,7 +60,7 @@ fn the_keys_were_made_in_the_token_and_cannot_leave_it() {
 }
 
 #[test]
-fn strangers_get_no_record_and_keep_no_client_out() {
+fn unknown_certificates_get_no_record_and_keep_no_client_out() {
     let (rig, [a, b]) = Rig::with_machines();
     let before = rig.read("log");
     let other = Rig::blank();
@@ -76,7 +76,7 @@ fn strangers_get_no_record_and_keep_no_client_out() {
     let connect = |_| TcpStream::connect(&rig.address).unwrap();
     let mut idle: Vec<_> = (0..300).map(connect).collect();
     assert_eq!(idle[171].read(&mut [0]).unwrap(), 0);
-    let pair = a.sends_to(&b).map(|session| session.petition);
+    let pair = a.sends_to(&b).map(|session| session.evidence);
     assert_eq!(
         rig.client().share(pair.into(), None).unwrap().grants.len(),
         2

@@ -61,16 +61,16 @@ fn ten_migrations_at_once_get_ten_shares() {
 #[test]
 fn an_end_that_attests_and_is_not_enrolled_is_refused() {
     let (rig, [a, b]) = Rig::with_machines();
-    let stranger = Machine::new();
+    let unenrolled = Machine::new();
     let [source, destination, machine] = ["source", "destination", "machine"]
         .map(|who| format!("the {who} attests, but is not enrolled"));
-    assert_refused(rig.share(&stranger.sends_to(&b)), &source);
-    assert_refused(rig.share(&a.sends_to(&stranger)), &destination);
-    assert_refused(rig.share_for(&stranger.stores(role::BACKUP)), &machine);
+    assert_refused(rig.share(&unenrolled.sends_to(&b)), &source);
+    assert_refused(rig.share(&a.sends_to(&unenrolled)), &destination);
+    assert_refused(rig.share_for(&unenrolled.stores(role::BACKUP)), &machine);
 
     // A refusal does not spend the key, and a revocation also ends a pair's right to ask again.
     let hello = a.hello(role::SOURCE);
-    assert_refused(rig.share(&a.pairs(hello, &stranger)), &destination);
+    assert_refused(rig.share(&a.pairs(hello, &unenrolled)), &destination);
     let pair = a.pairs(hello, &b);
     rig.share(&pair).unwrap();
     rig.order("revoke b").unwrap();
@@ -93,12 +93,12 @@ fn an_enrolment_without_its_key_or_its_firmware_gets_nothing() {
         "runs firmware",
     );
     let mut bare = a.stores(role::BACKUP);
-    bare.petition.certificates.0.clear();
+    bare.evidence.certificates.0.clear();
     assert_refused(rig.share_for(&bare), "missing or wrongly signed");
 }
 
 #[test]
-fn petitions_that_do_not_fit_each_other_are_refused() {
+fn requests_that_do_not_fit_each_other_are_refused() {
     let (rig, [a, b]) = Rig::with_machines();
     let ([source, destination], [_, other]) = (a.sends_to(&b), a.sends_to(&b));
     assert_refused(rig.share_for(&source), "both ends");
@@ -106,7 +106,7 @@ fn petitions_that_do_not_fit_each_other_are_refused() {
     assert_refused(rig.share(&[destination, source.clone()]), "name each other");
     let restore = b.session(b.hello(role::RESTORE), source.hello());
     assert_refused(rig.share_for(&restore), "another kind");
-    assert_refused(rig.share(&[]), "one petition or two");
+    assert_refused(rig.share(&[]), "one monitor or two");
     let short = Request::Share(vec![Evidence::new(&[0; 9], &[])], None);
     assert_refused(
         rig.client().ask::<()>(&short).map_err(|e| e.to_string()),

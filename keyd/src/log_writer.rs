@@ -19,12 +19,12 @@ use crate::record::{self, Client, Event, Head, Record, VERSION};
 use crate::token::Anchor;
 use crate::{Token, lock, now};
 
-struct Writer {
+struct LogFile {
     file: File,
     head: Head,
 }
 
-impl Writer {
+impl LogFile {
     fn append(
         &mut self,
         token: &Token,
@@ -49,10 +49,12 @@ impl Writer {
     }
 }
 
+/// The open log, the ledger that follows from it, and the token's head.
+///
 /// After a failure nobody knows what the disk or the token holds. The part that failed is then
 /// gone, and only a new start, which reads both, can go on.
-pub struct Logbook {
-    open: Mutex<Option<(Writer, Ledger)>>,
+pub struct LogWriter {
+    open: Mutex<Option<(LogFile, Ledger)>>,
     /// The last record on disk.
     written: Mutex<Head>,
     anchor: Mutex<Option<Anchor>>,
@@ -60,9 +62,9 @@ pub struct Logbook {
 
 const FAILED: &str = "an earlier record could not be kept";
 
-impl Logbook {
+impl LogWriter {
     /// Begins a log. `first` is given the head of the log that the token had before, if any.
-    pub fn found(
+    pub fn create(
         path: &Path,
         token: &Token,
         first: impl FnOnce(Option<Head>) -> Result<Event>,
@@ -89,7 +91,7 @@ impl Logbook {
                 .open(path)?;
             File::open(&folder)?.sync_all().map(|()| file)
         };
-        let mut writer = Writer {
+        let mut writer = LogFile {
             file: create().with_context(|| format!("cannot create {name}"))?,
             head: Head::default(),
         };
@@ -122,22 +124,22 @@ impl Logbook {
         if !chain.ends_its_line {
             file.write_all(b"\n")?;
         }
-        let writer = Writer {
+        let writer = LogFile {
             file,
             head: chain.head,
         };
-        let logbook = Self {
+        let log_writer = Self {
             written: Mutex::new(writer.head.clone()),
             open: Mutex::new(Some((writer, chain.ledger))),
             anchor: Mutex::new(Some(anchor)),
         };
-        logbook.record(token, None, |_, _| Event::Started {
+        log_writer.record(token, None, |_, _| Event::Started {
             discarded_bytes: chain.unfinished,
         })?;
-        Ok(logbook)
+        Ok(log_writer)
     }
 
-    pub fn consult<T>(&self, read: impl FnOnce(&Ledger) -> T) -> Result<T> {
+    pub fn read_ledger<T>(&self, read: impl FnOnce(&Ledger) -> T) -> Result<T> {
         let open = lock(&self.open)?;
         Ok(read(&open.as_ref().context(FAILED)?.1))
     }

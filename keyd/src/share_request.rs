@@ -1,4 +1,4 @@
-//! Monitors' petitions: what they ask for, whether they are genuine, and the grants that answer them.
+//! A request for a share: what it asks for, whether it is genuine, and the grants that answer it.
 
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use nestedsgx_abi::protocol::key_service::Petition;
@@ -15,7 +15,7 @@ use zerocopy::{FromBytes, FromZeros, IntoBytes};
 use crate::record::{Claim, Party, Purpose};
 use crate::{Token, enrolment};
 
-/// Why `who` was not admitted.
+/// The error that says why `who` was not admitted.
 pub fn explain(who: &str, status: u32) -> Error {
     let cause = match status {
         PEER_EVIDENCE => "has a report or certificates that are missing or wrongly signed",
@@ -34,31 +34,35 @@ pub fn explain(who: &str, status: u32) -> Error {
     anyhow!("{who} {cause}")
 }
 
-/// The petitions of one request. They fit each other, and may yet be forged.
-pub struct Petitions<'a> {
+/// A request for a share, from one monitor or two. Their parts fit each other, and may yet be forged.
+pub struct ShareRequest<'a> {
     purpose: Purpose,
-    each: Vec<(Petition, &'a [u8])>,
+    monitors: Vec<(Petition, &'a [u8])>,
     key: Hex,
     log: Hex,
 }
 
-impl<'a> Petitions<'a> {
+impl<'a> ShareRequest<'a> {
     /// `log` is the service's own, and `made_under` is the one that the client names.
     pub fn read(evidence: &'a [Evidence], log: Hex, made_under: Option<&Hex>) -> Result<Self> {
         let read = |one: &'a Evidence| {
-            let petition = Petition::read_from_bytes(&one.attested.0).ok()?;
+            let attested = Petition::read_from_bytes(&one.attested.0).ok()?;
             let table = &one.certificates.0[..];
-            (table.len() <= MAX_CERTIFICATES).then_some((petition, table))
+            (table.len() <= MAX_CERTIFICATES).then_some((attested, table))
         };
-        let each: Option<Vec<_>> = evidence.iter().map(read).collect();
-        let each = each.context("a petition or its certificates have the wrong size")?;
-        let requests: Vec<_> = each.iter().map(|(petition, _)| petition.request).collect();
+        let monitors: Option<Vec<_>> = evidence.iter().map(read).collect();
+        let monitors =
+            monitors.context("a monitor's request or its certificates have the wrong size")?;
+        let requests: Vec<_> = monitors
+            .iter()
+            .map(|(attested, _)| attested.request)
+            .collect();
         let purpose = match requests[..] {
             [source, destination] => {
                 ensure!(
                     (source.own.role, destination.own.role) == (role::SOURCE, role::DESTINATION)
                         && (source.peer, destination.peer) == (destination.own, source.own),
-                    "the petitions are not of a source and a destination that name each other"
+                    "the requests are not of a source and a destination that name each other"
                 );
                 Purpose::Migration
             }
@@ -73,12 +77,12 @@ impl<'a> Petitions<'a> {
                     role::ESCROW if fits => Purpose::Escrow,
                     role::RECOVER if fits => Purpose::Recover,
                     role::SOURCE | role::DESTINATION => {
-                        bail!("a migration needs the petitions of both ends")
+                        bail!("a migration needs the requests of both ends")
                     }
-                    _ => bail!("the petition asks for a key of another kind than its own"),
+                    _ => bail!("the request asks for a key of another kind than its own"),
                 }
             }
-            _ => bail!("a request has one petition or two"),
+            _ => bail!("a share is for one monitor or two"),
         };
         // Only a request that needs a release can reach a key of another log.
         let made_under = match purpose {
@@ -88,31 +92,31 @@ impl<'a> Petitions<'a> {
         let key = key_name(&key_wanted(&requests[0]), made_under);
         Ok(Self {
             purpose,
-            each,
+            monitors,
             key,
             log,
         })
     }
 
-    /// With no names in it yet.
+    /// The log's account of this request, with no names in it yet.
     pub fn claim(&self, policy: Option<u64>) -> Claim {
-        let party = |(petition, _): &(Petition, _)| Party {
+        let party = |(attested, _): &(Petition, _)| Party {
             name: None,
-            machine: enrolment::fingerprint(&petition.request.enrolment),
-            session: Hex::of(Sha384::digest(petition.request.as_bytes())),
+            machine: enrolment::fingerprint(&attested.request.enrolment),
+            session: Hex::of(Sha384::digest(attested.request.as_bytes())),
         };
         Claim {
             purpose: self.purpose,
             key: self.key.clone(),
             policy,
-            parties: self.each.iter().map(party).collect(),
+            parties: self.monitors.iter().map(party).collect(),
         }
     }
 
     pub fn admit(&self, policy: &Policy) -> Result<()> {
-        for (index, (petition, table)) in self.each.iter().enumerate() {
-            let (who, request) = (self.purpose.party(index), &petition.request);
-            admit_petition(policy, petition, table).map_err(|status| explain(who, status))?;
+        for (index, (attested, table)) in self.monitors.iter().enumerate() {
+            let (who, request) = (self.purpose.party(index), &attested.request);
+            admit_petition(policy, attested, table).map_err(|status| explain(who, status))?;
             // A host can boot a machine with any of its owner's policies.
             ensure!(
                 request.own.policy_number >= policy.number(),
@@ -133,22 +137,22 @@ impl<'a> Petitions<'a> {
     fn share_name(&self) -> Vec<u8> {
         let mut name = [b"NestedSGX/shr/v1", &self.key.0[..]].concat();
         if self.purpose == Purpose::Migration {
-            for (petition, _) in &self.each {
-                name.extend(petition.request.as_bytes());
+            for (attested, _) in &self.monitors {
+                name.extend(attested.request.as_bytes());
             }
         }
         name
     }
 
-    /// Only for petitions whose grant is on record.
+    /// Derives the share, and encrypts it to each monitor. The grant must be on record already.
     pub fn grant(&self, token: &Token) -> Result<Granted> {
         let share = token.share(&self.share_name())?;
         let mut granted = Granted::default();
         granted.key = self.key.clone();
         granted.log = self.log.clone();
-        for (petition, _) in &self.each {
+        for (attested, _) in &self.monitors {
             let sealed =
-                key_service::seal(&petition.request, &share, &SecretKey::random(&mut OsRng));
+                key_service::seal(&attested.request, &share, &SecretKey::random(&mut OsRng));
             let mut grant = sealed.context("cannot encrypt a share")?;
             grant.signature = token.sign(key_service::signed_part(&grant))?;
             granted.grants.push(Hex::of(grant.as_bytes()));
