@@ -195,6 +195,8 @@ fn claims(bytes: &[u8]) -> Option<bool> {
         report_body,
         snp_report: &chip.signed_report(),
         policy: Some(policy).filter(|policy| !policy.is_empty()),
+        restored: false,
+        floors: Default::default(),
         certificates: CertTable::default(),
     };
     shown(&FIXED.authority.verify(contents.snp_report.as_bytes()));

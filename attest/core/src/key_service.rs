@@ -88,6 +88,7 @@ pub fn admit_enrolment(
         table,
         &expected,
     )
+    .map(drop)
 }
 
 /// Accepts a petition that is attested, is signed by the enrolment in it, and has a role that `policy`

@@ -7,7 +7,7 @@ use nestedsgx_abi::snp_report::AttestationReport;
 use p384::ecdsa::signature::{DigestSigner, DigestVerifier};
 use p384::ecdsa::{Signature, SigningKey, VerifyingKey};
 use sha2::{Digest, Sha384};
-use zerocopy::little_endian::{U16, U32};
+use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::cert_table::{self, CertTable};
@@ -27,6 +27,7 @@ const INTEL_LAYOUT: u16 = 3;
 const POLICY: u16 = 1;
 /// Empty. A verifier that does not know it refuses the quote.
 const RESTORED: u16 = 2;
+const FLOORS: u16 = 3;
 /// Records from this kind up come last and are not signed, so anyone can add them.
 const FIRST_UNSIGNED: u16 = 0x8000;
 const CERTIFICATES: u16 = FIRST_UNSIGNED;
@@ -56,7 +57,7 @@ const AIK_AT: usize = offset_of!(Head, aik);
 const _: () = {
     assert!(offset_of!(Head, report_body) == 48);
     assert!(LENGTH_AT == 432);
-    assert!(HEAD_SIZE + 3 * records::OVERHEAD + policy::MAX_SIZE < MAX_SIZE);
+    assert!(HEAD_SIZE + 4 * records::OVERHEAD + policy::MAX_SIZE + size_of::<Floors>() < MAX_SIZE);
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -91,6 +92,16 @@ pub fn aik_report_data(aik: &VerifyingKey) -> [u8; 64] {
     Purpose::Aik.report_data(aik.to_encoded_point(false).as_bytes())
 }
 
+/// The lowest policy numbers under which an enclave's secrets may have left a machine.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Floors {
+    /// The policy under which the sealing root that the report's CPUSVN names was made.
+    pub root: U64,
+    /// The lowest policy under which the enclave was moved or backed up, or made the report.
+    pub enclave: U64,
+}
+
 /// What goes into a quote.
 pub struct Contents<'a> {
     /// The body of an SGX `REPORT` whose MAC the monitor has checked.
@@ -99,6 +110,9 @@ pub struct Contents<'a> {
     pub snp_report: &'a AttestationReport,
     /// The signed policy in force.
     pub policy: Option<&'a [u8]>,
+    /// Whether the enclave was restored from a backup.
+    pub restored: bool,
+    pub floors: Floors,
     /// The certificates that do not fit are left out, the root first.
     pub certificates: CertTable<'a>,
 }
@@ -106,16 +120,6 @@ pub struct Contents<'a> {
 /// Writes a quote signed by `aik` to `out`, and gives its size.
 pub fn encode(
     contents: &Contents<'_>,
-    aik: &SigningKey,
-    out: &mut [u8; MAX_SIZE],
-) -> Result<usize, Error> {
-    encode_marked(contents, false, aik, out)
-}
-
-/// As [`encode`], for an enclave that may have been `restored` from a backup.
-pub fn encode_marked(
-    contents: &Contents<'_>,
-    restored: bool,
     aik: &SigningKey,
     out: &mut [u8; MAX_SIZE],
 ) -> Result<usize, Error> {
@@ -136,10 +140,12 @@ pub fn encode_marked(
         let room = &mut rest[..records::OVERHEAD + policy::MAX_SIZE];
         signed_size += records::put(room, POLICY, policy).ok_or(Error::TooLarge)?;
     }
-    if restored {
+    if contents.restored {
         signed_size +=
             records::put(&mut out[signed_size..], RESTORED, &[]).ok_or(Error::TooLarge)?;
     }
+    let floors = contents.floors.as_bytes();
+    signed_size += records::put(&mut out[signed_size..], FLOORS, floors).ok_or(Error::TooLarge)?;
     let signature: Signature = aik
         .try_sign_digest(digest(&out[..signed_size]))
         .map_err(|_| Error::Signature)?;
@@ -172,6 +178,7 @@ pub struct Quote<'a> {
     signed: &'a [u8],
     policy: Option<&'a [u8]>,
     restored: bool,
+    floors: Floors,
     certificates: CertTable<'a>,
 }
 
@@ -210,6 +217,7 @@ impl<'a> Quote<'a> {
             signed: &bytes[..HEAD_SIZE],
             policy: None,
             restored: false,
+            floors: Floors::default(),
             certificates: CertTable::default(),
         };
         let mut previous = 0;
@@ -220,6 +228,7 @@ impl<'a> Quote<'a> {
             match kind {
                 POLICY => quote.policy = Some(value),
                 RESTORED if value.is_empty() => quote.restored = true,
+                FLOORS => quote.floors = Floors::read_from_bytes(value).or(Err(Error::Records))?,
                 CERTIFICATES => quote.certificates = CertTable::parse(value)?,
                 ..FIRST_UNSIGNED => return Err(Error::UnknownRecord(kind)),
                 _ => {}
@@ -248,6 +257,11 @@ impl<'a> Quote<'a> {
     /// forgotten what it did after the backup, and another instance may run.
     pub fn is_restored(&self) -> bool {
         self.restored
+    }
+
+    /// The quote's floors. One that has no record of them vouches for none, and gives zeros.
+    pub fn floors(&self) -> Floors {
+        self.floors
     }
 
     pub fn certificates(&self) -> CertTable<'a> {

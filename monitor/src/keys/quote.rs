@@ -98,10 +98,11 @@ impl Keys {
             report_body: zerocopy::transmute_ref!(&report.body),
             snp_report: &voucher.report,
             policy: policy.as_ref().map(|policy| policy.signed.bytes()),
+            restored: local.says_restored(report),
+            floors: Default::default(),
             // A verifier can get certificates elsewhere, so a broken table does not stop a quote.
             certificates: CertTable::parse(&*voucher.certificates).unwrap_or_default(),
         };
-        quote::encode_marked(&contents, local.says_restored(report), aik, out)
-            .or(Err(Refusal::InvalidRequest))
+        quote::encode(&contents, aik, out).or(Err(Refusal::InvalidRequest))
     }
 }

@@ -18,13 +18,14 @@ use crate::product::Product;
 /// Twice the size of AMD's. It bounds the memory that parsing takes.
 const MAX_CERTIFICATE: usize = 3584;
 
-/// Accepts a report from VMPL 0 that has `report_data`, or gives a migration's refusal.
+/// Accepts a report from VMPL 0 that has `report_data`, and gives the peer's product. The error is a
+/// migration's refusal.
 pub fn admit_peer(
     policy: &Policy<'_>,
     report: &AttestationReport,
     table: &[u8],
     report_data: &[u8; 64],
-) -> Result<(), u32> {
+) -> Result<Product, u32> {
     let chain = authenticate(report, table)?;
     let least_tcbs = policy.rules().filter_map(|rule| match rule {
         Rule::Platform(platform) if platform.product == chain.product => Some(platform.least_tcb),
@@ -57,7 +58,8 @@ pub fn admit_peer(
             PEER_SESSION,
         ),
     ];
-    (checks.into_iter()).try_for_each(|(holds, refusal)| holds.then_some(()).ok_or(refusal))
+    (checks.into_iter()).try_for_each(|(holds, refusal)| holds.then_some(()).ok_or(refusal))?;
+    Ok(chain.product)
 }
 
 /// Checks the chain, the report's signature and the guest policy.

@@ -39,7 +39,7 @@ fn admit(firmware: Rule, change: impl FnOnce(&mut Chip)) -> Result<(), u32> {
         (ASK, &chip.intermediate()),
         (ARK, &chip.root()),
     ]);
-    admit_peer(&policy, &chip.signed_report(), &table, &[0; 64])
+    admit_peer(&policy, &chip.signed_report(), &table, &[0; 64]).map(drop)
 }
 
 #[test]

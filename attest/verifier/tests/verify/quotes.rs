@@ -81,10 +81,12 @@ impl Machine {
             report_body: self.enclave.as_bytes().try_into().unwrap(),
             snp_report: &self.chip.signed_report(),
             policy: self.policy.as_deref(),
+            restored: self.restored,
+            floors: Default::default(),
             certificates: CertTable::parse(&self.host_table).unwrap(),
         };
         let mut out = [0xff; quote::MAX_SIZE];
-        let size = quote::encode_marked(&contents, self.restored, &ec_key(2), &mut out).unwrap();
+        let size = quote::encode(&contents, &ec_key(2), &mut out).unwrap();
         out[..size].to_vec()
     }
 
