@@ -29,6 +29,32 @@ impl GuestPolicy {
 #[repr(transparent)]
 pub struct TcbVersion(pub [u8; 8]);
 
+/// An `ETCB_VERSION`: the levels of the components that Venice's `TCB_VERSION` leaves out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(transparent)]
+pub struct ExtendedTcbVersion(pub [u8; 32]);
+
+impl ExtendedTcbVersion {
+    pub const fn microcode(self) -> u8 {
+        self.0[8]
+    }
+}
+
+bitflags::bitflags! {
+    /// The protections that `PLATFORM_INFO` shows, each at its bit. The values are stored in policies.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct PlatformFeatures: u8 {
+        /// The inverse of `SMT_EN`: no thread of the host's shares a core with the guest.
+        const SMT_OFF = 1 << 0;
+        const TSME = 1 << 1;
+        const ECC = 1 << 2;
+        const RAPL_OFF = 1 << 3;
+        const CIPHERTEXT_HIDING = 1 << 4;
+        const ALIAS_CHECK = 1 << 5;
+        const IOMMU_WRITE_SAFE = 1 << 6;
+    }
+}
+
 /// The kinds of key that sign reports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SigningKey {
@@ -36,6 +62,8 @@ pub enum SigningKey {
     Vcek,
     /// Loaded by a cloud provider, and shared by its chips.
     Vlek,
+    /// The chip-secret VCEK, whose certificates come from the chip and end at another root.
+    Csvcek,
 }
 
 /// An ECDSA signature as the AMD-SP writes it: little-endian and zero-extended.
@@ -47,7 +75,7 @@ pub struct Signature {
     pub reserved: [u8; 368],
 }
 
-/// A report of version 2 to 5. A field that a version lacks is reserved, and zero, in it.
+/// A report of version 2 to 6. A field that a version lacks is reserved, and zero, in it.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct AttestationReport {
@@ -88,7 +116,12 @@ pub struct AttestationReport {
     pub launch_mit_vector: u64,
     /// Since version 5.
     pub current_mit_vector: u64,
-    pub reserved_208: [u8; 152],
+    pub reserved_208: [u8; 24],
+    /// Since version 6, on Venice, as are the next two.
+    pub current_etcb: ExtendedTcbVersion,
+    pub launch_etcb: ExtendedTcbVersion,
+    pub committed_etcb: ExtendedTcbVersion,
+    pub reserved_280: [u8; 32],
     pub signature: Signature,
 }
 
@@ -100,11 +133,16 @@ impl AttestationReport {
         &self.as_bytes()[..offset_of!(Self, signature)]
     }
 
+    pub const fn platform_features(&self) -> PlatformFeatures {
+        PlatformFeatures::from_bits_truncate(self.platform_info as u8 ^ 1)
+    }
+
     /// The key that signed the report, or `None` if it is unsigned or names an unknown kind.
     pub const fn signing_key(&self) -> Option<SigningKey> {
         match (self.key_info >> 2) & 7 {
             0 => Some(SigningKey::Vcek),
             1 => Some(SigningKey::Vlek),
+            2 => Some(SigningKey::Csvcek),
             _ => None,
         }
     }
@@ -119,5 +157,6 @@ const _: () = {
     assert!(offset_of!(AttestationReport, reported_tcb) == 0x180);
     assert!(offset_of!(AttestationReport, chip_id) == 0x1a0);
     assert!(offset_of!(AttestationReport, launch_tcb) == 0x1f0);
+    assert!(offset_of!(AttestationReport, current_etcb) == 0x220);
     assert!(offset_of!(AttestationReport, signature) == 0x2a0);
 };

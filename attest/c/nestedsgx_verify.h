@@ -19,7 +19,10 @@ extern "C" {
 struct nestedsgx_verifier;
 struct nestedsgx_verdict;
 
-/* An offline verifier with AMD's roots, which expects no identity. */
+/*
+ * An offline verifier with AMD's roots, which expects no identity. It refuses every quote until
+ * "measurement", "id-key" or "author-key" names the firmware.
+ */
 struct nestedsgx_verifier *nestedsgx_verifier_new(void);
 void nestedsgx_verifier_free(struct nestedsgx_verifier *verifier);
 

@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use clap::error::ErrorKind;
 use nestedsgx_attest::kds::{AMD_URL, KeyServer};
-use nestedsgx_attest::{Collateral, Verdict, Verifier, input};
+use nestedsgx_attest::{Collateral, Verdict, Verifier, input, is_quote};
 use nestedsgx_attest_tools::measure::{Measured, measure};
 use nestedsgx_vm::Installation;
 
@@ -62,7 +62,7 @@ struct Expected {
     /// The report data, up to 64 bytes, which zeros follow
     #[arg(long, value_name = "HEX")]
     report_data: Vec<String>,
-    /// The firmware's launch measurement [default with an enclave named: the installed svsm.igvm's]
+    /// The firmware's launch measurement [default for a quote: the installed svsm.igvm's]
     #[arg(long, value_name = "HEX")]
     measurement: Vec<String>,
     /// The digest of the key that signed the firmware's ID block
@@ -86,13 +86,32 @@ struct Expected {
     /// The least number of the owner's policy
     #[arg(long, value_name = "N")]
     min_policy: Vec<String>,
-    /// The least TCB, such as bootloader=10,snp=23,microcode=84
+    /// A least TCB besides the built-in one, such as snp=30,microcode=91
     #[arg(long, value_name = "LEVELS")]
     min_tcb: Vec<String>,
+    /// What the host must have: smt-off, ciphertext-hiding, alias-check, rapl-off, ecc, tsme,
+    /// iommu-write-safe
+    #[arg(long, value_name = "NAMES")]
+    require_platform: Vec<String>,
+    /// The chip that the evidence must come from
+    #[arg(long, value_name = "HEX")]
+    chip_id: Vec<String>,
     /// Refuse without a current revocation list (with --fetch, download it)
     #[arg(long)]
     require_crl: bool,
-    /// Refuse an enclave that was restored from a backup
+    /// Accept a chip below the least safe TCB, whose host may be able to break in
+    #[arg(long)]
+    allow_outdated: bool,
+    /// Accept a policy that allows backups, from which an enclave can be rolled back
+    #[arg(long)]
+    allow_backup: bool,
+    /// Accept a policy that allows sealing keys to be left with a key service
+    #[arg(long)]
+    allow_escrow: bool,
+    /// Accept an enclave that was restored from a backup
+    #[arg(long)]
+    allow_restored: bool,
+    /// Refuse such an enclave even if it is allowed elsewhere
     #[arg(long)]
     refuse_restored: bool,
     /// Accept debug guests and enclaves, which keep no secrets
@@ -127,6 +146,8 @@ impl Expected {
             ("owner", &self.owner),
             ("min-policy", &self.min_policy),
             ("min-tcb", &self.min_tcb),
+            ("require-platform", &self.require_platform),
+            ("chip-id", &self.chip_id),
         ];
         for (name, values) in flags.iter().filter(|(_, values)| !values.is_empty()) {
             let values: Vec<&str> = values.iter().map(String::as_str).collect();
@@ -135,9 +156,13 @@ impl Expected {
             }
         }
         verifier.require_crl |= self.require_crl;
-        verifier.refuse_restored |= self.refuse_restored;
-        verifier.expectations.allow_debug |= self.allow_debug;
-        verifier.expectations.allow_simulated |= self.allow_simulated;
+        let to = &mut verifier.expectations;
+        to.allow_outdated |= self.allow_outdated;
+        to.allow_backup |= self.allow_backup;
+        to.allow_escrow |= self.allow_escrow;
+        to.allow_restored = (to.allow_restored || self.allow_restored) && !self.refuse_restored;
+        to.allow_debug |= self.allow_debug;
+        to.allow_simulated |= self.allow_simulated;
         Ok(())
     }
 }
@@ -146,13 +171,6 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let mut verifier = Verifier::new();
     verifier.at = args.at;
     args.expected.apply(&mut verifier)?;
-    let expected = &mut verifier.expectations;
-    if expected.names_enclave() && !expected.names_firmware() {
-        if let Some(measurement) = installed_measurement() {
-            crate::log::note("expecting the installed firmware; --measurement names another");
-            expected.measurement.push(measurement);
-        }
-    }
     if args.fetch {
         let cache = args.cache.clone().or_else(default_cache);
         let cache =
@@ -176,6 +194,13 @@ fn judge(mut verifier: Verifier, args: &Args) -> Result<Verdict> {
     let evidence = input::read(&args.file).with_context(|| args.file.display().to_string())?;
     for path in &args.certs {
         verifier.collateral.extend(Collateral::load(path)?);
+    }
+    let expected = &mut verifier.expectations;
+    if is_quote(&evidence) && !expected.names_firmware() {
+        if let Some(measurement) = installed_measurement() {
+            crate::log::note("expecting the installed firmware; --measurement names another");
+            expected.measurement.push(measurement);
+        }
     }
     Ok(verifier.verify(&evidence))
 }

@@ -134,6 +134,11 @@ fn each_flag_replaces_the_files_expectation() {
         (format!("--owner {short}"), "untrusted_owner"),
         ("--min-policy 3".into(), "policy_too_old"),
         ("--min-tcb snp=25".into(), "tcb_too_old"),
+        (
+            "--require-platform ciphertext-hiding".into(),
+            "platform_mismatch",
+        ),
+        (format!("--chip-id {}", "01".repeat(8)), "chip_not_listed"),
         ("--require-crl".into(), "no_revocation_list"),
         ("--at 1".into(), "not_yet_valid"),
     ] {
@@ -144,7 +149,11 @@ fn each_flag_replaces_the_files_expectation() {
 #[test]
 fn each_refusal_by_default_names_the_flag_that_lifts_it() {
     let desk = Desk::new();
-    let mut command = "verify quote.bin".to_owned();
+    let measurement = desk.json("verify quote.bin", 1)["measurement"].take();
+    let mut command = format!(
+        "verify quote.bin --measurement {}",
+        measurement.as_str().unwrap()
+    );
     for cause in ["simulated", "untrusted_signer", "untrusted_owner"] {
         let json = desk.json(&command, 1);
         assert_eq!(json["cause"], cause);
@@ -158,6 +167,17 @@ fn each_refusal_by_default_names_the_flag_that_lifts_it() {
     assert!(
         desk.run(&command, 0)
             .contains("The identity was NOT checked")
+    );
+}
+
+/// Whether or not a firmware is installed beside the command, it is not the sample's.
+#[test]
+fn a_quote_from_firmware_that_nobody_named_is_refused() {
+    let json = Desk::new().json("verify quote.bin --allow-simulated", 1);
+    let cause = json["cause"].as_str().unwrap();
+    assert!(
+        ["firmware_mismatch", "firmware_not_named"].contains(&cause),
+        "{json}"
     );
 }
 

@@ -98,6 +98,8 @@ static FIXED: LazyLock<Fixed> = LazyLock::new(|| {
             }),
             Rule::Revoked([1; 32]),
             Rule::KeyService(public),
+            Rule::Features(report.platform_features().bits()),
+            Rule::Chip(report.chip_id),
         ],
     };
     let policy = (draft.sign(&owner, &public, &mut [0; policy::MAX_SIZE])).map(<[u8]>::to_vec);

@@ -127,6 +127,6 @@ key_of() {
 # verify_quote NUMBER PID [OPTION...]
 verify_quote() {
     [[ $(tell "$1" "$2" "quote $folder/quote") == 0 ]] &&
-        at anyone verify quote --allow-simulated \
+        at anyone verify quote --allow-simulated --allow-backup --allow-escrow --allow-restored \
             --owner "$("$NESTEDSGX" policy owner "$folder/owner.pub")" "${@:3}"
 }

@@ -77,6 +77,7 @@ fn choose(report: &AttestationReport, heap: &[Certificate]) -> Option<Vec<u8>> {
     let mut entries = vec![match report.signing_key()? {
         SigningKey::Vcek => (cert_table::VCEK, signing),
         SigningKey::Vlek => (cert_table::VLEK, signing),
+        SigningKey::Csvcek => return None,
     }];
     entries.extend(intermediate.map(|one| (cert_table::ASK, one)));
     entries.extend(root.map(|one| (cert_table::ARK, one)));

@@ -191,6 +191,8 @@ pub mod refusal {
     pub const PEER_ROOT: u32 = 0x8000_3102;
     pub const PEER_REVOKED: u32 = 0x8000_3103;
     pub const PEER_TCB: u32 = 0x8000_3104;
+    /// `VERIFY`: the policy lists chips and not the peer's, or requires what the peer's host lacks.
+    pub const PEER_PLATFORM: u32 = 0x8000_3120;
     /// `VERIFY`: the peer's guest policy allows debugging or a migration agent.
     pub const PEER_DEBUG: u32 = 0x8000_3105;
     pub const PEER_FIRMWARE: u32 = 0x8000_3106;

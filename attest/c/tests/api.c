@@ -80,6 +80,15 @@ static void a_refusal_gives_its_cause_and_no_claims(void)
 	nestedsgx_verifier_free(verifier);
 }
 
+static void a_quote_is_refused_until_its_firmware_is_named(void)
+{
+	struct nestedsgx_verifier *verifier = nestedsgx_verifier_new();
+
+	CHECK(!nestedsgx_verifier_expect(verifier, "allow-simulated", "true"));
+	check_refused(verifier, quote.bytes, quote.size, "firmware_not_named");
+	nestedsgx_verifier_free(verifier);
+}
+
 static void a_verifier_whose_set_up_failed_refuses_everything(void)
 {
 	struct nestedsgx_verifier *verifier = verifier_for_the_sample();
@@ -122,6 +131,8 @@ static bool a_real_report_verifies_with_its_vcek(const char *folder)
 	nestedsgx_verifier_set_time(verifier, 1752858286);
 	check_refused(verifier, report.bytes, report.size, "missing_certificate");
 	CHECK(!nestedsgx_verifier_add_certs(verifier, vcek.bytes, vcek.size));
+	check_refused(verifier, report.bytes, report.size, "tcb_too_old");
+	CHECK(!nestedsgx_verifier_expect(verifier, "allow-outdated", "true"));
 	verdict = nestedsgx_verify(verifier, report.bytes, report.size);
 	CHECK(nestedsgx_verdict_verified(verdict) && !nestedsgx_verdict_enclave(verdict));
 	CHECK(!memcmp(nestedsgx_verdict_report_data(verdict), report.bytes + 0x50, 64));
@@ -136,6 +147,7 @@ int main(int argc, char **argv)
 	static void (*const cases[])(void) = {
 		a_verified_quote_gives_its_claims,
 		a_refusal_gives_its_cause_and_no_claims,
+		a_quote_is_refused_until_its_firmware_is_named,
 		a_verifier_whose_set_up_failed_refuses_everything,
 		null_is_an_error_and_no_crash,
 	};

@@ -12,6 +12,7 @@ extern crate alloc;
 pub mod cert_table;
 #[cfg(feature = "verify")]
 pub mod key_service;
+pub mod least_tcb;
 pub mod policy;
 pub mod product;
 pub mod quote;

@@ -3,6 +3,7 @@
 #[cfg(feature = "verify")]
 use alloc::boxed::Box;
 
+use nestedsgx_abi::snp_report::PlatformFeatures;
 use p384::ecdsa::signature::{Signer, Verifier};
 use p384::ecdsa::{Signature, SigningKey, VerifyingKey};
 use p384::pkcs8::DecodePublicKey;
@@ -70,6 +71,7 @@ pub struct SignedFirmware {
 #[repr(C)]
 pub struct Platform {
     pub product: Product,
+    /// A level of zero stands for the built-in one: see [`crate::least_tcb::check_safe`].
     pub least_tcb: Tcb,
 }
 
@@ -86,6 +88,10 @@ pub enum Rule {
     Revoked([u8; 32]),
     /// Every transfer needs a share from the key service with this key.
     KeyService(PublicKey),
+    /// A peer's host must have these [`PlatformFeatures`].
+    Features(u8),
+    /// A peer may run on this chip. A policy that lists none admits any.
+    Chip([u8; 64]),
 }
 
 impl Rule {
@@ -96,6 +102,8 @@ impl Rule {
             Self::Platform(platform) => (3, platform.as_bytes()),
             Self::Revoked(digest) => (4, digest),
             Self::KeyService(key) => (5, key),
+            Self::Features(features) => (6, features.as_bytes()),
+            Self::Chip(id) => (7, id),
         }
     }
 
@@ -110,6 +118,10 @@ impl Rule {
             3 => read(value).map(Self::Platform),
             4 => read(value).map(Self::Revoked),
             5 => read(value).map(Self::KeyService),
+            6 => read(value)
+                .and_then(PlatformFeatures::from_bits)
+                .map(|known| Self::Features(known.bits())),
+            7 => read(value).map(Self::Chip),
             _ => None,
         };
         rule.ok_or(Error::UnknownRule(kind))

@@ -12,18 +12,26 @@ pub enum Product {
     Milan = 1,
     Genoa = 2,
     Turin = 3,
+    Venice = 4,
     /// snp-sim, which has Milan's layouts. Its keys are public, so anyone can sign as it.
     Simulated = 0xff,
 }
 
 impl Product {
-    pub const ALL: [Self; 4] = [Self::Milan, Self::Genoa, Self::Turin, Self::Simulated];
+    pub const ALL: [Self; 5] = [
+        Self::Milan,
+        Self::Genoa,
+        Self::Turin,
+        Self::Venice,
+        Self::Simulated,
+    ];
 
     pub const fn name(self) -> &'static str {
         match self {
             Self::Milan => "Milan",
             Self::Genoa => "Genoa",
             Self::Turin => "Turin",
+            Self::Venice => "Venice",
             Self::Simulated => "Simulated",
         }
     }
@@ -40,13 +48,19 @@ impl Product {
     pub const fn chip_id_size(self) -> usize {
         match self {
             Self::Milan | Self::Genoa | Self::Simulated => 64,
-            Self::Turin => 8,
+            Self::Turin | Self::Venice => 8,
         }
     }
 
     /// Whether the TCB version has an FMC component.
     pub const fn has_fmc(self) -> bool {
-        matches!(self, Self::Turin)
+        matches!(self, Self::Turin | Self::Venice)
+    }
+
+    /// Whether reports have an extended TCB version. The TCB version then has no boot loader and no
+    /// microcode.
+    pub const fn has_extended_tcb(self) -> bool {
+        matches!(self, Self::Venice)
     }
 
     pub const fn tcb(self, version: TcbVersion) -> Tcb {
@@ -58,6 +72,7 @@ impl Product {
             (Self::Turin, [fmc, bootloader, tee, snp, _, _, _, microcode]) => {
                 [fmc, bootloader, tee, snp, microcode]
             }
+            (Self::Venice, [fmc, tee, snp, ..]) => [fmc, 0, tee, snp, 0],
         };
         Tcb {
             fmc,

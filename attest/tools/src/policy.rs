@@ -3,7 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use nestedsgx_attest::{Product, Tcb, input, parse_tcb, tcb_json};
+use nestedsgx_attest::{
+    PlatformFeatures, Product, Tcb, chip_id_hex, flag_names, input, parse_chip_id, parse_flags,
+    parse_tcb, tcb_json,
+};
 use nestedsgx_attest_core::policy::{
     self, Draft, Permissions, Platform, Policy, Rule, SignedFirmware,
 };
@@ -26,6 +29,9 @@ struct Source {
     measurements: Vec<String>,
     #[serde(default)]
     revoked: Vec<String>,
+    #[serde(default)]
+    require_platform: Vec<String>,
+    chips: Option<Vec<String>>,
     key_service: Option<PathBuf>,
     #[serde(default)]
     platform: Vec<PlatformSource>,
@@ -54,13 +60,6 @@ fn field<T>(name: &str, parsed: Result<T, String>) -> Result<T> {
     parsed.map_err(|reason| anyhow!("{name}: {reason}"))
 }
 
-fn names(permissions: Permissions) -> Vec<String> {
-    let names = permissions.iter_names();
-    names
-        .map(|(name, _)| name.to_lowercase().replace('_', "-"))
-        .collect()
-}
-
 impl PlatformSource {
     fn rule(&self) -> Result<Rule> {
         let product = Product::from_name(&self.product).with_context(|| {
@@ -75,6 +74,10 @@ impl PlatformSource {
         ensure!(
             product.has_fmc() || least_tcb.fmc == 0,
             "min-tcb: {product} has no fmc"
+        );
+        ensure!(
+            !product.has_extended_tcb() || least_tcb.bootloader == 0,
+            "min-tcb: {product} has no bootloader"
         );
         Ok(Rule::Platform(Platform { product, least_tcb }))
     }
@@ -99,14 +102,7 @@ pub fn sign(source: &[u8], folder: &Path, owner: &SigningKey) -> Result<Vec<u8>>
         "this policy is already signed; give its TOML"
     );
     let source: Source = toml::from_str(&input::text(source))?;
-    let mut permissions = Permissions::empty();
-    for name in &source.allow {
-        permissions |= Permissions::from_name(&name.to_uppercase().replace('-', "_"))
-            .with_context(|| {
-                let known = names(Permissions::all()).join(", ");
-                format!("allow: {name:?} is not one of {known}")
-            })?;
-    }
+    let permissions: Permissions = field("allow", parse_flags(&source.allow))?;
 
     let mut rules = Vec::new();
     for text in &source.measurements {
@@ -127,6 +123,18 @@ pub fn sign(source: &[u8], folder: &Path, owner: &SigningKey) -> Result<Vec<u8>>
     if let Some(path) = &source.key_service {
         let service = key::load_public(&folder.join(path)).context("key-service")?;
         rules.push(Rule::KeyService(key::spki(&service)?));
+    }
+    let features: PlatformFeatures =
+        field("require-platform", parse_flags(&source.require_platform))?;
+    if !features.is_empty() {
+        rules.push(Rule::Features(features.bits()));
+    }
+    ensure!(
+        !source.chips.as_ref().is_some_and(Vec::is_empty),
+        "chips: the list is empty; leave it out to admit any chip"
+    );
+    for text in source.chips.iter().flatten() {
+        rules.push(Rule::Chip(field("chips", parse_chip_id(text))?));
     }
 
     let draft = Draft {
@@ -150,7 +158,7 @@ pub fn describe(signed: &[u8]) -> Result<Value> {
     let policy = Policy::of_any_owner(signed)?;
     let (mut measurements, mut firmware, mut platforms, mut revoked) =
         (vec![], vec![], vec![], vec![]);
-    let mut key_service = None;
+    let (mut key_service, mut features, mut chips) = (None, PlatformFeatures::empty(), vec![]);
     for rule in policy.rules() {
         match rule {
             Rule::Measurement(measurement) => measurements.push(hex::encode(measurement)),
@@ -160,10 +168,14 @@ pub fn describe(signed: &[u8]) -> Result<Value> {
                 "image_id": hex::encode(signed.image_id),
                 "min_guest_svn": signed.least_svn.get(),
             })),
-            Rule::Platform(Platform { product, least_tcb }) => platforms.push(json!({
-                "product": product.name(),
-                "min_tcb": tcb_json(product, least_tcb),
-            })),
+            Rule::Platform(Platform { product, least_tcb }) => {
+                let mut min_tcb = tcb_json(product, least_tcb);
+                // Venice has it in the extended TCB version.
+                min_tcb["microcode"] = least_tcb.microcode.into();
+                platforms.push(json!({"product": product.name(), "min_tcb": min_tcb}));
+            }
+            Rule::Features(bits) => features |= PlatformFeatures::from_bits_retain(bits),
+            Rule::Chip(id) => chips.push(chip_id_hex(&id)),
             Rule::Revoked(digest) => revoked.push(hex::encode(digest)),
             Rule::KeyService(key) => key_service = Some(hex::encode(policy::key_digest(&key))),
         }
@@ -171,10 +183,12 @@ pub fn describe(signed: &[u8]) -> Result<Value> {
     Ok(json!({
         "owner": hex::encode(policy.owner()),
         "number": policy.number(),
-        "allow": names(policy.permissions()),
+        "allow": flag_names(policy.permissions()),
         "measurements": measurements,
         "signed_firmware": firmware,
         "platforms": platforms,
+        "require_platform": flag_names(features),
+        "only_chips": chips,
         "revoked": revoked,
         "key_service": key_service,
     }))

@@ -7,7 +7,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
-use nestedsgx_abi::snp_report::AttestationReport;
+use nestedsgx_abi::snp_report::{AttestationReport, SigningKey};
 use nestedsgx_attest_core::product::Product;
 use nestedsgx_attest_core::verify::{Anchors, Certificate, Chain, Role, key_name};
 use rustix::fs::{FlockOperation, flock};
@@ -63,13 +63,28 @@ impl KeyServer {
         if report.chip_id == [0; 64] {
             return Err("the host masks the chip ID, so only it can name the VCEK".into());
         }
+        // A root that is only pinned has to be downloaded first, with its ASK.
+        let mut issuers = Collateral::default();
+        if let [product @ Product::Venice] = products(report)? {
+            let is_pinned_chain = |found: &Collateral| {
+                let completed = anchors.completed_by(&found.certificates);
+                let is_signed =
+                    |one: &Certificate| completed.roots().any(|root| one.is_signed_by(root));
+                found.certificates.len() == 2
+                    && found.certificates.iter().all(is_signed)
+                    && completed.roots().count() > anchors.roots().count()
+            };
+            issuers = self.cert_chain(SigningKey::Vcek, *product, &is_pinned_chain)?;
+        }
         let is_genuine = |found: &Collateral| match &found.certificates[..] {
             [vcek] => {
                 vcek.chip_id() == Some(report.chip_id)
                     && vcek.validity().1 >= crate::now()
-                    && anchors.chain(vcek, &[]).is_ok_and(|chain| {
-                        vcek.tcb(chain.product) == Ok(chain.product.tcb(report.reported_tcb))
-                    })
+                    && anchors
+                        .chain(vcek, &issuers.certificates)
+                        .is_ok_and(|chain| {
+                            vcek.tcb(chain.product) == Ok(chain.product.tcb(report.reported_tcb))
+                        })
             }
             _ => false,
         };
@@ -78,16 +93,35 @@ impl KeyServer {
             lifetime: Duration::MAX,
             is_genuine: &is_genuine,
         });
-        self.get(&candidates.collect::<Vec<_>>())
+        let mut found = self.get(&candidates.collect::<Vec<_>>())?;
+        found.extend(issuers);
+        Ok(found)
     }
 
-    /// The certificate of the ASVK that issued `vlek`.
-    pub(crate) fn asvk(&self, vlek: &Certificate, anchors: &Anchors) -> Result<Collateral, String> {
-        let product = vlek.product().ok_or("the VLEK names no known product")?;
+    /// The certificates of the ASK or ASVK that issued `signing`, and of its root.
+    pub(crate) fn issuers(
+        &self,
+        signing: &Certificate,
+        anchors: &Anchors,
+    ) -> Result<Collateral, String> {
+        let (Role::Signing(key), Some(product)) = (signing.role(), signing.product()) else {
+            return Err(format!("{} names no known product", signing.name()));
+        };
+        self.cert_chain(key, product, &|found| {
+            anchors.chain(signing, &found.certificates).is_ok()
+        })
+    }
+
+    fn cert_chain(
+        &self,
+        key: SigningKey,
+        product: Product,
+        is_genuine: &dyn Fn(&Collateral) -> bool,
+    ) -> Result<Collateral, String> {
         self.get(&[Resource {
-            path: format!("vlek/v1/{product}/cert_chain"),
+            path: format!("{}/v1/{product}/cert_chain", key_name(key).to_lowercase()),
             lifetime: Duration::MAX,
-            is_genuine: &|found| anchors.chain(vlek, &found.certificates).is_ok(),
+            is_genuine,
         }])
     }
 
@@ -252,6 +286,7 @@ fn products(report: &AttestationReport) -> Result<&'static [Product], String> {
         // Bergamo and Siena are under Genoa's root.
         (_, [0x19, 0x10..=0x1f | 0xa0..=0xaf, _]) => &[Product::Genoa],
         (_, [0x1a, 0x00..=0x1f, _]) => &[Product::Turin],
+        (_, [0x1a, 0x50..=0x5f | 0xc0..=0xcf, _]) => &[Product::Venice],
         (_, [family, model, _]) => {
             return Err(format!(
                 "no root is known for CPU family {family:#x}, model {model:#x}"
@@ -263,6 +298,12 @@ fn products(report: &AttestationReport) -> Result<&'static [Product], String> {
 fn vcek_path(report: &AttestationReport, product: Product) -> String {
     let chip = hex::encode(&report.chip_id[..product.chip_id_size()]);
     let tcb = product.tcb(report.reported_tcb);
+    if product.has_extended_tcb() {
+        return format!(
+            "vcek/v1/{product}/{chip}?fmcSPL={:02}&teeSPL={:02}&snpSPL={:02}",
+            tcb.fmc, tcb.tee, tcb.snp
+        );
+    }
     let fmc = if product.has_fmc() {
         format!("fmcSPL={:02}&", tcb.fmc)
     } else {

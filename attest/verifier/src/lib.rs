@@ -25,11 +25,15 @@ mod verdict;
 mod verifier;
 
 pub use collateral::{Collateral, CollateralError};
+pub use nestedsgx_abi::snp_report::PlatformFeatures;
+pub use nestedsgx_attest_appraisal::{Expectations, chip_id_hex, flag_names};
+pub use nestedsgx_attest_core::policy::Permissions;
 pub use nestedsgx_attest_core::product::{Product, Tcb};
-pub use nestedsgx_attest_core::verify::{Cause, Check, Expectations, Link, Outcome};
-pub use settings::{SettingError, parse_tcb};
+pub use nestedsgx_attest_core::quote::Floors;
+pub use nestedsgx_attest_core::verify::{Cause, Check, Link, Outcome};
+pub use settings::{SettingError, parse_chip_id, parse_flags, parse_tcb};
 pub use verdict::{Claims, Verdict, tcb_json};
-pub use verifier::Verifier;
+pub use verifier::{Verifier, is_quote};
 
 /// The system's time, in Unix seconds.
 fn now() -> u64 {

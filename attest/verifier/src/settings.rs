@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use nestedsgx_attest_core::product::Tcb;
 
-use crate::{Verifier, input};
+use crate::{Verifier, flag_names, input};
 
 #[derive(Debug, thiserror::Error)]
 pub enum SettingError {
@@ -18,7 +18,7 @@ pub enum SettingError {
     Toml(#[from] toml::de::Error),
 }
 
-const NAMES: [&str; 19] = [
+const NAMES: [&str; 25] = [
     "mrenclave",
     "mrsigner",
     "product-id",
@@ -34,6 +34,12 @@ const NAMES: [&str; 19] = [
     "owner",
     "min-policy",
     "min-tcb",
+    "require-platform",
+    "chip-id",
+    "allow-outdated",
+    "allow-backup",
+    "allow-escrow",
+    "allow-restored",
     "allow-debug",
     "allow-simulated",
     "require-crl",
@@ -60,6 +66,26 @@ pub fn parse_tcb(text: &str) -> Result<Tcb, String> {
         *component = scalar(level)?;
     }
     Ok(tcb)
+}
+
+/// Reads flags by their [`flag_names`], in either case. One text may hold several, between commas.
+pub fn parse_flags<F: bitflags::Flags>(texts: &[impl AsRef<str>]) -> Result<F, String> {
+    let mut names = texts.iter().flat_map(|text| text.as_ref().split(','));
+    names.try_fold(F::empty(), |flags, name| {
+        let flag = F::from_name(&name.trim().to_uppercase().replace('-', "_"));
+        let known = || flag_names(F::all()).join(", ");
+        Ok(flags.union(flag.ok_or_else(|| format!("{name:?} is not one of {}", known()))?))
+    })
+}
+
+/// Reads a chip's ID in hex: the 64 bytes of a report, or the 8 that count from Turin on.
+pub fn parse_chip_id(text: &str) -> Result<[u8; 64], String> {
+    match input::hex(text)?.len() {
+        8 | 64 => {}
+        size => return Err(format!("16 or 128 hex digits are needed, not {}", 2 * size)),
+    }
+    let id = Some(input::hex_padded(text)?).filter(|id| *id != [0; 64]);
+    id.ok_or_else(|| "zeros name no chip: they mean that the host masks the ID".into())
 }
 
 fn scalar<T: FromStr<Err: std::fmt::Display>>(text: &str) -> Result<T, String> {
@@ -106,10 +132,16 @@ impl Verifier {
             "owner" => list(values, hex_array).map(|v| to.owner = v),
             "min-policy" => one(values, scalar).map(|v| to.min_policy = Some(v)),
             "min-tcb" => one(values, parse_tcb).map(|v| to.min_tcb = Some(v)),
+            "require-platform" => parse_flags(values).map(|v| to.require_platform = v),
+            "chip-id" => list(values, parse_chip_id).map(|v| to.chip_id = v),
+            "allow-outdated" => one(values, scalar).map(|v| to.allow_outdated = v),
+            "allow-backup" => one(values, scalar).map(|v| to.allow_backup = v),
+            "allow-escrow" => one(values, scalar).map(|v| to.allow_escrow = v),
+            "allow-restored" => one(values, scalar).map(|v| to.allow_restored = v),
             "allow-debug" => one(values, scalar).map(|v| to.allow_debug = v),
             "allow-simulated" => one(values, scalar).map(|v| to.allow_simulated = v),
             "require-crl" => one(values, scalar).map(|v| self.require_crl = v),
-            "refuse-restored" => one(values, scalar).map(|v| self.refuse_restored = v),
+            "refuse-restored" => one(values, scalar).map(|v: bool| to.allow_restored &= !v),
             _ => return Err(SettingError::Unknown(name.into())),
         };
         outcome.map_err(|reason| SettingError::Value {
@@ -129,8 +161,8 @@ impl Verifier {
                 .as_array()
                 .map_or(std::slice::from_ref(value), Vec::as_slice);
             // TOML would turn 0x10 into 16, which is hex too.
-            let is_bytes =
-                ["report-data", "family-id", "image-id"].contains(&name.replace('_', "-").as_str());
+            let is_bytes = ["report-data", "family-id", "image-id", "chip-id"]
+                .contains(&name.replace('_', "-").as_str());
             if is_bytes && items.iter().any(toml::Value::is_integer) {
                 return Err(SettingError::Value {
                     name: name.clone(),

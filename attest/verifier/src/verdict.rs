@@ -3,8 +3,12 @@
 use std::fmt;
 
 use nestedsgx_abi::sgx::{AttributeFlags, ReportBody};
-use nestedsgx_abi::snp_report::{AttestationReport, TcbVersion};
+use nestedsgx_abi::snp_report::{AttestationReport, ExtendedTcbVersion, TcbVersion};
+use nestedsgx_attest_appraisal::{Evidence, flag_names};
+use nestedsgx_attest_core::least_tcb::check_safe;
+use nestedsgx_attest_core::policy::{Permissions, Policy};
 use nestedsgx_attest_core::product::{Product, Tcb};
+use nestedsgx_attest_core::quote::Floors;
 use nestedsgx_attest_core::verify::{Cause, Check, Link, Outcome, key_name};
 use serde_json::{Value, json};
 
@@ -18,6 +22,12 @@ pub struct Claims {
     /// Absent from a bare report.
     pub enclave: Option<ReportBody>,
     pub policy_number: Option<u64>,
+    /// What the policy in force allows.
+    pub permissions: Option<Permissions>,
+    /// Absent from a bare report.
+    pub floors: Option<Floors>,
+    /// Whether the chip lacks the built-in levels or mitigations. Known once the chain is.
+    pub outdated: Option<bool>,
     /// Whether the enclave was restored from a backup, which rolls it back.
     pub restored: bool,
 }
@@ -93,11 +103,13 @@ impl Verdict {
     }
 }
 
-/// A TCB as it is written in JSON: `fmc` is there only for the products that have it.
+/// A TCB as it is written in JSON: it has the components of that product's TCB version.
 pub fn tcb_json(product: Product, tcb: Tcb) -> Value {
-    let mut json = json!({
-        "bootloader": tcb.bootloader, "tee": tcb.tee, "snp": tcb.snp, "microcode": tcb.microcode,
-    });
+    let mut json = json!({"tee": tcb.tee, "snp": tcb.snp});
+    if !product.has_extended_tcb() {
+        json["bootloader"] = tcb.bootloader.into();
+        json["microcode"] = tcb.microcode.into();
+    }
     if product.has_fmc() {
         json["fmc"] = tcb.fmc.into();
     }
@@ -105,6 +117,26 @@ pub fn tcb_json(product: Product, tcb: Tcb) -> Value {
 }
 
 impl Claims {
+    pub(crate) fn new(evidence: &Evidence<'_>, product: Option<Product>) -> Self {
+        let report = evidence.snp_report();
+        let quote = match evidence {
+            Evidence::Quote(quote) => Some(quote),
+            Evidence::Report(_) => None,
+        };
+        let policy =
+            quote.and_then(|quote| Policy::verify(quote.policy()?, &report.host_data).ok());
+        Self {
+            snp_report: report,
+            product,
+            enclave: evidence.enclave(),
+            policy_number: policy.map(|policy| policy.number()),
+            permissions: policy.map(|policy| policy.permissions()),
+            floors: quote.map(|quote| quote.floors()),
+            outdated: product.map(|one| check_safe(one, &report, Tcb::default()).is_err()),
+            restored: quote.is_some_and(|quote| quote.is_restored()),
+        }
+    }
+
     /// The enclave's report data in a quote, and the guest's in a bare report.
     pub fn report_data(&self) -> &[u8; 64] {
         let enclave = self.enclave.as_ref();
@@ -119,6 +151,11 @@ impl Claims {
     fn to_json(&self) -> Value {
         let report = &self.snp_report;
         let tcb = |version: TcbVersion| self.product.map(|one| tcb_json(one, one.tcb(version)));
+        let extended = |version: ExtendedTcbVersion| {
+            (self.product.is_some_and(Product::has_extended_tcb)).then(|| hex::encode(version.0))
+        };
+        let floors = (self.floors)
+            .map(|floors| json!({"root": floors.root.get(), "enclave": floors.enclave.get()}));
         let enclave = self.enclave.map(|body| {
             json!({
                 "mrenclave": hex::encode(body.mrenclave),
@@ -155,6 +192,11 @@ impl Claims {
             "image_id": hex::encode(report.image_id),
             "guest_svn": report.guest_svn,
             "platform_info": report.platform_info,
+            "platform": flag_names(report.platform_features()),
+            "outdated": self.outdated,
+            "current_etcb": extended(report.current_etcb),
+            "committed_etcb": extended(report.committed_etcb),
+            "launch_etcb": extended(report.launch_etcb),
             "current_tcb": tcb(report.current_tcb),
             "reported_tcb": tcb(report.reported_tcb),
             "committed_tcb": tcb(report.committed_tcb),
@@ -162,6 +204,8 @@ impl Claims {
             "launch_mit_vector": self.mitigation_vectors().map(|(launch, _)| launch),
             "current_mit_vector": self.mitigation_vectors().map(|(_, current)| current),
             "policy_number": self.policy_number,
+            "permissions": self.permissions.map(flag_names),
+            "floors": floors,
             "enclave": enclave,
         })
     }
@@ -193,14 +237,25 @@ impl fmt::Display for Verdict {
         if let Some(enclave) = claims.enclave {
             write!(f, ", CPUSVN {}", hex::encode(enclave.cpusvn))?;
         }
+        let features = flag_names(claims.snp_report.platform_features());
+        if !features.is_empty() {
+            write!(f, ".\nThe host has {}", features.join(", "))?;
+        }
+        if let (Some(_), Some(Floors { root, enclave })) = (claims.policy_number, claims.floors) {
+            write!(
+                f,
+                ".\nThe policy floor is {root} for the sealing root and {enclave} for the enclave"
+            )?;
+        }
         match claims.product {
             Some(Product::Simulated) | None => write!(f, ".\nVERIFIED, on a SIMULATED machine.")?,
             Some(product) => write!(f, ".\nVERIFIED, on an AMD {product} processor.")?,
         }
         if claims.restored {
-            f.write_str(
-                "\nThe enclave was RESTORED from a backup. --refuse-restored refuses that.",
-            )?;
+            f.write_str("\nThe enclave was RESTORED from a backup.")?;
+        }
+        if claims.outdated == Some(true) {
+            f.write_str("\nThe chip is OUTDATED: its host may be able to break into the guest.")?;
         }
         match (self.identity_checked(), claims.enclave) {
             (true, _) => Ok(()),

@@ -1,12 +1,10 @@
 //! From bytes to a verdict.
 
 use nestedsgx_abi::snp_report::AttestationReport;
+use nestedsgx_attest_appraisal::{self as appraisal, Evidence, Expectations};
 use nestedsgx_attest_core::cert_table::{self, CertTable};
-use nestedsgx_attest_core::policy::Policy;
 use nestedsgx_attest_core::quote::{self, Quote};
-use nestedsgx_attest_core::verify::{
-    self, Anchors, Cause, Certificate, Evidence, Expectations, Findings, Link, roots,
-};
+use nestedsgx_attest_core::verify::{self, Anchors, Cause, Certificate, Findings, Link, roots};
 use zerocopy::FromBytes;
 
 use crate::{Claims, Collateral, Verdict, currency, input};
@@ -14,9 +12,6 @@ use crate::{Claims, Collateral, Verdict, currency, input};
 /// How the answer to Linux's `SNP_GET_REPORT` begins: no error, and the size of a report.
 const RESPONSE_START: [u8; 8] = [0, 0, 0, 0, 0xa0, 4, 0, 0];
 const RESPONSE_HEADER_SIZE: usize = 32;
-
-const RESTORED: &str =
-    "restored from a backup: it may have forgotten what it did since, and another copy may run";
 
 /// A relying party's settings. One verifier serves any number of threads.
 pub struct Verifier {
@@ -27,8 +22,6 @@ pub struct Verifier {
     pub at: Option<u64>,
     /// Refuse evidence for which there is no current revocation list.
     pub require_crl: bool,
-    /// Refuse an enclave that was restored from a backup. Otherwise that is a warning.
-    pub refuse_restored: bool,
     /// Without one, the verifier never uses the network.
     #[cfg(feature = "kds")]
     pub key_server: Option<crate::kds::KeyServer>,
@@ -42,9 +35,11 @@ impl Default for Verifier {
 }
 
 impl Verifier {
-    /// An offline verifier with AMD's roots, which expects no identity.
+    /// An offline verifier with AMD's roots, which expects no identity. It refuses every quote until
+    /// its expectations name the firmware.
     pub fn new() -> Self {
-        Self::with_anchors(Anchors::new(roots::BUILT_IN).expect("the built-in roots parse"))
+        let anchors = Anchors::new(roots::BUILT_IN).expect("the built-in roots parse");
+        Self::with_anchors(anchors.with_pins(roots::PINNED))
     }
 
     /// A verifier that trusts other roots than AMD's.
@@ -54,7 +49,6 @@ impl Verifier {
             collateral: Collateral::default(),
             at: None,
             require_crl: false,
-            refuse_restored: false,
             #[cfg(feature = "kds")]
             key_server: None,
             anchors,
@@ -128,25 +122,9 @@ impl Verifier {
             checks.push(currency::check_validity(chain, now));
             checks.push(self.check_revocation(chain, collateral, now));
         }
-        let restored = matches!(evidence, Evidence::Quote(quote) if quote.is_restored());
-        checks.extend(restored.then(|| match self.refuse_restored {
-            true => Link::Enclave.fail(Cause::Restored, RESTORED),
-            false => Link::Enclave.warn(RESTORED),
-        }));
         checks.sort_by_key(|check| check.link);
 
-        let policy = match evidence {
-            Evidence::Quote(quote) => quote.policy(),
-            Evidence::Report(_) => None,
-        };
-        let policy = policy.and_then(|bytes| Policy::verify(bytes, &report.host_data).ok());
-        let claims = Claims {
-            snp_report: report,
-            product: chain.map(|chain| chain.product),
-            enclave: evidence.enclave(),
-            policy_number: policy.map(|policy| policy.number()),
-            restored,
-        };
+        let claims = Claims::new(evidence, chain.map(|chain| chain.product));
         Verdict {
             checks,
             claims: Some(claims),
@@ -160,7 +138,7 @@ impl Verifier {
             let (first, last) = one.validity();
             !(first..=last).contains(&now)
         });
-        verify::verify(evidence, certificates, &self.anchors, &self.expectations)
+        appraisal::verify(evidence, certificates, &self.anchors, &self.expectations)
     }
 
     fn revocation_offline(
@@ -170,7 +148,8 @@ impl Verifier {
         now: u64,
     ) -> verify::Check {
         let lists = &have.revocation_lists;
-        currency::check_revocation(chain, lists, &self.anchors, now, self.require_crl)
+        let anchors = self.anchors.completed_by(&have.certificates);
+        currency::check_revocation(chain, lists, &anchors, now, self.require_crl)
     }
 }
 
@@ -192,24 +171,24 @@ impl Verifier {
         use nestedsgx_abi::snp_report::SigningKey;
 
         let mut findings = self.find_offline(evidence, have, now);
+        let report = evidence.snp_report();
         let (Some(server), Some(failure), Ok(key)) = (
             &self.key_server,
             findings.failure(),
-            evidence.check_format(),
+            verify::check_format(&report),
         ) else {
             return findings;
         };
-        let report = evidence.snp_report();
-        let vlek = verify::signing_certificate(&report, &have.certificates);
-        let fetched = match (key, failure.cause(), vlek) {
+        let signing = verify::signing_certificate(&report, &have.certificates);
+        let fetched = match (key, failure.cause(), signing) {
+            (_, Some(Cause::MissingCertificate), Some(signing)) => {
+                server.issuers(signing, &self.anchors)
+            }
             (
                 SigningKey::Vcek,
                 Some(Cause::MissingCertificate | Cause::TcbMismatch | Cause::ChipIdMismatch),
                 _,
             ) => server.vcek(&report, &self.anchors),
-            (SigningKey::Vlek, Some(Cause::MissingCertificate), Some(vlek)) => {
-                server.asvk(vlek, &self.anchors)
-            }
             _ => return findings,
         };
         match fetched {
@@ -252,6 +231,11 @@ impl Verifier {
         }
         check
     }
+}
+
+/// Whether `evidence` is a quote, in any form that [`Verifier::verify`] takes.
+pub fn is_quote(evidence: &[u8]) -> bool {
+    input::binary(evidence).is_ok_and(|bytes| Quote::is_ours(&bytes))
 }
 
 fn has_signer(collateral: &Collateral, report: &AttestationReport) -> bool {

@@ -74,6 +74,8 @@ fn microseconds(reports: usize, mut verify: impl FnMut() -> Result<()>) -> Resul
 fn compare(evidence: &Evidence, reports: usize, suffix: &str) -> Result<Value> {
     let mut verifier = Verifier::new();
     verifier.at = Some(evidence.at);
+    // Published reports are from chips with the firmware of their day.
+    verifier.expectations.allow_outdated = true;
     let mut times = [Vec::new(), Vec::new()];
     for _ in 0..ROUNDS {
         times[0].push(microseconds(reports, || ours(&mut verifier, evidence))?);

@@ -19,7 +19,8 @@ use suite::Test;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
-const CHECKED: [&str; 6] = [
+const CHECKED: [&str; 7] = [
+    "attest/appraisal/src/",
     "attest/core/src/",
     "attest/verifier/src/currency.rs",
     "attest/verifier/src/verifier.rs",

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 const BUILDS: [(&str, &str); 2] = [
     (
         ".",
-        "-p nestedsgx-monitor -p nestedsgx-attest -p nestedsgx-attest-core -p nestedsgx-guest-message",
+        "-p nestedsgx-monitor -p nestedsgx-attest -p nestedsgx-attest-appraisal -p nestedsgx-attest-core -p nestedsgx-guest-message",
     ),
     ("svsm", "-p nestedsgx-svsm-core"),
 ];

@@ -46,8 +46,8 @@ fn verifier() -> Result<Verifier, String> {
     Ok(verifier)
 }
 
-/// Returns the warnings about a quote that is accepted.
-pub fn judge(quote: &[u8], at: u64) -> Result<Vec<String>, Refusal> {
+/// Returns the result for a quote that is accepted, and the warnings about it.
+pub fn judge(quote: &[u8], at: u64) -> Result<(QuoteResult, Vec<String>), Refusal> {
     // The caller reads the enclave's identity at a fixed offset of these bytes. So nothing else that
     // the verifier understands may pass: not a bare report, and not a quote in hex or base64.
     if !Quote::is_ours(quote) {
@@ -57,12 +57,29 @@ pub fn judge(quote: &[u8], at: u64) -> Result<Vec<String>, Refusal> {
     let mut verifier =
         verifier().map_err(|reason| Refusal::new(Status::FileAccessError, reason))?;
     verifier.at = Some(at);
+    judge_with(verifier, quote)
+}
+
+pub fn judge_with(
+    mut verifier: Verifier,
+    quote: &[u8],
+) -> Result<(QuoteResult, Vec<String>), Refusal> {
+    // An outdated chip is the caller's to accept, as with Intel's library. Every other check must
+    // still pass, so it is let through here and shows in the result.
+    let allowed = std::mem::replace(&mut verifier.expectations.allow_outdated, true);
     let verdict = verifier.verify(quote);
     let Some(failure) = verdict.failure() else {
         let warnings = (verdict.checks().iter()).filter(|check| check.outcome == Outcome::Warning);
-        return Ok(warnings
-            .map(|check| format!("{}: {}", check.link.title(), check.detail))
-            .collect());
+        let warnings = warnings.map(|check| format!("{}: {}", check.link.title(), check.detail));
+        let is_current = verdict
+            .claims()
+            .is_ok_and(|claims| claims.outdated == Some(false));
+        let result = if is_current || allowed {
+            QuoteResult::Ok
+        } else {
+            QuoteResult::OutOfDate
+        };
+        return Ok((result, warnings.collect()));
     };
     // Callers often accept Intel's milder results, such as "out of date", so no refusal is one.
     let (status, result) = match failure.outcome {

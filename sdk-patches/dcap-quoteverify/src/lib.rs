@@ -3,6 +3,8 @@
 //! There is no quote verification enclave, no Intel collateral and no supplemental data.
 
 mod judge;
+#[cfg(test)]
+mod tests;
 
 use std::ffi::{c_char, c_void};
 use std::io::{self, Write};
@@ -10,7 +12,7 @@ use std::io::{self, Write};
 use judge::{Refusal, judge};
 
 /// The values of Intel's `quote3_error_t` that this library returns.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
 pub enum Status {
     Success = 0,
@@ -26,10 +28,11 @@ pub enum Status {
 }
 
 /// The values of Intel's `sgx_ql_qv_result_t` that this library gives.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
 pub enum QuoteResult {
     Ok = 0,
+    OutOfDate = 0xa002,
     InvalidSignature = 0xa004,
     Revoked = 0xa005,
     Unspecified = 0xa006,
@@ -42,7 +45,8 @@ fn log(message: &str) {
     );
 }
 
-/// Succeeds only with the result "OK". Warnings and the reason for a refusal go to standard error.
+/// Succeeds only with the results "OK" and "out of date". Warnings and the reason for a refusal go
+/// to standard error.
 ///
 /// # Safety
 ///
@@ -77,11 +81,11 @@ pub unsafe extern "C" fn tee_verify_quote(
     };
     *expired = outcome.is_err().into();
     match outcome {
-        Ok(warnings) => {
+        Ok((accepted, warnings)) => {
             for warning in warnings {
                 log(&format!("note: {warning}"));
             }
-            *result = QuoteResult::Ok as u32;
+            *result = accepted as u32;
             Status::Success
         }
         Err(refusal) => {

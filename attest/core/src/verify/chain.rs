@@ -1,13 +1,15 @@
 //! From a heap of certificates to a chain that ends in a trusted root.
 
+use alloc::borrow::Cow;
 use alloc::format;
 use alloc::string::String;
 use alloc::vec::Vec;
 
 use nestedsgx_abi::snp_report::{AttestationReport, SigningKey};
+use sha2::{Digest, Sha256};
 
 use super::check::{Cause, Check, Link};
-use super::roots::Root;
+use super::roots::{Pin, Root};
 use super::x509::{Certificate, Role};
 use crate::product::Product;
 
@@ -25,11 +27,14 @@ pub const fn key_name(key: SigningKey) -> &'static str {
     match key {
         SigningKey::Vcek => "VCEK",
         SigningKey::Vlek => "VLEK",
+        SigningKey::Csvcek => "CSVCEK",
     }
 }
 
 /// The parsed form of a list of [`Root`]s.
+#[derive(Clone)]
 pub struct Anchors {
+    pins: &'static [Pin],
     roots: Vec<(Product, Certificate)>,
     intermediates: Vec<(usize, Certificate)>,
 }
@@ -37,6 +42,7 @@ pub struct Anchors {
 impl Anchors {
     pub fn new(roots: &[Root<'_>]) -> x509_cert::der::Result<Self> {
         let mut anchors = Self {
+            pins: &[],
             roots: Vec::new(),
             intermediates: Vec::new(),
         };
@@ -51,6 +57,24 @@ impl Anchors {
         Ok(anchors)
     }
 
+    /// Also trusts the roots with these digests, whenever they are supplied.
+    #[must_use]
+    pub fn with_pins(self, pins: &'static [Pin]) -> Self {
+        Self { pins, ..self }
+    }
+
+    /// These anchors, and each pinned root that is among `supplied`.
+    pub fn completed_by(&self, supplied: &[Certificate]) -> Cow<'_, Self> {
+        let mut anchors = Cow::Borrowed(self);
+        for (product, digest) in self.pins {
+            let is_pinned = |one: &&Certificate| Sha256::digest(one.der())[..] == *digest;
+            if let Some(root) = supplied.iter().find(is_pinned) {
+                anchors.to_mut().roots.push((*product, root.clone()));
+            }
+        }
+        anchors
+    }
+
     pub fn roots(&self) -> impl Iterator<Item = &Certificate> {
         self.roots.iter().map(|(_, root)| root)
     }
@@ -61,7 +85,22 @@ impl Anchors {
     /// intermediate that is supplied must be genuine. So a damaged, forged or mismatched
     /// certificate is reported, not passed over.
     pub fn chain(&self, signing: &Certificate, supplied: &[Certificate]) -> Result<Chain, Check> {
+        self.completed_by(supplied).build(signing, supplied)
+    }
+
+    fn build(&self, signing: &Certificate, supplied: &[Certificate]) -> Result<Chain, Check> {
         let with_role = |role| supplied.iter().filter(move |one| one.role() == role);
+        let is_built_in = |product| self.roots.iter().any(|root| root.0 == product);
+        let mut pinned = self.pins.iter().map(|pin| pin.0);
+        if let Some(product) =
+            pinned.find(|&one| signing.product() == Some(one) && !is_built_in(one))
+        {
+            let detail = format!(
+                "AMD's root for {product} is built in only as a digest, and no certificate has \
+                 that digest; supply the ARK and ASK with --certs, or pass --fetch"
+            );
+            return Err(Link::Root.fail(Cause::MissingCertificate, detail));
+        }
         let roots: Vec<usize> = with_role(Role::Root)
             .map(|root| self.identify_root(root))
             .collect::<Result<_, _>>()?;
@@ -175,6 +214,12 @@ pub fn signing_certificate<'a>(
 }
 
 impl Chain {
+    /// The chip that signed `report`. A host can mask it in the report, but not in the VCEK.
+    pub fn chip_id(&self, report: &AttestationReport) -> Option<[u8; 64]> {
+        let reported = Some(report.chip_id).filter(|id| *id != [0; 64]);
+        reported.or_else(|| self.signing.chip_id())
+    }
+
     /// The links that [`Anchors::chain`] has checked.
     pub(super) fn checks(&self, allow_simulated: bool) -> [Check; 3] {
         let (root, intermediate) = (self.root.name(), self.intermediate.name());

@@ -4,14 +4,15 @@
 use alloc::vec::Vec;
 
 use nestedsgx_abi::protocol::migration::refusal::{
-    PEER_DEBUG, PEER_EVIDENCE, PEER_FIRMWARE, PEER_OWNER, PEER_REVOKED, PEER_ROOT, PEER_SESSION,
-    PEER_TCB,
+    PEER_DEBUG, PEER_EVIDENCE, PEER_FIRMWARE, PEER_OWNER, PEER_PLATFORM, PEER_REVOKED, PEER_ROOT,
+    PEER_SESSION, PEER_TCB,
 };
 use nestedsgx_abi::snp_report::AttestationReport;
 
-use super::roots::{AMD, Root};
-use super::{Anchors, Cause, Certificate, Chain, Evidence, Expectations, verify};
+use super::roots::{AMD, PINNED, Root};
+use super::{Anchors, Cause, Certificate, Chain};
 use crate::cert_table::{self, CertTable};
+use crate::least_tcb::check_safe;
 use crate::policy::{Policy, Rule};
 use crate::product::Product;
 
@@ -31,13 +32,7 @@ pub fn admit_peer(
         Rule::Platform(platform) if platform.product == chain.product => Some(platform.least_tcb),
         _ => None,
     });
-    let tcb_holds = least_tcbs.map(|least| {
-        let expected = Expectations {
-            min_tcb: Some(least),
-            ..Expectations::default()
-        };
-        (expected.check_tcb(report, chain.product)).is_some_and(|check| check.cause().is_none())
-    });
+    let tcb_holds = least_tcbs.map(|least| check_safe(chain.product, report, least).is_ok());
     let keys = [&chain.root, &chain.intermediate, &chain.signing].map(Certificate::key_digest);
     let is_revoked = |rule| matches!(rule, Rule::Revoked(key) if keys.contains(&Some(key)));
     let tcb_holds = tcb_holds
@@ -48,6 +43,7 @@ pub fn admit_peer(
         (!keys.contains(&None), PEER_EVIDENCE),
         (!policy.rules().any(is_revoked), PEER_REVOKED),
         (tcb_holds, PEER_TCB),
+        (suits_platform(policy, report, &chain), PEER_PLATFORM),
         (
             policy.rules().any(|rule| names_firmware(rule, report)),
             PEER_FIRMWARE,
@@ -60,6 +56,17 @@ pub fn admit_peer(
     ];
     (checks.into_iter()).try_for_each(|(holds, refusal)| holds.then_some(()).ok_or(refusal))?;
     Ok(chain.product)
+}
+
+/// Whether the peer's host has what the policy requires, and its chip is listed if any is.
+fn suits_platform(policy: &Policy<'_>, report: &AttestationReport, chain: &Chain) -> bool {
+    let features = report.platform_features().bits();
+    let lacks = |rule| matches!(rule, Rule::Features(required) if required & !features != 0);
+    let chips = policy.rules().filter_map(|rule| match rule {
+        Rule::Chip(id) => Some(Some(id) == chain.chip_id(report)),
+        _ => None,
+    });
+    !policy.rules().any(lacks) && chips.max().unwrap_or(true)
 }
 
 /// Checks the chain, the report's signature and the guest policy.
@@ -91,20 +98,12 @@ fn authenticate(report: &AttestationReport, table: &[u8]) -> Result<Chain, u32> 
         _ => AMD,
     };
     let anchors = Anchors::new(roots).or(Err(PEER_EVIDENCE))?;
-    let expected = Expectations {
-        allow_simulated: true,
-        ..Expectations::default()
-    };
-    let findings = verify(
-        &Evidence::Report(report),
-        &certificates,
-        &anchors,
-        &expected,
-    );
+    let findings = super::authenticate(report, &certificates, &anchors.with_pins(PINNED), true);
+    let is_open = report.policy.allows_debug() || report.policy.allows_migration_agent();
     match findings.failure().and_then(|check| check.cause()) {
+        None if is_open => Err(PEER_DEBUG),
         None => findings.chain.ok_or(PEER_EVIDENCE),
         Some(Cause::UnknownRoot) => Err(PEER_ROOT),
-        Some(Cause::DebugGuest | Cause::MigrationAgent) => Err(PEER_DEBUG),
         Some(_) => Err(PEER_EVIDENCE),
     }
 }

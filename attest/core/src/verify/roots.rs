@@ -10,6 +10,16 @@ pub struct Root<'a> {
     pub intermediates: &'a [&'a [u8]],
 }
 
+/// A root that is known only by the SHA-256 of its DER, so that its certificate must be supplied.
+pub type Pin = (Product, [u8; 32]);
+
+/// ARK-Venice. docs/attestation.md gives the sources of its digest.
+pub const PINNED: &[Pin] = &[(
+    Product::Venice,
+    *b"\x46\xef\x2e\xb7\x66\x41\x75\xc7\xe9\xd3\x92\x3e\xa0\xd2\x75\xe5\
+       \x72\x36\x6d\x75\x55\x56\xa3\x0e\x22\x96\x34\x59\x2d\xce\x59\x03",
+)];
+
 const MILAN: Root<'static> = Root {
     product: Product::Milan,
     certificate: include_bytes!("../../roots/milan-ark.der"),
@@ -34,7 +44,7 @@ const SIMULATED: Root<'static> = Root {
     intermediates: &[include_bytes!("../../roots/simulated-ask.der")],
 };
 
-/// AMD's certificates as its key server publishes them. The firmware has only these.
+/// AMD's certificates as its key server publishes them. The firmware has only these, and [`PINNED`].
 pub const AMD: &[Root<'static>] = &[MILAN, GENOA, TURIN];
 
 /// Those, and the simulator's, which the verifier refuses unless it is told to allow it.

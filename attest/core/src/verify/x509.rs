@@ -168,16 +168,13 @@ impl Certificate {
             let value = self.extension(id).ok_or(name)?;
             u8::from_der(value).map_err(|_| name)
         };
+        let level_if = |has: bool, id, name| if has { level(id, name) } else { Ok(0) };
         Ok(Tcb {
-            fmc: if product.has_fmc() {
-                level(FMC_SPL, "fmc")?
-            } else {
-                0
-            },
-            bootloader: level(BOOTLOADER_SPL, "bootloader")?,
+            fmc: level_if(product.has_fmc(), FMC_SPL, "fmc")?,
+            bootloader: level_if(!product.has_extended_tcb(), BOOTLOADER_SPL, "bootloader")?,
             tee: level(TEE_SPL, "tee")?,
             snp: level(SNP_SPL, "snp")?,
-            microcode: level(MICROCODE_SPL, "microcode")?,
+            microcode: level_if(!product.has_extended_tcb(), MICROCODE_SPL, "microcode")?,
         })
     }
 

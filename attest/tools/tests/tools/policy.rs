@@ -44,12 +44,13 @@ fn a_policy_has_the_documented_layout_and_shows_what_was_signed() {
     let source = format!(
         "\u{feff}number = 7\r\nallow = ['export', 'Backup', 'skip-zero-pages']\r\n\
          measurements = ['{}']\nrevoked = ['{revoked}']\nkey-service = 'keyd.pem'\n\
+         require-platform = ['smt-off', 'ciphertext-hiding']\nchips = ['DDDDDDDDDDDDDDDD']\n\
          [[platform]]\nproduct = 'turin'\nmin-tcb = 'fmc=1,bootloader=2,tee=3,snp=4,microcode=5'\n\
          [[signed-firmware]]\nid-key = '{id_key}'\nfamily-id = '01'\nmin-guest-svn = 6\n",
         measurement.to_uppercase()
     );
     let signed = policy::sign(source.as_bytes(), folder.path(), &owner()).unwrap();
-    let rules: [&[u8]; 12] = [
+    let rules: [&[u8]; 15] = [
         &[1, 0, 48, 0],
         &[0xaa; 48],
         &[2, 0, 84, 0],
@@ -62,6 +63,9 @@ fn a_policy_has_the_documented_layout_and_shows_what_was_signed() {
         &[0xcc; 32],
         &[5, 0, 120, 0],
         &service,
+        &[6, 0, 1, 0, 0x11, 7, 0, 64, 0],
+        &[0xdd; 8],
+        &[0; 56],
     ];
     assert_eq!(signed, by_hand(1, 0b10101, &rules.concat()));
     let expected = json!({
@@ -75,6 +79,8 @@ fn a_policy_has_the_documented_layout_and_shows_what_was_signed() {
         "platforms": [{
             "product": "Turin", "min_tcb": {"fmc": 1, "bootloader": 2, "tee": 3, "snp": 4, "microcode": 5},
         }],
+        "require_platform": ["smt-off", "ciphertext-hiding"],
+        "only_chips": ["dd".repeat(8)],
         "revoked": [revoked],
         "key_service": hex::encode(key_digest(&service)),
     });
@@ -113,9 +119,10 @@ fn what_a_later_release_might_add_is_refused() {
     for (signed, error) in [
         (by_hand(2, 0, &[]), Error::Version(2)),
         (by_hand(1, 0x21, &[]), Error::UnknownPermissions(0x20)),
-        (by_hand(1, 0, &[6, 0, 0, 0]), Error::UnknownRule(6)),
+        (by_hand(1, 0, &[8, 0, 0, 0]), Error::UnknownRule(8)),
+        (by_hand(1, 0, &[6, 0, 1, 0, 0x80]), Error::UnknownRule(6)),
         (
-            by_hand(1, 0, &[3, 0, 6, 0, 4, 0, 0, 0, 0, 0]),
+            by_hand(1, 0, &[3, 0, 6, 0, 5, 0, 0, 0, 0, 0]),
             Error::UnknownRule(3),
         ),
         (by_hand(1, 0, &[1, 0, 48, 0]), Error::Size),
@@ -147,6 +154,16 @@ fn a_mistake_in_the_source_is_named() {
             "number = 1\n[[platform]]\nproduct = 'Milan'\nmin-tcb = 'fmc=1'",
             "has no fmc",
         ),
+        (
+            "number = 1\n[[platform]]\nproduct = 'Venice'\nmin-tcb = 'bootloader=1'",
+            "has no bootloader",
+        ),
+        (
+            "number = 1\nrequire-platform = ['smt']",
+            "not one of smt-off",
+        ),
+        ("number = 1\nchips = []", "leave it out"),
+        ("number = 1\nchips = ['c1']", "16 or 128 hex digits"),
         ("NSGXPLCY", "already signed"),
     ] {
         assert_error(sign(source), reason);

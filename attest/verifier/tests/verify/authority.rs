@@ -6,7 +6,7 @@ use std::time::Duration;
 use nestedsgx_abi::snp_report::{AttestationReport, GuestPolicy, TcbVersion};
 use nestedsgx_attest::{Collateral, Product, Verdict, Verifier};
 use nestedsgx_attest_core::verify::Anchors;
-use nestedsgx_attest_core::verify::roots::Root;
+use nestedsgx_attest_core::verify::roots::{Pin, Root};
 use p384::ecdsa::signature::Signer;
 use p384::ecdsa::{Signature, SigningKey};
 use p384::pkcs8::EncodePublicKey;
@@ -14,7 +14,7 @@ use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::SeedableRng;
 use rsa::pkcs1::RsaPssParams;
 use rsa::{Pss, RsaPrivateKey};
-use sha2::{Digest, Sha384};
+use sha2::{Digest, Sha256, Sha384};
 use x509_cert::crl::{CertificateList, RevokedCert, TbsCertList};
 use x509_cert::der::asn1::{Any, BitString, Ia5StringRef, OctetString, UtcTime};
 use x509_cert::der::oid::db::rfc5912::{ID_RSASSA_PSS, SHA_384_WITH_RSA_ENCRYPTION};
@@ -34,6 +34,11 @@ pub const INTERMEDIATE_SERIAL: u32 = 0x10001;
 /// The root's and the intermediate's. They are short, to be quick to make.
 static KEYS: LazyLock<[RsaPrivateKey; 2]> = LazyLock::new(|| {
     [1, 2].map(|seed| RsaPrivateKey::new(&mut ChaCha8Rng::seed_from_u64(seed), 1024).unwrap())
+});
+
+static VENICE: LazyLock<[Pin; 1]> = LazyLock::new(|| {
+    let root = Chip::new(Product::Venice).root();
+    [(Product::Venice, Sha256::digest(root).into())]
 });
 
 pub fn ec_key(seed: u8) -> SigningKey {
@@ -110,15 +115,19 @@ pub struct Chip {
 }
 
 impl Chip {
-    /// Its TCB is fmc 1 (on Turin), bootloader 3, tee 2, snp 200, microcode 115.
+    /// Its TCB is fmc 1 (on Turin), bootloader 3, tee 2, snp 200, microcode 115, which is safe.
     pub fn new(product: Product) -> Self {
         let (tcb, cpuid) = match product {
             Product::Turin => ([1, 3, 2, 200, 0, 0, 0, 115], [0x1a, 2, 1]),
             Product::Genoa => ([3, 2, 0, 0, 0, 0, 200, 115], [0x19, 0x11, 1]),
-            _ => ([3, 2, 0, 0, 0, 0, 200, 115], [0x19, 1, 1]),
+            Product::Venice => ([1, 2, 200, 0, 0, 0, 0, 0], [0x1a, 0x50, 0]),
+            _ => ([3, 2, 0, 0, 0, 0, 200, 115], [0x19, 1, 2]),
         };
         let report = AttestationReport {
-            version: 3,
+            version: 6,
+            platform_info: 1 << 5,
+            launch_mit_vector: 3,
+            current_mit_vector: 3,
             policy: GuestPolicy(0x30000),
             signature_algo: 1,
             measurement: [0x4d; 48],
@@ -140,6 +149,10 @@ impl Chip {
         }
         if product.has_fmc() {
             chip.set("3.9", 1_u8.to_der().unwrap());
+        }
+        if product.has_extended_tcb() {
+            chip.remove("3.1");
+            chip.remove("3.8");
         }
         chip.set_text("2", product.name());
         chip.set_id(&[0xc1; 64][..product.chip_id_size()]);
@@ -249,13 +262,20 @@ impl Chip {
     }
 
     /// A verifier that has this authority in AMD's place, its ASK built in, and `certificates`.
+    /// Of Venice's it has only the root's digest.
     pub fn verifier(&self, certificates: &[&[u8]]) -> Verifier {
         let root = Root {
             product: self.product,
             certificate: &self.root(),
             intermediates: &[&Self::new(self.product).intermediate()],
         };
-        let mut verifier = Verifier::with_anchors(Anchors::new(&[root]).unwrap());
+        let anchors = match self.product {
+            Product::Venice => Anchors::new(&[]).unwrap().with_pins(&*VENICE),
+            _ => Anchors::new(&[root]).unwrap(),
+        };
+        let mut verifier = Verifier::with_anchors(anchors);
+        // A report of version 2 names no processor.
+        verifier.expectations.allow_outdated = self.report.version == 2;
         verifier.at = Some(NOW);
         for bytes in certificates {
             verifier

@@ -67,7 +67,7 @@ fn a_masked_chip_id_is_accepted() {
 #[test]
 fn the_chain_and_not_the_version_decides_the_tcb_layout() {
     let levels = json!({"bootloader": 3, "tee": 2, "snp": 200, "microcode": 115});
-    for version in 2..=5 {
+    for version in 2..=6 {
         for product in [Product::Milan, Product::Turin] {
             let (mut chip, mut levels) = (Chip::new(product), levels.clone());
             chip.report.version = version;
@@ -78,7 +78,7 @@ fn the_chain_and_not_the_version_decides_the_tcb_layout() {
                 levels["fmc"] = 1.into();
             }
             // Only the original bytes would still verify with this.
-            chip.report.reserved_208[100] = 1;
+            chip.report.reserved_280[4] = 1;
             let verdict = chip.verify();
             assert_verified(&verdict);
             assert_eq!(verdict.to_json()["product"], product.name());
@@ -92,20 +92,20 @@ fn the_chain_and_not_the_version_decides_the_tcb_layout() {
 fn version_5_fields_are_shown_and_other_versions_are_named() {
     let mut chip = Chip::new(Product::Genoa);
     let bytes = chip.report.as_mut_bytes();
-    (bytes[0], bytes[0x40], bytes[0x1f8], bytes[0x200]) = (5, 0x80, 0x0b, 0x0f);
+    (bytes[0], bytes[0x40], bytes[0x1f8], bytes[0x200]) = (5, 0xa0, 0x0b, 0x0f);
     let verdict = chip.verify();
     assert_verified(&verdict);
     let json = verdict.to_json();
     let shown =
         ["platform_info", "launch_mit_vector", "current_mit_vector"].map(|name| json[name].clone());
-    assert_eq!(shown, [0x80, 0x0b, 0x0f]);
+    assert_eq!(shown, [0xa0, 0x0b, 0x0f]);
     assert!(
         verdict
             .to_string()
-            .contains("flags 0x80, mitigation vector 0xb at launch and 0xf now")
+            .contains("flags 0xa0, mitigation vector 0xb at launch and 0xf now")
     );
 
-    for version in [1, 6] {
+    for version in [1, 7] {
         chip.report.version = version;
         let message = assert_refused(&chip.verify(), Link::Format, Cause::UnsupportedVersion);
         assert!(

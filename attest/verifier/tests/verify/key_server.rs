@@ -183,6 +183,35 @@ fn the_asvk_above_a_vlek_is_fetched() {
 }
 
 #[test]
+fn venices_root_is_fetched_with_its_vcek_and_only_the_pinned_one_is_kept() {
+    let chip = Chip::new(Product::Venice);
+    let serving = |root: Vec<u8>| {
+        let path = format!(
+            "/vcek/v1/Venice/{}?fmcSPL=01&teeSPL=02&snpSPL=200",
+            "c1".repeat(8)
+        );
+        let chain = [chip.intermediate(), root].map(|der| pem::Pem::new("CERTIFICATE", der));
+        Mock::new(vec![
+            (
+                "/vcek/v1/Venice/cert_chain".into(),
+                pem::encode_many(&chain).into(),
+            ),
+            (path, chip.certificate()),
+        ])
+    };
+    let mock = serving(chip.root());
+    assert_verified(&mock.verify(&chip, &[&chip.certificate()]));
+    assert_eq!(mock.requests(), 1);
+    assert_verified(&mock.verify(&chip, &[]));
+    assert_eq!(mock.requests(), 2);
+    assert_verified(&serving(chip.root()).verify(&chip, &[]));
+    assert_missing(
+        &serving(chip.root_with_key(1)).verify(&chip, &[]),
+        "not what was asked for",
+    );
+}
+
+#[test]
 fn a_short_pause_is_waited_out_and_a_long_one_binds_every_user_of_the_cache() {
     let chip = Chip::new(Product::Milan);
     let mock = Mock::for_vcek(&chip);

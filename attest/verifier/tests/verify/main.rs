@@ -7,7 +7,10 @@ mod chains;
 mod forms;
 #[cfg(feature = "kds")]
 mod key_server;
+mod machine;
+mod owners;
 mod peers;
+mod platforms;
 mod quotes;
 mod real;
 mod samples;

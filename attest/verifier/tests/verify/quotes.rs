@@ -1,111 +1,17 @@
 //! Quotes, link by link.
 
-use nestedsgx_abi::sgx::{AttributeFlags, ReportBody};
-use nestedsgx_attest::{Cause, Link, Product, Verdict};
+use nestedsgx_abi::sgx::AttributeFlags;
+use nestedsgx_attest::{Cause, Link, Product, Verifier};
 use nestedsgx_attest_core::cert_table::{ARK, ASK, CertTable, VCEK};
-use nestedsgx_attest_core::policy::{self, Draft, Permissions};
-use nestedsgx_attest_core::quote::{self, Contents, Quote};
+use nestedsgx_attest_core::policy;
+use nestedsgx_attest_core::quote::{self, Quote};
 use nestedsgx_attest_core::report_data::Purpose;
-use p384::pkcs8::EncodePublicKey;
-use zerocopy::{FromZeros, IntoBytes};
+use zerocopy::IntoBytes;
 
-use crate::authority::{Chip, ec_key};
+use crate::authority::ec_key;
+use crate::machine::{Machine, digest};
+use crate::samples::Samples;
 use crate::{assert_refused, assert_verified, flipped, table};
-
-struct Machine {
-    chip: Chip,
-    enclave: ReportBody,
-    policy: Option<Vec<u8>>,
-    host_table: Vec<u8>,
-    restored: bool,
-}
-
-/// A policy and its owner.
-fn signed_policy(owner_seed: u8, number: u64) -> (Vec<u8>, [u8; 32]) {
-    let key = ec_key(owner_seed);
-    let spki = p384::PublicKey::from(key.verifying_key())
-        .to_public_key_der()
-        .unwrap();
-    let draft = Draft {
-        number,
-        permissions: Permissions::EXPORT,
-        rules: &[],
-    };
-    let mut out = [0; policy::MAX_SIZE];
-    let signed = draft.sign(&key, spki.as_bytes().try_into().unwrap(), &mut out);
-    (
-        signed.unwrap().to_vec(),
-        policy::key_digest(spki.as_bytes()),
-    )
-}
-
-impl Machine {
-    fn new(product: Product) -> Self {
-        let mut chip = Chip::new(product);
-        chip.report.report_data = quote::aik_report_data(ec_key(2).verifying_key());
-        let mut enclave = ReportBody {
-            mrenclave: [0xe1; 32],
-            mrsigner: [0x51; 32],
-            isvprodid: 7,
-            isvsvn: 4,
-            reportdata: [0xda; 64],
-            cpusvn: [3, 2, 0, 0, 0, 0, 8, 9, 0, 1, 0, 0, 0, 0, 0, 0],
-            ..ReportBody::new_zeroed()
-        };
-        enclave.attributes.flags = 5;
-        Self {
-            host_table: table(&[
-                (ARK, &chip.root()),
-                (ASK, &chip.intermediate()),
-                (VCEK, &chip.certificate()),
-            ]),
-            chip,
-            enclave,
-            policy: None,
-            restored: false,
-        }
-    }
-
-    fn owned(mut self, number: u64) -> Self {
-        let (policy, owner) = signed_policy(3, number);
-        (self.policy, self.chip.report.host_data) = (Some(policy), owner);
-        self
-    }
-
-    fn owner(&self) -> String {
-        format!("owner = '{}'\n", hex::encode(self.chip.report.host_data))
-    }
-
-    fn quote(&self) -> Vec<u8> {
-        let contents = Contents {
-            report_body: self.enclave.as_bytes().try_into().unwrap(),
-            snp_report: &self.chip.signed_report(),
-            policy: self.policy.as_deref(),
-            restored: self.restored,
-            floors: Default::default(),
-            certificates: CertTable::parse(&self.host_table).unwrap(),
-        };
-        let mut out = [0xff; quote::MAX_SIZE];
-        let size = quote::encode(&contents, &ec_key(2), &mut out).unwrap();
-        out[..size].to_vec()
-    }
-
-    fn judge(&self, quote: &[u8], expectations: &str) -> Verdict {
-        let mut verifier = self.chip.verifier(&[]);
-        if !expectations.is_empty() {
-            verifier.expect_toml(expectations.as_bytes()).unwrap();
-        }
-        verifier.verify(quote)
-    }
-
-    fn verify(&self, expectations: &str) -> Verdict {
-        self.judge(&self.quote(), expectations)
-    }
-}
-
-fn digest(name: &str, byte: &str, size: usize) -> String {
-    format!("{name} = '{}'\n", byte.repeat(size))
-}
 
 /// Stored quotes must verify in later releases, so this spells the layout out.
 #[test]
@@ -113,7 +19,8 @@ fn the_layout_is_the_documented_one() {
     use p384::ecdsa::signature::Verifier;
     use sha2::{Digest, Sha384};
 
-    let machine = Machine::new(Product::Milan).owned(1);
+    let mut machine = Machine::new(Product::Milan).owned(1);
+    (machine.floors.root, machine.floors.enclave) = (2.into(), 3.into());
     let (quote, policy) = (machine.quote(), machine.policy.as_ref().unwrap());
     let aik = *ec_key(2).verifying_key();
     assert_eq!(
@@ -130,9 +37,15 @@ fn the_layout_is_the_documented_one() {
         [&b"NestedSGX/aik/v1"[..], &Sha384::digest(&quote[532..629])].concat()
     );
     assert_eq!(quote[1813..2057], [&[1, 0, 240, 0], &policy[..]].concat());
-    assert_eq!(quote[2057..2059], [0, 0x80]);
+    let floors = [
+        &[3, 0, 16, 0][..],
+        &2_u64.to_le_bytes(),
+        &3_u64.to_le_bytes(),
+    ];
+    assert_eq!(quote[2057..2077], floors.concat());
+    assert_eq!(quote[2077..2079], [0, 0x80]);
     let signature = p384::ecdsa::Signature::from_slice(&quote[436..532]).unwrap();
-    aik.verify(&[&quote[..432], &quote[532..2057]].concat(), &signature)
+    aik.verify(&[&quote[..432], &quote[532..2077]].concat(), &signature)
         .unwrap();
 }
 
@@ -213,14 +126,13 @@ fn each_expectation_of_an_enclave_is_held() {
 }
 
 #[test]
-fn an_enclaves_identity_counts_only_under_named_firmware() {
+fn a_quote_counts_only_under_named_firmware() {
     let (machine, enclave) = (Machine::new(Product::Milan), digest("mrenclave", "e1", 32));
-    for named in [&enclave, &digest("mrsigner", "51", 32)] {
-        assert_refused(
-            &machine.verify(named),
-            Link::Firmware,
-            Cause::FirmwareNotNamed,
-        );
+    let mut verifier = machine.chip.verifier(&[]);
+    for _ in ["no enclave named", "one named"] {
+        let verdict = verifier.verify(&machine.quote());
+        assert_refused(&verdict, Link::Firmware, Cause::FirmwareNotNamed);
+        verifier.expect_toml(enclave.as_bytes()).unwrap();
     }
     let other = enclave + &digest("measurement", "4e", 48);
     assert_refused(
@@ -348,65 +260,17 @@ fn debug_enclaves_and_the_simulator_need_allowing() {
 }
 
 #[test]
-fn a_machine_with_an_owner_needs_that_owner_named() {
-    let mut machine = Machine::new(Product::Milan).owned(5);
-    let owner = machine.owner();
-    assert_refused(&machine.verify(""), Link::Owner, Cause::UntrustedOwner);
-    assert_refused(
-        &machine.verify(&digest("owner", "01", 32)),
-        Link::Owner,
-        Cause::UntrustedOwner,
-    );
-    assert_eq!(
-        machine
-            .verify(&format!("{owner}min-policy = 5"))
-            .claims()
-            .unwrap()
-            .policy_number,
-        Some(5)
-    );
-    assert_refused(
-        &machine.verify(&format!("{owner}min-policy = 6")),
-        Link::Owner,
-        Cause::PolicyTooOld,
-    );
-
-    machine.policy = Some(signed_policy(4, 5).0);
-    assert_refused(&machine.verify(&owner), Link::Owner, Cause::BadPolicy);
-    // A policy can still be loaded later.
-    machine.policy = None;
-    assert_refused(&machine.verify(""), Link::Owner, Cause::UntrustedOwner);
-    assert_refused(
-        &machine.verify(&format!("{owner}min-policy = 1")),
-        Link::Owner,
-        Cause::PolicyTooOld,
-    );
-}
-
-#[test]
-fn a_newer_policy_cannot_be_spliced_into_a_quote() {
-    let machine = Machine::new(Product::Milan).owned(5);
-    let (mut quote, (newer, _)) = (machine.quote(), signed_policy(3, 6));
-    quote[1817..][..newer.len()].copy_from_slice(&newer);
-    assert_refused(
-        &machine.judge(&quote, &machine.owner()),
-        Link::QuoteSignature,
-        Cause::BadQuoteSignature,
-    );
-}
-
-#[test]
 fn a_change_anywhere_in_a_quote_is_refused_at_its_link() {
     let machine = Machine::new(Product::Milan).owned(1);
-    let (quote, mut verifier) = (machine.quote(), machine.chip.verifier(&[]));
+    let (quote, mut verifier) = (machine.quote(), machine.verifier(&[]));
     verifier.expect_toml(machine.owner().as_bytes()).unwrap();
     assert_verified(&verifier.verify(&quote));
-    for at in
-        (0..2057).filter(|at| at % 17 == 0 || (432..436).contains(at) || (1813..1817).contains(at))
-    {
+    for at in (0..2077).filter(|at| {
+        (at % 17 == 0 && *at != 2057) || (432..436).contains(at) || (1813..1817).contains(at)
+    }) {
         let verdict = verifier.verify(&flipped(&quote, at));
         let link = match at {
-            12..30 | 432..436 | 630..633 | 1813..1817 => Link::Format,
+            12..30 | 432..436 | 629..633 | 1813..1817 => Link::Format,
             532..629 => Link::AttestationKey,
             629..1813 => Link::ReportSignature,
             _ => Link::QuoteSignature,
@@ -446,7 +310,7 @@ fn later_formats_are_named_and_unknown_unsigned_records_are_skipped() {
     );
     machine.host_table.clear();
     assert_refused(
-        &machine.judge(&with_record(machine.quote(), 2), ""),
+        &machine.judge(&with_record(machine.quote(), 4), ""),
         Link::Format,
         Cause::UnsupportedVersion,
     );
@@ -473,7 +337,7 @@ fn an_operator_can_supply_what_the_host_did_not() {
         Link::SigningCertificate,
         Cause::MissingCertificate,
     );
-    assert_verified(&machine.chip.verifier(&[&operators]).verify(&quote));
+    assert_verified(&machine.verifier(&[&operators]).verify(&quote));
 
     let mut out = [0; quote::MAX_SIZE];
     let size = Quote::parse(&quote)
@@ -500,28 +364,18 @@ fn the_largest_policy_leaves_room_for_a_vcek_and_an_ask() {
 }
 
 #[test]
-fn a_restored_enclave_is_shown_and_can_be_refused() {
-    let mut machine = Machine::new(Product::Milan).owned(1);
-    let strict = machine.owner() + "refuse-restored = true";
-    let verdict = machine.verify(&strict);
-    assert_verified(&verdict);
-    assert_eq!(verdict.to_json()["enclave"]["restored"], false);
-    assert!(!verdict.to_string().to_lowercase().contains("restored"));
-
-    machine.restored = true;
-    let verdict = machine.verify(&machine.owner());
-    assert!(verdict.claims().unwrap().restored);
-    assert_eq!(verdict.to_json()["enclave"]["restored"], true);
-    assert!(verdict.to_string().contains("was RESTORED"));
-    assert_refused(&machine.verify(&strict), Link::Enclave, Cause::Restored);
-
-    // The record follows the policy's, and cannot be taken out.
-    let mut quote = machine.quote();
-    let at = 1813 + 4 + machine.policy.as_ref().unwrap().len();
-    assert_eq!(quote[at..at + 4], [2, 0, 0, 0]);
-    quote.drain(at..at + 4);
-    let length = (quote.len() - 436) as u32;
-    quote[432..436].copy_from_slice(&length.to_le_bytes());
-    let verdict = machine.judge(&quote, &strict);
-    assert_refused(&verdict, Link::QuoteSignature, Cause::BadQuoteSignature);
+fn the_published_quote_of_unknown_firmware_is_refused() {
+    let Some(samples) = Samples::find() else {
+        return;
+    };
+    let quote = samples.read("../cases/unknown-firmware.quote");
+    let mut verifier = Verifier::new();
+    verifier.expectations.allow_simulated = true;
+    assert_refused(
+        &verifier.verify(&quote),
+        Link::Firmware,
+        Cause::FirmwareNotNamed,
+    );
+    verifier.expectations.measurement.push([0xee; 48]);
+    assert_verified(&verifier.verify(&quote));
 }

@@ -76,6 +76,8 @@ impl Sample {
         let mut verifier = Verifier::new();
         verifier.at = Some(self.time("verify_at_unix"));
         verifier.expectations.allow_debug = self.expected["debug"] == true;
+        // These chips had the firmware of their day.
+        verifier.expectations.allow_outdated = true;
         for bytes in certificates {
             verifier
                 .collateral

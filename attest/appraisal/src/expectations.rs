@@ -1,17 +1,16 @@
-//! What a relying party expects, and the checks of authentic evidence against it.
+//! What a relying party expects, and the checks of the firmware and the enclave against it.
 
 use alloc::format;
 use alloc::string::String;
 use alloc::vec::Vec;
 
 use nestedsgx_abi::sgx::{AttributeFlags, ReportBody};
-use nestedsgx_abi::snp_report::AttestationReport;
+use nestedsgx_abi::snp_report::{AttestationReport, PlatformFeatures};
+use nestedsgx_attest_core::product::Tcb;
+use nestedsgx_attest_core::verify::{Cause, Check, Link};
 
-use super::check::{Cause, Check, Link};
-use crate::policy::Policy;
-use crate::product::{Product, Tcb};
-
-/// A list accepts any of its values. What is empty or `None` is not checked.
+/// A list accepts any of its values. What is empty or `None` is not checked, except that a
+/// quote's firmware must be named.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Expectations {
@@ -34,13 +33,29 @@ pub struct Expectations {
     /// `HOST_DATA`: the digest of the policy owner's key.
     pub owner: Vec<[u8; 32]>,
     pub min_policy: Option<u64>,
+    /// It adds to the built-in levels, and never lowers them.
     pub min_tcb: Option<Tcb>,
+    pub require_platform: PlatformFeatures,
+    /// A short ID is padded with zeros, as in a report.
+    pub chip_id: Vec<[u8; 64]>,
+    /// Accept a chip that lacks the built-in levels or mitigations.
+    pub allow_outdated: bool,
+    /// Accept a policy that allows backups.
+    pub allow_backup: bool,
+    /// Accept a policy that allows escrow.
+    pub allow_escrow: bool,
+    /// Accept an enclave that was restored from a backup.
+    pub allow_restored: bool,
     pub allow_debug: bool,
     pub allow_simulated: bool,
 }
 
 /// Says how `found` differs from `expected`, if it does.
-fn mismatch<const N: usize>(what: &str, found: &[u8; N], expected: &[[u8; N]]) -> Option<String> {
+pub(crate) fn mismatch<const N: usize>(
+    what: &str,
+    found: &[u8; N],
+    expected: &[[u8; N]],
+) -> Option<String> {
     (!expected.is_empty() && !expected.contains(found)).then(|| {
         let expected: Vec<String> = expected.iter().map(hex::encode).collect();
         let (found, expected) = (hex::encode(found), expected.join(" or "));
@@ -49,7 +64,7 @@ fn mismatch<const N: usize>(what: &str, found: &[u8; N], expected: &[[u8; N]]) -
 }
 
 /// Says how `found` falls short of `least`, if it does.
-fn shortfall<T: Ord + core::fmt::Display>(
+pub(crate) fn shortfall<T: Ord + core::fmt::Display>(
     what: &str,
     found: T,
     least: Option<T>,
@@ -88,7 +103,7 @@ impl Expectations {
         !self.mrenclave.is_empty() || !self.mrsigner.is_empty()
     }
 
-    pub(super) fn check_guest_policy(&self, report: &AttestationReport) -> Check {
+    pub(crate) fn check_guest_policy(&self, report: &AttestationReport) -> Check {
         let (link, policy) = (Link::GuestPolicy, report.policy);
         let debug = "a debug guest, whose memory the host can read and write";
         if policy.allows_migration_agent() {
@@ -104,29 +119,7 @@ impl Expectations {
         }
     }
 
-    /// The TCB at launch counts too: a host can update it under a guest that it already broke into.
-    pub(super) fn check_tcb(&self, report: &AttestationReport, product: Product) -> Option<Check> {
-        let mut least = self.min_tcb?;
-        if !product.has_fmc() {
-            least.fmc = 0;
-        }
-        let versions = [
-            ("reported", product.tcb(report.reported_tcb)),
-            ("committed", product.tcb(report.committed_tcb)),
-            ("launch", product.tcb(report.launch_tcb)),
-        ];
-        Some(
-            match versions.iter().find(|(_, tcb)| !tcb.is_at_least(&least)) {
-                Some((which, tcb)) => {
-                    let detail = format!("the {which} TCB is {tcb}, below {least}");
-                    Link::Tcb.fail(Cause::TcbTooOld, detail)
-                }
-                None => Link::Tcb.pass(format!("at least {least}")),
-            },
-        )
-    }
-
-    pub(super) fn check_firmware(&self, report: &AttestationReport, is_quote: bool) -> Check {
+    pub(crate) fn check_firmware(&self, report: &AttestationReport, is_quote: bool) -> Check {
         let link = Link::Firmware;
         let differs = mismatch("the measurement", &report.measurement, &self.measurement)
             .or_else(|| mismatch("the ID key", &report.id_key_digest, &self.id_key))
@@ -157,7 +150,10 @@ impl Expectations {
         } else if uses_id_block && !self.names_signer() {
             let detail = "a host can sign any ID block, so name its signer too, with --id-key";
             link.fail(Cause::FirmwareNotNamed, detail)
-        } else if let Some(option) = self.unnamed_signer(report).filter(|_| is_quote) {
+        } else if let Some(option) = self
+            .unnamed_signer(report)
+            .filter(|_| is_quote && self.names_firmware())
+        {
             let detail = format!(
                 "the signer of this launch's ID block can open its enclaves' sealed data; if you \
                  trust that signer, pass {option}"
@@ -165,53 +161,18 @@ impl Expectations {
             link.fail(Cause::UntrustedSigner, detail)
         } else if self.names_firmware() {
             link.pass(format!("as expected; the measurement is {measurement}"))
-        } else if is_quote && self.names_enclave() {
-            let detail = "any SNP guest can claim to run this enclave, so name the firmware that \
-                          you trust, with --measurement or --id-key";
+        } else if is_quote {
+            let detail = format!(
+                "any SNP guest can write a quote, so name the firmware that you trust, with \
+                 --measurement or --id-key; this one's measurement is {measurement}"
+            );
             link.fail(Cause::FirmwareNotNamed, detail)
         } else {
             link.warn(format!("not checked; the measurement is {measurement}"))
         }
     }
 
-    /// An owner can sign a policy that exports enclaves at any time, so the one in force does not
-    /// make an unknown owner harmless.
-    pub(super) fn check_quote_owner(&self, host_data: &[u8; 32], policy: Option<&[u8]>) -> Check {
-        let (link, owner) = (Link::Owner, hex::encode(host_data));
-        let number = match policy.map(|bytes| Policy::verify(bytes, host_data)) {
-            Some(Err(error)) => return link.fail(Cause::BadPolicy, format!("{error}")),
-            Some(Ok(policy)) => Some(policy.number()),
-            None => None,
-        };
-        if *host_data != [0; 32] && self.owner.is_empty() {
-            let detail = format!(
-                "this machine's owner can move enclaves to and from it; if you trust that owner, \
-                 pass --owner {owner}"
-            );
-            return link.fail(Cause::UntrustedOwner, detail);
-        }
-        self.check_owner(host_data, number)
-    }
-
-    pub(super) fn check_owner(&self, host_data: &[u8; 32], policy_number: Option<u64>) -> Check {
-        let (link, owner) = (Link::Owner, hex::encode(host_data));
-        if let Some(detail) = mismatch("the owner (HOST_DATA)", host_data, &self.owner) {
-            return link.fail(Cause::UntrustedOwner, detail);
-        }
-        match policy_number {
-            Some(number) => match shortfall("the policy's number", number, self.min_policy) {
-                Some(detail) => link.fail(Cause::PolicyTooOld, detail),
-                None => link.pass(format!("policy {number} of {owner}")),
-            },
-            None if self.min_policy.is_some() => {
-                link.fail(Cause::PolicyTooOld, "the evidence holds no policy")
-            }
-            None if *host_data == [0; 32] => link.pass("no owner"),
-            None => link.pass(format!("{owner}, with no policy")),
-        }
-    }
-
-    pub(super) fn check_enclave(&self, body: &ReportBody) -> Check {
+    pub(crate) fn check_enclave(&self, body: &ReportBody) -> Check {
         let link = Link::Enclave;
         let debug = "a debug enclave, whose memory the guest can read and write";
         if let Some(least) = self
@@ -233,7 +194,18 @@ impl Expectations {
         }
     }
 
-    pub(super) fn check_identity(&self, body: &ReportBody) -> Check {
+    /// The check of an enclave that was restored.
+    pub(crate) fn check_restored(&self) -> Check {
+        let restored = "restored from a backup: it may have forgotten what it did since, and \
+                        another copy may run";
+        if self.allow_restored {
+            return Link::Enclave.warn(restored);
+        }
+        let detail = format!("{restored}; if you accept that, pass --allow-restored");
+        Link::Enclave.fail(Cause::Restored, detail)
+    }
+
+    pub(crate) fn check_identity(&self, body: &ReportBody) -> Check {
         let (link, product) = (Link::Identity, body.isvprodid);
         let differs = mismatch("MRENCLAVE", &body.mrenclave, &self.mrenclave)
             .or_else(|| mismatch("MRSIGNER", &body.mrsigner, &self.mrsigner))
@@ -259,7 +231,7 @@ impl Expectations {
     }
 
     /// A bare report cannot meet what is expected of an enclave.
-    pub(super) fn check_no_enclave(&self) -> Option<Check> {
+    pub(crate) fn check_no_enclave(&self) -> Option<Check> {
         let expects_one = self.names_enclave()
             || self.product_id.is_some()
             || self.min_svn.is_some()
@@ -268,7 +240,7 @@ impl Expectations {
         expects_one.then(|| Link::Identity.fail(Cause::NotAnEnclave, detail))
     }
 
-    pub(super) fn check_report_data(&self, found: &[u8; 64]) -> Check {
+    pub(crate) fn check_report_data(&self, found: &[u8; 64]) -> Check {
         let link = Link::ReportData;
         match mismatch("the report data", found, self.report_data.as_slice()) {
             Some(detail) => link.fail(Cause::ReportDataMismatch, detail),
