@@ -126,6 +126,7 @@ sgx-moving: $(RUN_CASES) $(MOVING) $(PROBE_IMAGES) $(TESTS)/loopback.policy
 	$(RUN_CASES) $(MOVING) -- --epc 8M --policy $(TESTS)/loopback.policy $(RUN_FLAGS)
 
 include tests/keys/keys.mk
+include tests/fixtures/fixtures.mk
 include tests/firmware/firmware.mk
 
 # The kernel modules of the demo and the tests, built in a folder apart from the VMs' own.

@@ -8,6 +8,7 @@ mod list;
 mod refusals;
 mod surroundings;
 mod tally;
+mod version_1;
 
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
