@@ -104,7 +104,10 @@ unit-workspace:
 vm-workspace:
 	$(CARGO) test --locked --workspace --no-fail-fast --tests -- in_vm --test-threads=1
 
+KEEP_FIRMWARE = LIBRARY='$(DESTDIR)$(PREFIX)/lib/nestedsgx' deploy/keep-firmware.sh
+
 install: all
+	$(KEEP_FIRMWARE)
 	install -D -m 755 $(BIN)/nestedsgx '$(DESTDIR)$(PREFIX)/bin/nestedsgx'
 	rm -rf '$(DESTDIR)$(PREFIX)/lib/nestedsgx'
 	install -d '$(DESTDIR)$(PREFIX)/lib/nestedsgx'
@@ -112,6 +115,7 @@ install: all
 	chmod -R u=rwX,go=rX '$(DESTDIR)$(PREFIX)/lib/nestedsgx'
 
 uninstall:
+	$(KEEP_FIRMWARE)
 	rm -rf '$(DESTDIR)$(PREFIX)/bin/nestedsgx' '$(DESTDIR)$(PREFIX)/lib/nestedsgx'
 
 clean:

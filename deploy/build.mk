@@ -7,14 +7,17 @@ ZSH_COMPLETION := zsh/site-functions/_nestedsgx
 COMPLETIONS := $(BASH_COMPLETION) $(FISH_COMPLETION) $(ZSH_COMPLETION)
 EXAMPLE := $(addprefix $(LIB)/example/,demo.app vault.enclave)
 
-BUILD_TARGETS += $(LIB)/nestedsgx-policy.service $(EXAMPLE) $(SHARE)/man/man1/nestedsgx.1 \
-	$(addprefix $(SHARE)/,$(COMPLETIONS))
+BUILD_TARGETS += $(LIB)/nestedsgx-policy.service $(LIB)/keep-firmware.sh $(EXAMPLE) \
+	$(SHARE)/man/man1/nestedsgx.1 $(addprefix $(SHARE)/,$(COMPLETIONS))
 
 .PHONY: install-share uninstall-share deb test-packages test-cargo-install test-guest test-evacuate \
 	test-kubernetes test-uefi
 
 $(LIB)/nestedsgx-policy.service: deploy/nestedsgx-policy.service
 	install -D -m 644 $< $@
+
+$(LIB)/keep-firmware.sh: deploy/keep-firmware.sh
+	install -D $< $@
 
 $(EXAMPLE): $(LIB)/example/%: $(BUILD)/examples/secret/%
 	install -D $< $@

@@ -8,6 +8,8 @@ PATH=$PATH:/usr/sbin:/sbin
 # sev-guest asks for its cipher by name, so no dependency names those modules.
 boot=('files 9pnet_virtio 9p overlay configfs' 'snp ghash-generic gcm sev-guest' 'network virtio_net')
 on_demand='zram loop fuse tun veth macvlan sch_tbf unix_diag tcp_diag'
+# For `nestedsgx bundle install`.
+on_demand+=' qemu_fw_cfg'
 # CRIU does not start without these. nf_tables asks for its checksum by name.
 on_demand+=' udp_diag raw_diag netlink_diag af_packet_diag crc32c_generic nf_tables'
 

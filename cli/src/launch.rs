@@ -5,18 +5,16 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
-use anyhow::{Context, Result, bail, ensure};
-use nestedsgx_attest::input;
-use nestedsgx_attest_core::policy::Policy;
+use anyhow::{Result, bail, ensure};
 use nestedsgx_attest_tools::output;
 use nestedsgx_deploy::firmware::Firmware;
 use nestedsgx_deploy::launch::Launch;
-use nestedsgx_vm::{Installation, Publish, doctor, parse_size};
+use nestedsgx_deploy::machine::Choice;
+use nestedsgx_vm::{Publish, doctor, parse_size};
 use serde_json::json;
 
-use crate::input::read_binary;
+use crate::launch_keys::Keys;
 
-const KEYS: &str = "Keys (see docs/sealing.md)";
 const HOST: &str = "Host (see docs/hardware.md)";
 
 #[derive(clap::Args)]
@@ -63,21 +61,11 @@ pub struct Args {
     /// Print the command and the launch measurement as JSON, and start nothing
     #[arg(long, group = "printing")]
     json: bool,
-    /// Launch for the owner of this signed policy. The guest must still load it
-    #[arg(long, value_name = "FILE", help_heading = KEYS)]
-    policy: Option<PathBuf>,
-    /// Launch for this owner, as `nestedsgx policy owner` prints it
-    #[arg(long, value_name = "HEX", value_parser = input::hex_array::<32>, conflicts_with = "policy", help_heading = KEYS)]
-    owner: Option<[u8; 32]>,
-    /// Launch with this signed ID block, so that sealed data outlives a firmware upgrade
-    #[arg(long, value_name = "FILE", group = "additions", help_heading = KEYS)]
-    id_block: Option<PathBuf>,
+    #[command(flatten)]
+    keys: crate::launch_keys::Args,
     /// Write the firmware with the ID block and OVMF in it here, for a printed command to name
-    #[arg(long, value_name = "FILE", requires = "additions", help_heading = KEYS)]
+    #[arg(long, value_name = "FILE", requires = "additions", help_heading = HOST)]
     write_igvm: Option<PathBuf>,
-    /// The version that enclaves seal to. `nestedsgx doctor` in the guest proposes one
-    #[arg(long, value_name = "HEX", value_parser = input::hex_array::<16>, help_heading = KEYS)]
-    cpusvn: Option<[u8; 16]>,
     /// COCONUT's QEMU
     #[arg(long, value_name = "PROGRAM", default_value = doctor::QEMU, help_heading = HOST)]
     qemu: String,
@@ -90,7 +78,7 @@ pub struct Args {
     /// The level at which Linux runs, and to which devices send their interrupts
     #[arg(long, value_name = "N", default_value_t = 2, value_parser = clap::value_parser!(u8).range(1..=3), help_heading = HOST)]
     guest_vmpl: u8,
-    /// Launch this firmware in place of the installed svsm.igvm
+    /// Launch this firmware in place of the one that the machine has, or else the installed one
     #[arg(long, value_name = "FILE", help_heading = HOST)]
     igvm: Option<PathBuf>,
 }
@@ -100,59 +88,44 @@ impl Args {
         self.print || self.json
     }
 
-    fn host_data(&self) -> Result<Option<[u8; 32]>> {
-        let Some(path) = &self.policy else {
-            return Ok(self.owner);
-        };
-        let bytes = read_binary(path, "policy sign")?;
-        let policy = Policy::of_any_owner(&bytes)
-            .context("--policy needs a file from `nestedsgx policy sign`")?;
-        Ok(Some(policy.owner()))
-    }
-
-    /// The firmware, and where QEMU will find it.
-    fn firmware(&self) -> Result<(Firmware, PathBuf)> {
-        let path = match &self.igvm {
-            Some(path) => path.clone(),
-            None => Installation::locate()?.directory.join("svsm.igvm"),
-        };
-        let mut firmware = Firmware::read(&path)?;
+    /// The firmware with OVMF and the ID block in it, if it needs either, and what was added.
+    fn additions(&self, choice: &Choice, keys: &Keys) -> Result<Option<(Firmware, &str)>> {
+        let mut firmware = choice.firmware.clone();
         match &self.ovmf {
             Some(ovmf) => firmware.set_ovmf(ovmf)?,
             None => ensure!(
                 self.kernel.is_some() || firmware.has_ovmf()?,
                 "{} has no OVMF in it: give --kernel or --ovmf",
-                path.display()
+                choice.source.display()
             ),
         }
-        let addition = match &self.id_block {
+        Ok(match &keys.id_block {
             Some(id_block) => {
-                firmware.set_id_block(&read_binary(id_block, "measure --id-block")?)?;
-                "an ID block"
+                firmware.set_id_block(id_block)?;
+                Some((firmware, "an ID block"))
             }
-            None if self.ovmf.is_some() => "OVMF",
-            None => return Ok((firmware, path)),
-        };
-        let changed = match &self.write_igvm {
+            None => self.ovmf.is_some().then_some((firmware, "OVMF")),
+        })
+    }
+
+    /// Where QEMU will find a firmware that has an addition.
+    fn place(&self, firmware: &Firmware, addition: &str, choice: &Choice) -> Result<PathBuf> {
+        match &self.write_igvm {
             Some(changed) => {
-                let inputs = [
-                    &self.id_block,
-                    &self.ovmf,
-                    &self.kernel,
-                    &self.initrd,
-                    &self.policy,
-                ];
-                let inputs = inputs.into_iter().flatten().chain([&path]);
-                let inputs: Vec<&Path> = inputs.chain(&self.disk).map(AsRef::as_ref).collect();
+                let inputs = [&self.ovmf, &self.kernel, &self.initrd];
+                let inputs = inputs.into_iter().flatten().chain(self.keys.files());
+                let inputs = inputs
+                    .chain(&self.disk)
+                    .chain([&choice.source, &choice.copy]);
+                let inputs: Vec<&Path> = inputs.map(AsRef::as_ref).collect();
                 output::write(changed, firmware.bytes(), &inputs)?;
-                changed.clone()
+                Ok(changed.clone())
             }
             None if self.prints() => bail!(
                 "QEMU takes {addition} only inside the firmware's file: add --write-igvm FILE"
             ),
-            None => firmware.keep_in_memory()?,
-        };
-        Ok((firmware, changed))
+            None => firmware.keep_in_memory(),
+        }
     }
 }
 
@@ -171,44 +144,54 @@ fn for_shell(command: &[String]) -> Result<String> {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
+    let keys = args.keys.read()?;
+    let choice = args
+        .keys
+        .choose(&keys, args.igvm.as_deref(), args.disk.first())?;
+    let changed = args.additions(&choice, &keys)?;
     let mut launch = Launch::default();
-    launch.host_data = args.host_data()?;
-    let (firmware, igvm) = args.firmware()?;
-    launch.igvm = igvm;
-    launch.guest_policy = firmware.launch().guest_policy;
-    launch.cpusvn = args.cpusvn;
+    launch.igvm = choice.source.clone();
+    launch.host_data = keys.owner;
+    launch.guest_policy = choice.firmware.launch().guest_policy;
+    launch.cpusvn = args.keys.cpusvn;
+    launch.bundle = args.keys.bundle.clone();
     launch.guest_vmpl = args.guest_vmpl;
-    launch.cpu_model = args.cpu_model;
+    launch.cpu_model = args.cpu_model.clone();
     launch.cpus = args.cpus;
     launch.memory = args.memory;
     launch.epc = args.epc;
     launch.boots_from_disk = args.kernel.is_none();
-    launch.kernel = args.kernel.unwrap_or_default();
-    launch.initrd = args.initrd;
-    launch.kernel_arguments = args.kernel_arg;
-    launch.disks = args.disk;
+    launch.kernel = args.kernel.clone().unwrap_or_default();
+    launch.initrd = args.initrd.clone();
+    launch.kernel_arguments = args.kernel_arg.clone();
+    launch.disks = args.disk.clone();
     launch.has_network = !args.no_network;
-    launch.published = args.publish;
+    launch.published = args.publish.clone();
+
+    // Whatever can be refused comes first, so that a mistake binds the machine to nothing.
+    launch.arguments()?;
+    if !args.prints() {
+        for check in doctor::snp_qemu(&args.qemu) {
+            if let Some(cure) = check.cure {
+                bail!("{}; {cure}", check.detail);
+            }
+        }
+    }
+    launch.igvm = match &changed {
+        Some((firmware, addition)) => args.place(firmware, addition, &choice)?,
+        // An upgrade replaces the installed file, and a printed command outlives that.
+        None => args.igvm.clone().unwrap_or(choice.copy.clone()),
+    };
+    choice.record(crate::log::note)?;
     let command = [vec![args.qemu], launch.arguments()?, args.qemu_arg].concat();
 
-    if args.cpusvn.is_none() {
-        crate::log::note(
-            "without --cpusvn, sealed data is not bound to the host's TCB; \
-             `nestedsgx doctor` in the guest proposes a value",
-        );
-    }
     if args.json {
-        let measurement = hex::encode(firmware.launch().measurement);
+        let measurement = hex::encode(choice.firmware.launch().measurement);
         let report = json!({ "version": 1, "command": command, "measurement": measurement });
         writeln!(stdout(), "{report:#}")?;
     } else if args.print {
         writeln!(stdout(), "{}", for_shell(&command)?)?;
     } else {
-        for check in doctor::snp_qemu(&command[0]) {
-            if let Some(cure) = check.cure {
-                bail!("{}; {cure}", check.detail);
-            }
-        }
         let error = Command::new(&command[0]).args(&command[1..]).exec();
         bail!("cannot start {}: {error}", command[0]);
     }

@@ -7,13 +7,16 @@ mod audit;
 mod backup;
 mod bench;
 mod bundle;
+mod cargo_install;
 mod doctor;
 mod evacuate;
 mod fields;
 mod hotcalls;
+mod init;
 mod input;
 mod keyd;
 mod launch;
+mod launch_keys;
 mod list;
 mod log;
 mod manual;
@@ -44,6 +47,12 @@ enum Command {
     Run(run::Args),
     /// Start a VM that has SGX on an SEV-SNP host, or print its QEMU command
     Launch(launch::Args),
+    /// Set up a fleet: its owner's key, a policy, an ID block and the agents' authority
+    Init(init::InitArgs),
+    /// Make, show and install the file that a machine of a fleet starts with
+    Bundle(bundle::Args),
+    /// Approve a firmware or an edited policy for a fleet, and refresh its bundles
+    Approve(init::ApproveArgs),
     /// Check that this host can run the simulator or launch a VM, or that this guest can run enclaves
     Doctor(doctor::Args),
     /// Show the enclaves of this guest, and the use of its EPC
@@ -93,6 +102,9 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         Command::Migrate(args) => migrate::run(args),
         Command::Evacuate(args) => evacuate::run(args),
         Command::Launch(args) => launch::run(args),
+        Command::Init(args) => init::init(args),
+        Command::Bundle(args) => bundle::run(args),
+        Command::Approve(args) => init::approve(args),
         Command::Completions(args) => manual::completions(args, Cli::command()),
         Command::Manual(args) => manual::pages(args, Cli::command()),
         Command::Keyd(args) => keyd::run(args),
@@ -110,7 +122,7 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
 
 fn main() -> ExitCode {
     let command = Cli::parse().command;
-    bundle::unpack();
+    cargo_install::unpack();
     dispatch(command).unwrap_or_else(|error| {
         log::error(&error);
         ExitCode::FAILURE

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use nestedsgx_attest::input;
 use nestedsgx_attest_tools::firmware;
+use nestedsgx_deploy::bundle::Bundle;
 use nestedsgx_vm::{Chip, Machine, Trust};
 
 use crate::input::read_binary;
@@ -21,6 +22,9 @@ pub struct Args {
     /// Use a throw-away machine: what it seals never opens again
     #[arg(long, conflicts_with_all = ["state", "advance_cpusvn"])]
     new_chip: bool,
+    /// Start as this machine of a fleet: its policy, ID block and agent's certificate
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["policy", "id_block", "sealed_by", "no_firmware"], help_heading = KEYS)]
+    bundle: Option<PathBuf>,
     /// Launch for the owner of this signed policy, and put it in force
     #[arg(long, value_name = "FILE", help_heading = KEYS)]
     policy: Option<PathBuf>,
@@ -53,11 +57,12 @@ fn measurement(firmware: &Path) -> Result<[u8; 48]> {
 
 impl Args {
     pub fn apply(self, machine: &mut Machine) -> Result<()> {
-        let trust = Trust {
+        let bundle = self.bundle.as_deref().map(Bundle::read).transpose()?;
+        let mut trust = Trust {
             chip: match self.state {
                 Some(folder) => Chip::Kept(folder),
                 None if self.new_chip => Chip::New,
-                None => Chip::Default,
+                None => Chip::Default(bundle.as_ref().map(|it| it.name.clone())),
             },
             sealed_by: self.sealed_by.as_deref().map(measurement).transpose()?,
             policy: binary_file(self.policy, "policy sign")?,
@@ -65,6 +70,13 @@ impl Args {
             cpusvn: self.cpusvn,
             advance_cpusvn: self.advance_cpusvn,
         };
+        if let Some(bundle) = bundle {
+            let files = bundle
+                .files()
+                .map(|(name, bytes)| (name.into(), bytes.into()));
+            machine.keys.files = files.into();
+            (trust.policy, trust.id_block) = (Some(bundle.policy), Some(bundle.id_block));
+        }
         trust.apply(machine, note)
     }
 }

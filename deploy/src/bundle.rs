@@ -1,111 +1,186 @@
-//! `cargo install` copies one file. So that file carries `lib/nestedsgx` as a gzipped tar archive,
-//! and puts it where `make install` would have.
+//! A bundle: the one file with which a machine of a fleet starts. See docs/fleet.md.
 
-use std::fs::{self, File};
-use std::io::Write;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
-use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use rustix::fs::{FlockOperation, flock};
+use nestedsgx_attest::input;
+use nestedsgx_attest_core::policy::Policy;
+use nestedsgx_attest_tools::id_block::Signed;
+use nestedsgx_vm::durable;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
 
-/// Holds the ID of the archive that a folder came from.
-const STAMP: &str = "bundle";
+const FORMAT: &str = "nestedsgx-bundle";
+const VERSION: u32 = 1;
+const PRIVATE_KEY: &str = "agent.key";
+const LONGEST_NAME: usize = 64;
 
-fn extract(archive: &[u8], folder: &Path) -> Result<()> {
-    let mut tar = Command::new("tar")
-        .args(["-xzf", "-", "--no-same-owner", "--same-permissions"])
-        .current_dir(folder)
-        .stdin(Stdio::piped())
-        .spawn()
-        .context("cannot run tar")?;
-    let written = tar.stdin.take().map(|mut input| input.write_all(archive));
-    let status = tar.wait()?;
-    ensure!(status.success(), "tar failed: {status}");
-    Ok(written.unwrap_or(Ok(()))?)
+#[derive(Serialize, Deserialize)]
+pub struct Bundle {
+    pub name: String,
+    /// The IP addresses and DNS names in the certificate.
+    pub addresses: Vec<String>,
+    #[serde(with = "hex")]
+    pub policy: Vec<u8>,
+    #[serde(with = "hex")]
+    pub id_block: Vec<u8>,
+    // These three are PEM.
+    pub authority: String,
+    pub certificate: String,
+    pub key: String,
 }
 
-/// Makes `directory` hold the archive, unless it already does. It replaces only its own work.
-pub fn unpack(archive: &[u8], id: &str, directory: &Path) -> Result<()> {
-    let stamp = directory.join(STAMP);
-    let is_current = || fs::read_to_string(&stamp).is_ok_and(|found| found == id);
-    if is_current() {
-        return Ok(());
-    }
-    let parent = directory.parent().context("it has no parent")?;
-    fs::create_dir_all(parent)?;
-    let lock = File::open(parent)?;
-    flock(&lock, FlockOperation::LockExclusive)?;
-    if is_current() {
-        return Ok(());
-    }
+#[derive(Serialize, Deserialize)]
+struct Stored<B> {
+    format: String,
+    version: u32,
+    #[serde(flatten)]
+    bundle: B,
+    #[serde(with = "hex")]
+    checksum: [u8; 32],
+}
+
+/// Refuses a machine's name that could not also be a file's.
+pub fn check_name(name: &str) -> Result<()> {
+    let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "-_.".contains(letter);
     ensure!(
-        stamp.exists() || !directory.exists(),
-        "another installation is there, and will be used: move it away to get this command's own"
+        name.len() <= LONGEST_NAME
+            && name.starts_with(|first: char| first.is_ascii_alphanumeric())
+            && name.chars().all(is_plain),
+        "{name:.80?} is no name for a machine: give up to {LONGEST_NAME} letters, digits, '-', '_' \
+         and '.', with a letter or digit first"
     );
-    // These get deleted, so no user may pick such a name for a copy of the old firmware.
-    let [new, old] = ["new", "old"].map(|age| parent.join(format!(".nestedsgx-bundle.{age}")));
-    for leftover in [&new, &old].into_iter().filter(|folder| folder.exists()) {
-        fs::remove_dir_all(leftover)?;
-    }
-    fs::create_dir(&new).context("run `nestedsgx doctor` once as the user who installed it")?;
-    extract(archive, &new)?;
-    fs::write(new.join(STAMP), id)?;
-    let replaces = directory.exists();
-    if replaces {
-        fs::rename(directory, &old)?;
-    }
-    fs::rename(&new, directory)?;
-    if replaces {
-        fs::remove_dir_all(&old)?;
-    }
     Ok(())
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn archive(name: &str) -> Vec<u8> {
-        let folder = tempfile::tempdir().unwrap();
-        fs::write(folder.path().join(name), name).unwrap();
-        let mut tar = Command::new("tar");
-        tar.args(["-czf", "-", "."]).current_dir(&folder);
-        tar.output().unwrap().stdout
+impl Bundle {
+    /// Finds damage now, which would otherwise show as a failed handshake in the first migration.
+    fn checksum(&self) -> [u8; 32] {
+        let mut digest = Sha256::new();
+        let texts = [&self.name, &self.authority, &self.certificate, &self.key];
+        let texts = texts
+            .into_iter()
+            .chain(&self.addresses)
+            .map(String::as_bytes);
+        for part in [&self.policy[..], &self.id_block].into_iter().chain(texts) {
+            digest.update(Sha256::digest(part));
+        }
+        digest.finalize().into()
     }
 
-    #[test]
-    fn commands_that_race_unpack_once_and_an_upgrade_replaces_it_all() {
-        let prefix = tempfile::tempdir().unwrap();
-        let (directory, first) = (prefix.path().join("lib/nestedsgx"), archive("first"));
-        std::thread::scope(|scope| {
-            for _ in 0..4 {
-                scope.spawn(|| {
-                    unpack(&first, "1", &directory).unwrap();
-                    assert_eq!(fs::read(directory.join("first")).unwrap(), b"first");
-                });
+    fn parse(bytes: &[u8]) -> Result<Self> {
+        let value: Value =
+            serde_json::from_str(&input::text(bytes)).context("it is not whole JSON")?;
+        ensure!(value["format"] == FORMAT, "it is something else");
+        ensure!(
+            value["version"] == VERSION,
+            "its version is not {VERSION}, so use the release that made it"
+        );
+        let Stored::<Self> {
+            bundle, checksum, ..
+        } = serde_json::from_value(value).context("it is damaged")?;
+        ensure!(
+            checksum == bundle.checksum(),
+            "it has been changed, so copy it again"
+        );
+        check_name(&bundle.name)?;
+        Policy::of_any_owner(&bundle.policy)?;
+        Signed::parse(&bundle.id_block)?;
+        Ok(bundle)
+    }
+
+    pub fn read(path: &Path) -> Result<Self> {
+        let read = || Self::parse(&input::read(path)?);
+        read().with_context(|| {
+            let name = path.display();
+            format!("cannot read {name} as a bundle from `nestedsgx bundle make`")
+        })
+    }
+
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        let stored = Stored {
+            format: FORMAT.into(),
+            version: VERSION,
+            bundle: self,
+            checksum: self.checksum(),
+        };
+        Ok((serde_json::to_string_pretty(&stored)? + "\n").into())
+    }
+
+    /// What the guest has in `/etc/nestedsgx`, by name.
+    pub fn files(&self) -> [(&'static str, &[u8]); 4] {
+        [
+            ("policy", &self.policy),
+            ("ca.crt", self.authority.as_bytes()),
+            ("agent.crt", self.certificate.as_bytes()),
+            (PRIVATE_KEY, self.key.as_bytes()),
+        ]
+    }
+
+    /// What it says, without its secret.
+    pub fn describe(&self) -> Result<Value> {
+        let mut fields = describe_release(&self.policy, &self.id_block)?;
+        fields["name"] = json!(self.name);
+        fields["addresses"] = json!(self.addresses);
+        Ok(fields)
+    }
+
+    /// Writes [`files`](Self::files) to `folder`. Another owner's or authority's files, and a later
+    /// policy, stay unless told to `replace` them.
+    pub fn install(&self, folder: &Path, replace: bool) -> Result<()> {
+        if !replace {
+            self.check_successor(folder).with_context(|| {
+                format!("will not write over {} without --replace", folder.display())
+            })?;
+        }
+        fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))?;
+        for (name, content) in self.files() {
+            durable::replace(folder, name, content)?;
+            if name != PRIVATE_KEY {
+                fs::set_permissions(folder.join(name), Permissions::from_mode(0o644))?;
             }
-        });
-        unpack(b"never read", "1", &directory).unwrap();
-        assert!(unpack(b"damaged", "2", &directory).is_err());
-        assert!(directory.join("first").exists());
-        unpack(&archive("second"), "2", &directory).unwrap();
-        assert!(directory.join("second").exists() && !directory.join("first").exists());
-        assert_eq!(fs::read_dir(prefix.path().join("lib")).unwrap().count(), 1);
+        }
+        Ok(())
     }
 
-    #[test]
-    fn another_installation_is_left_alone() {
-        let prefix = tempfile::tempdir().unwrap();
-        let directory = prefix.path().join("nestedsgx");
-        fs::create_dir(&directory).unwrap();
-        let refusal = unpack(&archive("ours"), "1", &directory).unwrap_err();
-        assert!(refusal.to_string().contains("another installation"));
-        assert_eq!(fs::read_dir(&directory).unwrap().count(), 0);
-
-        let kept = directory.with_extension("old");
-        fs::rename(&directory, &kept).unwrap();
-        unpack(&archive("ours"), "1", &directory).unwrap();
-        assert!(kept.exists());
+    fn check_successor(&self, folder: &Path) -> Result<()> {
+        let present = |name| {
+            let path = folder.join(name);
+            path.try_exists()?.then(|| input::read(&path)).transpose()
+        };
+        if let Some(bytes) = present("policy")? {
+            let old = Policy::of_any_owner(&bytes).context("cannot read its policy")?;
+            let new = Policy::of_any_owner(&self.policy)?;
+            ensure!(old.owner() == new.owner(), "its policy is another owner's");
+            ensure!(
+                old.number() <= new.number(),
+                "it has policy {}, and the bundle only {}",
+                old.number(),
+                new.number()
+            );
+        }
+        match present("ca.crt")? {
+            Some(bytes) => ensure!(bytes == self.authority.as_bytes(), "its ca.crt is another"),
+            None => ensure!(
+                present(PRIVATE_KEY)?.is_none(),
+                "it has an {PRIVATE_KEY} already"
+            ),
+        }
+        Ok(())
     }
+}
+
+/// What a verifier expects of the machines that have this policy and ID block.
+pub fn describe_release(policy: &[u8], id_block: &[u8]) -> Result<Value> {
+    let (policy, block) = (Policy::of_any_owner(policy)?, Signed::parse(id_block)?);
+    Ok(json!({
+        "owner": hex::encode(policy.owner()),
+        "policy": policy.number(),
+        "id_key": hex::encode(block.id_key),
+        "measurement": hex::encode(block.launch.measurement),
+        "guest_svn": block.release.svn,
+    }))
 }

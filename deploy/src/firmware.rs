@@ -11,6 +11,7 @@ use anyhow::{Context, Result, ensure};
 use igvm::{IgvmDirectiveHeader, IgvmFile, IgvmPlatformHeader, IgvmRevision, IsolationType};
 use igvm_defs::{IGVM_VHS_SNP_ID_BLOCK_PUBLIC_KEY, IGVM_VHS_SNP_ID_BLOCK_SIGNATURE};
 use nestedsgx_attest_tools::firmware::{self, Launch};
+use nestedsgx_attest_tools::id_block::{Release, Signed, coordinates_digest};
 use nestedsgx_ovmf::{self as ovmf, Ovmf};
 use rustix::fs::{MemfdFlags, memfd_create};
 
@@ -96,6 +97,7 @@ fn ovmf_pages(directives: &mut [IgvmDirectiveHeader]) -> Result<Vec<&mut Vec<u8>
     Ok(pages)
 }
 
+#[derive(Clone)]
 pub struct Firmware {
     bytes: Vec<u8>,
     launch: Launch,
@@ -114,6 +116,34 @@ impl Firmware {
     /// What the VM's reports will say.
     pub fn launch(&self) -> Launch {
         self.launch
+    }
+
+    /// The ID block that is in the file, if any.
+    pub fn id_block(&self) -> Result<Option<Signed>> {
+        let digest =
+            |key: &IGVM_VHS_SNP_ID_BLOCK_PUBLIC_KEY| coordinates_digest(key.curve, key.qx, key.qy);
+        let signed = |directive: &IgvmDirectiveHeader| match directive {
+            IgvmDirectiveHeader::SnpIdBlock {
+                author_key_enabled,
+                family_id,
+                image_id,
+                guest_svn,
+                id_public_key,
+                author_public_key,
+                ..
+            } => Some(Signed {
+                launch: self.launch,
+                release: Release {
+                    family_id: *family_id,
+                    image_id: *image_id,
+                    svn: *guest_svn,
+                },
+                id_key: digest(id_public_key),
+                author_key: (*author_key_enabled != 0).then(|| digest(author_public_key)),
+            }),
+            _ => None,
+        };
+        Ok(self.file()?.directives().iter().find_map(signed))
     }
 
     /// Puts what `nestedsgx measure --id-block` wrote into the file, in place of any it has.

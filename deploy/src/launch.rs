@@ -38,6 +38,8 @@ pub struct Launch {
     pub guest_policy: u64,
     pub host_data: Option<[u8; 32]>,
     pub cpusvn: Option<[u8; 16]>,
+    /// A bundle, which root in the guest can then read.
+    pub bundle: Option<PathBuf>,
     pub guest_vmpl: u8,
     pub cpu_model: String,
     pub cpus: u8,
@@ -180,6 +182,9 @@ impl Launch {
         qemu.parameter("epc-size", "string", self.epc);
         if let Some(cpusvn) = self.cpusvn {
             qemu.parameter("cpusvn", "string", hex::encode(cpusvn));
+        }
+        if let Some(bundle) = &self.bundle {
+            qemu.parameter("bundle", "file", file_value(bundle, "bundle", |_| Ok(()))?);
         }
         if self.boots_from_disk {
             return Ok(());

@@ -40,7 +40,7 @@ for release in "${releases[@]}"; do
     inside dkms status -m nestedsgx -k "$release" | grep ': installed'
 done
 
-rm -f "$work"/{owner.pem,disk*}
+rm -rf "$work"/{owner.pem,disk*}
 "$NESTEDSGX" policy keygen "$work/owner.pem" >"$root/opt/owner"
 "$NESTEDSGX" policy new >"$work/policy.toml"
 "$NESTEDSGX" policy sign "$work/policy.toml" --key "$work/owner.pem" -o "$root/etc/nestedsgx/policy"

@@ -15,3 +15,10 @@ for name in $("$root/usr/bin/nestedsgx" help | sed -n '/^Commands:/,/^$/s/^  \([
     done
 done
 deploy/tests/example.sh "$root/usr"
+
+# An upgrade or a removal keeps the firmware.
+for script in preinst prerm; do
+    rm -rf "$root/usr/lib/nestedsgx-firmware"
+    dpkg-deb --info "$1"/nestedsgx-firmware_*.deb $script | DPKG_ROOT=$root sh -s upgrade
+    cmp "$root/usr/lib/nestedsgx/svsm.igvm" "$root"/usr/lib/nestedsgx-firmware/*.igvm
+done

@@ -74,14 +74,17 @@ extra_vmsas_and_other_features_change_the_measurement_and_fail_an_id_block() {
 
 # Prints the logs of `nestedsgx launch` with no kernel. Only its VM's end makes it return.
 without_a_kernel() {
+    local state
+    state=$(mktemp -d)
     timeout 100 "$NESTEDSGX" launch --qemu deploy/tests/simulated-qemu.sh --cpus 1 --no-network "$@" \
-        </dev/null 2>&1 || true
+        --state "$state" </dev/null 2>&1 || true
+    rm -r "$state"
 }
 
 ovmf_starts_from_the_igvm_file_and_leaves_its_measurement() {
     folder=$(mktemp -d)
     trap 'rm -r "$folder"' EXIT
-    "$NESTEDSGX" launch --print --ovmf "$OVMF" --write-igvm "$folder/igvm"
+    "$NESTEDSGX" launch --print --ovmf "$OVMF" --write-igvm "$folder/igvm" --state "$folder/state"
     [ "$(IGVM=$folder/igvm computed)" = "$(computed)" ]
     # QEMU would leave this much memory in one piece, across OVMF's PCI window.
     [[ $(without_a_kernel --igvm "$folder/igvm" --memory 2560M) = *"$(computed)"*'all is in place'* ]]

@@ -24,6 +24,19 @@ pub fn replaced(library: &Path) -> Result<Option<PathBuf>> {
     Ok(path.try_exists()?.then_some(path))
 }
 
+/// The IGVM files in a folder, which may be absent.
+pub fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
+    let mut files = Vec::new();
+    if folder.try_exists()? {
+        for entry in folder.read_dir()? {
+            files.push(entry?.path());
+        }
+    }
+    files.retain(|file| file.extension().is_some_and(|ending| ending == "igvm"));
+    files.sort();
+    Ok(files)
+}
+
 /// The best guess at the measurement of a machine that has no record.
 pub fn unrecorded_measurement(library: &Path) -> Result<[u8; 48]> {
     Ok(match replaced(library)? {

@@ -24,5 +24,6 @@ mod tsc;
 pub use installation::Installation;
 pub use machine::{Machine, Publish, SimOption, parse_size};
 pub use nestedsgx_init::Ending;
+pub use state::home as state_home;
 pub use supervisor::{Outcome, Run, die_by_signal, run};
 pub use trust::{Chip, Trust};

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use nestedsgx_amd_sp::Settings;
 use nestedsgx_attest_core::policy::Policy;
 use nestedsgx_attest_tools::firmware;
@@ -19,8 +19,8 @@ const KEY_MEASUREMENT: &str = "key-measurement";
 
 /// Which simulated machine a run uses.
 pub enum Chip {
-    /// The user's own, of which there is one for each owner and ID key.
-    Default,
+    /// The user's own, of which there is one for each owner, ID key and bundle's name.
+    Default(Option<String>),
     /// One that ends with the run.
     New,
     /// The one in this state folder.
@@ -73,6 +73,13 @@ fn binding(installation: &Installation, machine: &Machine) -> Result<Binding> {
         .as_deref()
         .map(Signed::parse)
         .transpose()?;
+    // Before a new folder is bound to an ID block with which it cannot boot.
+    ensure!(
+        id_block.as_ref().is_none_or(|block| block.launch == launch),
+        "the ID block is for other firmware (BAD_MEASUREMENT): sign one for {} with `nestedsgx \
+         approve`, or with `nestedsgx measure --id-block`",
+        path.display()
+    );
     Ok(Binding::new(settings.host_data, &launch, id_block.as_ref()))
 }
 
@@ -105,10 +112,10 @@ impl Trust {
         // Such a guest would leave records in the default folder that no other run can open.
         let has_own_keys = (machine.sim_options.iter())
             .any(|option| [CHIP, KEY_MEASUREMENT].contains(&&option.name[..]));
-        let named = match &self.chip {
-            Chip::Kept(folder) => Some(folder),
-            Chip::Default if !has_own_keys => None,
-            Chip::Default | Chip::New => {
+        let (folder, name) = match &self.chip {
+            Chip::Kept(folder) => (Some(folder), None),
+            Chip::Default(name) if !has_own_keys => (None, name.as_deref()),
+            Chip::Default(_) | Chip::New => {
                 offer(machine, CHIP, state::new_chip()?);
                 return Ok(());
             }
@@ -117,14 +124,14 @@ impl Trust {
         let request = Request {
             binding: binding(&installation, machine)?,
             sealed_by: self.sealed_by,
-            has_cpusvn: self.cpusvn.is_some(),
+            cpusvn: self.cpusvn,
             guess: &|| kept_firmware::unrecorded_measurement(&installation.directory),
             notify,
         };
-        let opened = match named {
+        let opened = match folder {
             Some(folder) => state::open(folder, &request)
                 .with_context(|| format!("cannot use {} for --state", folder.display()))?,
-            None => state::open_default(&state::home()?, &request)?,
+            None => state::open_default(&state::home()?, name, &request)?,
         };
         offer(machine, CHIP, opened.chip);
         if let Some(measurement) = opened.measurement {

@@ -121,6 +121,21 @@ pub fn key_digest(key: &VerifyingKey) -> [u8; 48] {
     Sha384::digest(public_key(key).as_bytes()).into()
 }
 
+/// The same digest, of a key as an IGVM file holds it.
+pub fn coordinates_digest(curve: u32, x: [u8; 72], y: [u8; 72]) -> [u8; 48] {
+    let reserved = [0; 880];
+    Sha384::digest(
+        PublicKey {
+            curve,
+            x,
+            y,
+            reserved,
+        }
+        .as_bytes(),
+    )
+    .into()
+}
+
 /// The 96-byte ID block followed by the 4,096-byte authentication page.
 pub fn sign(launch: &Launch, release: &Release, key: &SigningKey) -> Vec<u8> {
     let block = IdBlock {

@@ -1,76 +1,17 @@
 //! `nestedsgx launch`, and the commands for a guest that it starts. No test here uses KVM.
 
 use std::fs;
-use std::os::unix::fs::{PermissionsExt, symlink};
-use std::process::{Command, Output, Stdio};
+use std::process::{Command, Stdio};
 
-use serde_json::Value;
-use tempfile::TempDir;
-
-use crate::{assert_fails, checkout, nestedsgx, shell, stdout_of, text};
-
-/// Means something to a shell, and to QEMU.
-const HOSTILE: &str = "a b,file=c'd\"$(touch e)`f`;\n*";
-
-/// A folder with a kernel, an owner's key and a policy.
-struct Desk(TempDir);
-
-impl Desk {
-    fn new() -> Self {
-        let desk = Self(tempfile::tempdir().unwrap());
-        let kernel = nestedsgx().with_file_name("../lib/nestedsgx/vmlinuz");
-        symlink(kernel, desk.0.path().join("kernel")).unwrap();
-        desk.write("owner", desk.ok("policy keygen key"));
-        desk.write("policy.toml", desk.ok("policy new"));
-        desk.ok("policy sign policy.toml --key key -o policy");
-        desk
-    }
-
-    fn write(&self, name: &str, bytes: impl AsRef<[u8]>) {
-        fs::write(self.0.path().join(name), bytes).unwrap();
-    }
-
-    fn read(&self, name: &str) -> Vec<u8> {
-        fs::read(self.0.path().join(name)).unwrap()
-    }
-
-    /// `@` in `words` stands for [`HOSTILE`].
-    fn run(&self, words: &str) -> Output {
-        let words = words.split(' ').map(|word| word.replace('@', HOSTILE));
-        let mut command = Command::new(nestedsgx());
-        command.args(words).current_dir(&self.0).output().unwrap()
-    }
-
-    #[track_caller]
-    fn ok(&self, words: &str) -> String {
-        stdout_of(self.run(words))
-    }
-
-    #[track_caller]
-    fn command(&self, options: &str) -> Vec<String> {
-        let report = self.ok(&format!("launch --json {options}"));
-        let report: Value = serde_json::from_str(&report).unwrap();
-        serde_json::from_value(report["command"].clone()).unwrap()
-    }
-
-    /// Writes `./qemu`, which says that it has `features` and otherwise runs `script`.
-    fn mock_qemu(&self, features: &str, script: &str) {
-        let answer = format!("case $* in '-object help'|-help) echo {features}; exit; esac");
-        self.write("qemu.txt", format!("#!/bin/sh\n{answer}\n{script}\n"));
-        // A file that this process wrote could be open in another test's fork, and too busy to run.
-        let mut copy = Command::new("cp");
-        copy.args(["qemu.txt", "qemu"]).current_dir(&self.0);
-        stdout_of(copy.output().unwrap());
-        let executable = fs::Permissions::from_mode(0o755);
-        fs::set_permissions(self.0.path().join("qemu"), executable).unwrap();
-    }
-}
+use crate::desk::{Desk, HOSTILE};
+use crate::{assert_fails, checkout, shell, stdout_of, text};
 
 #[test]
 fn the_command_has_what_the_firmware_and_coconut_need() {
     let desk = Desk::new();
     let owner = "00".repeat(31) + "FF";
-    let options = "--epc 32M --cpusvn 04000000000018DB00000000AABBCCDD --publish 2222:22";
+    let options =
+        "--epc 32M --cpusvn 04000000000018DB00000000AABBCCDD --publish 2222:22 --igvm first.igvm";
     let command = desk.command(&format!("--kernel kernel --owner {owner} {options}"));
     for part in [
         "kernel-irqchip=split,device-plane=2",
@@ -81,7 +22,7 @@ fn the_command_has_what_the_firmware_and_coconut_need() {
         "cpusvn,string=04000000000018db00000000aabbccdd",
         "cmdline,string=console=ttyS0 nosgx",
         "hostfwd=tcp:127.0.0.1:2222-:22",
-        "/lib/nestedsgx/svsm.igvm",
+        "/first.igvm",
     ] {
         let found = command.iter().any(|word| word.ends_with(part));
         assert!(found, "{part} is not in {command:#?}");
@@ -91,8 +32,7 @@ fn the_command_has_what_the_firmware_and_coconut_need() {
         desk.command("--kernel kernel --policy policy"),
         desk.command(&format!("--kernel kernel --owner {owner}"))
     );
-    let warning = desk.run("launch --print --kernel kernel").stderr;
-    assert!(text(&warning).contains("without --cpusvn"));
+    assert_eq!(text(&desk.run("launch --print --kernel kernel").stderr), "");
 }
 
 #[test]

@@ -1,13 +1,16 @@
 //! The built command, used as a user would. `make` must have run.
 
+mod desk;
 mod doctor;
 mod endings;
+mod init;
 mod install;
 mod launch;
 mod list;
 mod refusals;
 mod surroundings;
 mod tally;
+mod upgrades;
 mod version_1;
 
 use std::io::{BufRead, BufReader};

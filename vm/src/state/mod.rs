@@ -35,8 +35,8 @@ pub struct Request<'a> {
     pub binding: Binding,
     /// The measurement that the user names for a folder of version 1.
     pub sealed_by: Option<[u8; 48]>,
-    /// Whether the user names a CPUSVN.
-    pub has_cpusvn: bool,
+    /// The CPUSVN that the user names.
+    pub cpusvn: Option<[u8; 16]>,
     /// The measurement to assume for a folder of version 1.
     pub guess: &'a dyn Fn() -> Result<[u8; 48]>,
     pub notify: &'a dyn Fn(&str),
@@ -71,8 +71,9 @@ pub fn home() -> Result<PathBuf> {
     Ok(base.join("nestedsgx"))
 }
 
-/// Opens the user's own machine for the run's owner, ID key and guest policy.
-pub fn open_default(home: &Path, request: &Request) -> Result<Opened> {
+/// Opens the user's own machine for the run's owner, ID key and guest policy, and the
+/// `name` in its bundle, which must be fit for a file.
+pub fn open_default(home: &Path, name: Option<&str>, request: &Request) -> Result<Opened> {
     let binding = request.binding;
     let is_plain = binding.owner == NO_OWNER
         && binding.guest_policy == USUAL_GUEST_POLICY
@@ -81,7 +82,8 @@ pub fn open_default(home: &Path, request: &Request) -> Result<Opened> {
         home.join("default")
     } else {
         let digest = binding.with_measurement([0; 48]).digest();
-        let directory = home.join(format!("default-{}", hex::encode(&digest[..8])));
+        let name = name.unwrap_or("default");
+        let directory = home.join(format!("{name}-{}", hex::encode(&digest[..8])));
         (request.notify)(&format!(
             "keys depend on the owner, the ID key and the guest policy, so this run has a machine \
              of its own, in {}",
@@ -120,8 +122,8 @@ pub fn open(directory: &Path, request: &Request) -> Result<Opened> {
         version_1::upgrade(directory, &chip, request)?;
     }
     let mut record = Record::read(directory, &chip)?;
-    let (binding, guest) = match record.version_1 {
-        Some(_) => version_1::select(directory, &chip, &mut record, request)?,
+    let (binding, guest) = match record.version_1.take() {
+        Some(assumed) => version_1::select(directory, &chip, assumed, request)?,
         None => (recorded_binding(&record, request)?, GUEST.into()),
     };
     ensure!(

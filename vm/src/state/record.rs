@@ -15,17 +15,20 @@ pub const FILE: &str = "machine.json";
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Record {
-    /// One, or in a folder that began as version 1, each that has run since.
+    /// One, or none in a folder that began as version 1.
     pub bindings: Vec<Binding>,
     pub version_1: Option<Version1>,
 }
 
 /// What is assumed of a folder that began as version 1.
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Version1 {
     #[serde(with = "hex")]
     pub sealed_by: [u8; 48],
+    /// The guests' folders that have been made in it.
+    #[serde(default)]
+    pub guests: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -45,6 +48,7 @@ impl Record {
         }
         if let Some(assumed) = &self.version_1 {
             digest.update(assumed.sealed_by);
+            digest.update(assumed.guests.join("/"));
         }
         digest.finalize().into()
     }

@@ -42,7 +42,7 @@ fn request(binding: Binding) -> Request<'static> {
     Request {
         binding,
         sealed_by: None,
-        has_cpusvn: false,
+        cpusvn: None,
         guess: &|| Ok(GUESS),
         notify: &|_| {},
     }
@@ -131,13 +131,15 @@ fn each_binding_has_a_default_machine_and_all_but_the_plain_one_say_so() {
             notify: &|text| said.borrow_mut().push_str(text),
             ..request(binding)
         };
-        let first = open_default(home.path(), &first).unwrap();
+        let first = open_default(home.path(), None, &first).unwrap();
         let folder = first.guest.parent().unwrap().to_str().unwrap();
         assert_eq!(said.borrow().contains(folder), binding != PLAIN);
         let upgraded = request(binding.with_measurement([9; 48]));
-        assert_eq!(open_default(home.path(), &upgraded).unwrap(), first);
+        assert_eq!(open_default(home.path(), None, &upgraded).unwrap(), first);
     }
     assert_eq!(contents(home.path()).len(), bindings().len());
+    let named = |name| open_default(home.path(), Some(name), &request(OWNED)).unwrap();
+    assert_ne!(named("a").chip, named("b").chip);
 }
 
 #[test]
@@ -246,9 +248,24 @@ fn version_1_needs_no_history_if_the_run_names_its_cpusvn() {
     let folder = version_1_folder();
     fs::remove_file(folder.path().join("cpusvn")).unwrap();
     let naming = Request {
-        has_cpusvn: true,
+        cpusvn: Some([0; 16]),
         ..request(PLAIN)
     };
     assert!(contents(&open(folder.path(), &naming).unwrap().guest).is_empty());
     assert_refused(folder.path(), &request(PLAIN), "give --cpusvn");
+}
+
+#[test]
+fn version_1_has_a_guest_folder_for_each_other_cpusvn() {
+    let folder = version_1_folder();
+    let guest = |line: &str| {
+        let request = Request {
+            cpusvn: Some(hex::FromHex::from_hex(line).unwrap()),
+            ..request(PLAIN)
+        };
+        open(folder.path(), &request).unwrap().guest
+    };
+    let (earlier, current) = HISTORY.trim().split_once('\n').unwrap();
+    assert_ne!(guest(earlier), guest(current));
+    assert_eq!(guest(current), run(folder.path(), PLAIN).guest);
 }

@@ -1,12 +1,13 @@
 //! State folders that began as version 1, which had only `version`, `chip` and `cpusvn`.
 //!
 //! Such a folder does not say under which firmware, owner or ID key it sealed, and it may have
-//! sealed under several. So it takes every binding, and has a guest's folder for each. A wrong
-//! guess then costs only an unused folder.
+//! sealed under several. So it takes every binding and `--cpusvn`, and has a guest's folder for
+//! each. A wrong guess then costs only an unused folder.
 
 use std::path::Path;
 
 use anyhow::{Result, ensure};
+use sha2::{Digest, Sha256};
 
 use super::record::{self, Record, Version1};
 use super::{Chip, RESTORE, Request};
@@ -20,9 +21,11 @@ pub const CPUSVN: &str = "cpusvn";
 const GUEST_PREFIX: &str = "guest-";
 const NAME_BYTES: usize = 8;
 
-fn guest_folder(binding: &Binding) -> String {
-    let digits = hex::encode(&binding.digest()[..NAME_BYTES]);
-    format!("{GUEST_PREFIX}{digits}")
+fn guest_folder(binding: &Binding, cpusvn: Option<[u8; 16]>) -> String {
+    let digest = Sha256::new_with_prefix(binding.digest())
+        .chain_update(cpusvn.as_slice().as_flattened())
+        .finalize();
+    format!("{GUEST_PREFIX}{}", hex::encode(&digest[..NAME_BYTES]))
 }
 
 pub fn is_guest_folder(name: &str) -> bool {
@@ -34,7 +37,7 @@ pub fn is_guest_folder(name: &str) -> bool {
 fn history(directory: &Path, request: &Request) -> Result<Option<String>> {
     if !directory.join(CPUSVN).try_exists()? {
         ensure!(
-            request.has_cpusvn,
+            request.cpusvn.is_some(),
             "its file `{CPUSVN}` is missing: give --cpusvn if its runs always did, or {RESTORE}"
         );
         return Ok(None);
@@ -55,11 +58,8 @@ pub fn upgrade(directory: &Path, chip: &Chip, request: &Request) -> Result<()> {
     // A record is there if an upgrade was cut short, or if the user has set the version back.
     if !directory.join(record::FILE).try_exists()? {
         let sealed_by = request.sealed_by.map_or_else(request.guess, Ok)?;
-        let record = Record {
-            bindings: Vec::new(),
-            version_1: Some(Version1 { sealed_by }),
-        };
-        record.write(directory, chip)?;
+        let guests = Vec::new();
+        write(directory, chip, Version1 { sealed_by, guests })?;
     }
     super::write_version(directory)
 }
@@ -68,33 +68,45 @@ pub fn upgrade(directory: &Path, chip: &Chip, request: &Request) -> Result<()> {
 pub fn select(
     directory: &Path,
     chip: &Chip,
-    record: &mut Record,
+    mut assumed: Version1,
     request: &Request,
 ) -> Result<(Binding, String)> {
-    let before = (record.version_1, record.bindings.len());
-    if let Some(sealed_by) = request.sealed_by {
-        record.version_1 = Some(Version1 { sealed_by });
-    }
-    let assumed = (record.version_1).map(|it| request.binding.with_measurement(it.sealed_by));
-    let binding = assumed.unwrap_or(request.binding);
-    let name = guest_folder(&binding);
+    let sealed_by = request.sealed_by.unwrap_or(assumed.sealed_by);
+    let binding = request.binding.with_measurement(sealed_by);
+    let history = history(directory, request)?;
+    // Naming the current CPUSVN is the same as naming none.
+    let is_current =
+        |it: &_| (history.as_ref()).is_some_and(|all| all.trim().ends_with(&hex::encode(it)));
+    let name = guest_folder(&binding, request.cpusvn.filter(|it| !is_current(it)));
     let guest = directory.join(&name);
-    let is_first_run = !record.bindings.contains(&binding);
-    if (is_first_run || guest.is_dir()) && !guest.join(CPUSVN).try_exists()? {
-        let history = history(directory, request)?;
-        durable::create_folder(&guest)?;
-        if let Some(history) = history {
-            durable::replace(&guest, CPUSVN, history.as_bytes())?;
-        }
-    }
+    let is_first_run = !assumed.guests.contains(&name);
     if is_first_run {
+        durable::create_folder(&guest)?;
         (request.notify)(&first_run_notice(directory, &binding, request));
-        record.bindings.push(binding);
+        assumed.guests.push(name.clone());
     }
-    if before != (record.version_1, record.bindings.len()) {
-        record.write(directory, chip)?;
+    if let (Some(history), true) = (history, guest.is_dir()) {
+        durable::read_or_create(&guest, CPUSVN, history.as_bytes())?;
+    }
+    if is_first_run || sealed_by != assumed.sealed_by {
+        write(
+            directory,
+            chip,
+            Version1 {
+                sealed_by,
+                ..assumed
+            },
+        )?;
     }
     Ok((binding, name))
+}
+
+fn write(directory: &Path, chip: &Chip, assumed: Version1) -> Result<()> {
+    let record = Record {
+        bindings: Vec::new(),
+        version_1: Some(assumed),
+    };
+    record.write(directory, chip)
 }
 
 fn first_run_notice(directory: &Path, binding: &Binding, request: &Request) -> String {

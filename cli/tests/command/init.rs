@@ -1,0 +1,229 @@
+//! `nestedsgx init`, `bundle` and `approve`.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use crate::desk::Desk;
+use crate::{assert_fails, shell, stdout_of, text};
+
+const A: &str = "fleet/bundles/a.bundle";
+
+fn fleet(options: &str) -> Desk {
+    let desk = Desk::new();
+    desk.ok(&format!("init fleet{options}"));
+    assert_eq!(
+        desk.ok("bundle make fleet a --address 192.0.2.7 --address a.example")
+            .trim(),
+        A
+    );
+    desk
+}
+
+fn policy(desk: &Desk) -> Value {
+    desk.json("policy show fleet/policy")
+}
+
+fn products(desk: &Desk) -> Vec<Value> {
+    let platforms = policy(desk)["platforms"].take();
+    let platforms = platforms.as_array().unwrap().iter();
+    platforms.map(|it| it["product"].clone()).collect()
+}
+
+/// The policy's number and `GUEST_SVN` in machine A's bundle, and the least that its peers need.
+fn versions(desk: &Desk) -> Value {
+    let bundle = desk.json(&format!("bundle show {A}"));
+    let least = &policy(desk)["signed_firmware"][0]["min_guest_svn"];
+    json!([bundle["policy"], bundle["guest_svn"], least])
+}
+
+#[test]
+fn a_new_fleet_has_one_private_key_for_both_jobs_and_allows_only_migration() {
+    let desk = fleet("");
+    let (bundle, policy) = (desk.json(&format!("bundle show {A}")), policy(&desk));
+    assert_eq!(
+        bundle["owner"],
+        desk.ok("policy owner fleet/owner.pem").trim()
+    );
+    let signed = desk.json("measure --id-block id --key fleet/owner.pem --guest-svn 1");
+    assert_eq!(desk.read("id"), desk.read("fleet/release.id"));
+    assert_eq!(policy["signed_firmware"][0]["id_key"], signed["id_key"]);
+    assert_eq!(policy["allow"], json!(["export", "import"]));
+    assert!(products(&desk).contains(&json!("Genoa")));
+    assert!(!products(&desk).contains(&json!("Simulated")));
+    assert_eq!(products(&fleet(" --platform simulated")), ["Simulated"]);
+    for secret in ["fleet", "fleet/owner.pem", "fleet/ca.key", A] {
+        let status = fs::metadata(desk.0.path().join(secret)).unwrap();
+        assert_eq!(status.permissions().mode() & 0o077, 0, "{secret}");
+    }
+    for key in ["fleet/owner.pem", "fleet/ca.key"] {
+        let key = text(&desk.read(key));
+        assert!(!text(&desk.read(A)).contains(key.lines().nth(2).unwrap()));
+    }
+    let key = desk.read("fleet/owner.pem");
+    assert_fails(&desk.run("init fleet"), 1, "not empty");
+    assert_eq!(desk.read("fleet/owner.pem"), key);
+}
+
+#[test]
+fn openssl_accepts_a_certificate_only_for_its_addresses_and_its_fleet() {
+    let desk = fleet("");
+    desk.ok("init other");
+    desk.ok("bundle make fleet a");
+    desk.ok(&format!("bundle install {A} --into etc"));
+    for (options, is_valid) in [
+        ("etc/ca.crt -verify_ip 192.0.2.7 -purpose sslserver", true),
+        (
+            "etc/ca.crt -verify_hostname a.example -purpose sslclient",
+            true,
+        ),
+        ("etc/ca.crt -verify_ip 192.0.2.8", false),
+        ("other/ca.crt", false),
+    ] {
+        let mut openssl = Command::new("openssl");
+        openssl.args(format!("verify -CAfile {options} etc/agent.crt").split(' '));
+        let output = openssl.current_dir(&desk.0).output().unwrap();
+        assert_eq!(output.status.success(), is_valid, "{options}: {output:?}");
+    }
+    let key = fs::metadata(desk.0.path().join("etc/agent.key")).unwrap();
+    assert_eq!(key.permissions().mode() & 0o077, 0);
+}
+
+#[test]
+fn an_approval_raises_only_what_is_asked_for_and_refreshes_the_bundles() {
+    let desk = fleet("");
+    let first = desk.read(A);
+    desk.ok("approve fleet");
+    assert_eq!(desk.read(A), first);
+    assert_fails(
+        &desk.run("approve fleet --security-fix"),
+        1,
+        "name the new firmware",
+    );
+
+    desk.ok("approve fleet --igvm next.igvm --security-fix");
+    assert_eq!(versions(&desk), json!([1, 2, 1]));
+    let measurement = &desk.json("measure next.igvm")["measurement"];
+    assert_eq!(
+        &desk.json(&format!("bundle show {A}"))["measurement"],
+        measurement
+    );
+    // The firmware that lacks the fix must not get the higher number.
+    assert_fails(&desk.run("approve fleet"), 1, "approved with GUEST_SVN 1");
+    for _ in 0..2 {
+        desk.ok("approve fleet --policy-only --retire-older");
+        assert_eq!(versions(&desk), json!([2, 2, 2]));
+    }
+
+    let source = text(&desk.read("fleet/policy.toml")).replace("\"export\", ", "");
+    desk.write(
+        "fleet/policy.toml",
+        format!("\u{feff}{}", source.replace('\n', "\r\n")),
+    );
+    desk.ok("approve fleet --policy-only");
+    assert_eq!(versions(&desk), json!([3, 2, 2]));
+    assert_eq!(policy(&desk)["allow"], json!(["import"]));
+
+    desk.ok(&format!("bundle install {A} --into etc"));
+    desk.write("first.bundle", first);
+    assert_fails(
+        &desk.run("bundle install first.bundle --into etc"),
+        1,
+        "it has policy 3",
+    );
+    assert_eq!(desk.read("etc/policy"), desk.read("fleet/policy"));
+}
+
+#[test]
+fn launch_takes_a_bundle_as_it_takes_the_separate_files() {
+    let desk = fleet("");
+    let common = "--kernel kernel --state machine --write-igvm signed";
+    let separate = desk.command(&format!(
+        "{common} --policy fleet/policy --id-block fleet/release.id"
+    ));
+    let signed = desk.read("signed");
+    let mut command = desk.command(&format!("{common} --bundle {A}"));
+    let at = command.iter().position(|word| word.ends_with(A)).unwrap();
+    assert!(command[at].starts_with("name=opt/org.nestedsgx/bundle,file=/"));
+    command.drain(at - 1..=at);
+    assert_eq!((command, desk.read("signed")), (separate, signed));
+}
+
+#[test]
+fn a_mistake_is_refused_with_its_cause() {
+    let desk = fleet("");
+    desk.ok("init other");
+    desk.ok("bundle make other b");
+    desk.ok(&format!("bundle install {A} --into etc"));
+    let bundle = text(&desk.read(A));
+    desk.write("cut", &bundle[..bundle.len() / 2]);
+    desk.write("changed", bundle.replace("192.0.2.7", "192.0.2.8"));
+    desk.write("later", bundle.replace("\"version\": 1", "\"version\": 2"));
+    desk.write("other/ca.key", desk.read("fleet/ca.key"));
+    for (words, cause) in [
+        ("bundle show cut", "not whole JSON"),
+        ("bundle show changed", "has been changed"),
+        ("bundle show later", "its version"),
+        ("bundle show /dev/zero", "too large"),
+        ("bundle make fleet ../b", "no name for a machine"),
+        ("bundle make fleet @", "no name for a machine"),
+        (
+            "bundle make fleet b --address 192.0.2.7:7447",
+            "without a port",
+        ),
+        (
+            "bundle make fleet b --address 192.0.2.777",
+            "neither an IP address",
+        ),
+        ("bundle make . b", "no `version`"),
+        ("bundle make other c", "for another key"),
+        (
+            "bundle install other/bundles/b.bundle --into etc",
+            "another owner's",
+        ),
+        ("approve fleet --igvm policy", "not a whole IGVM file"),
+    ] {
+        assert_fails(&desk.run(words), 1, cause);
+    }
+    let run = desk.run(&format!("run --bundle {A} --igvm next.igvm -- true"));
+    assert_fails(&run, 125, "nestedsgx approve");
+    desk.write("fleet/owner.pem", desk.read("key"));
+    assert_fails(&desk.run("approve fleet"), 1, "has not signed");
+    assert_eq!(text(&desk.read(A)), bundle);
+}
+
+#[test]
+fn a_machine_keeps_its_keys_over_an_approved_upgrade_and_gets_its_files_in_vm() {
+    let desk = fleet(" --platform Simulated");
+    let fixtures = crate::checkout().join("tests/fixtures/v1");
+    let boot = |options: &[&str], more: &str| {
+        let script = format!(r#"set -e; {more}; echo 2 2 current | "$0" "$1" keys"#);
+        let mut guest = shell(
+            &[&["--state", "a", "--bundle", A], options].concat(),
+            &script,
+        );
+        guest.arg(crate::checkout().join("build/tests/fixtures/witness.app"));
+        guest
+            .arg(fixtures.join("witness.enclave"))
+            .current_dir(&desk.0);
+        stdout_of(guest.output().unwrap())
+    };
+    // The bundle also comes as it does under `launch`.
+    let fw_cfg = format!("--qemu-arg=name=opt/org.nestedsgx/bundle,file={A}");
+    let first = boot(
+        &["--qemu-arg=-fw_cfg", &fw_cfg],
+        "PATH=$PATH:/usr/sbin; nestedsgx bundle install --into /run/etc >&2; diff -r /run/etc /etc/nestedsgx",
+    );
+    assert!(
+        !first.contains("error") && first.starts_with("2 2 current "),
+        "{first}"
+    );
+    desk.ok("approve fleet --igvm next.igvm --security-fix --retire-older");
+    let second = boot(
+        &["--igvm", "next.igvm"],
+        "nestedsgx doctor | grep 'policy 2 of owner' >&2",
+    );
+    assert_eq!(second, first);
+}

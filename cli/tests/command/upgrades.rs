@@ -1,0 +1,202 @@
+//! Installing keeps each firmware, and `launch` keeps a machine's keys.
+
+use std::fs;
+use std::process::{Command, Output};
+
+use serde_json::Value;
+
+use crate::desk::Desk;
+use crate::{assert_fails, checkout, installation_without, stdout_of, text};
+
+const LAUNCH: &str = "launch --kernel kernel --disk disk";
+const LIBRARY: &str = "prefix/lib/nestedsgx";
+
+/// A desk with a disk, and an installation of its own that has `first.igvm`.
+fn host() -> Desk {
+    let mut desk = Desk::new();
+    desk.1 = installation_without(&desk.0.path().join("prefix"), "svsm.igvm");
+    desk.write("disk", [0; 512]);
+    put_in_place(&desk, "first.igvm");
+    desk
+}
+
+fn put_in_place(desk: &Desk, firmware: &str) {
+    desk.write(&format!("{LIBRARY}/svsm.igvm"), desk.read(firmware));
+}
+
+fn make(desk: &Desk, target: &str) {
+    let mut make = Command::new("make");
+    make.args(["--assume-old=all", target])
+        .current_dir(checkout());
+    make.arg(format!("PREFIX={}/prefix", desk.0.path().display()));
+    stdout_of(make.output().unwrap());
+}
+
+fn measurement(desk: &Desk, firmware: &str) -> Value {
+    desk.json(&format!("measure {firmware}"))["measurement"].take()
+}
+
+/// Holds that the file that QEMU is given measures as `firmware` does.
+#[track_caller]
+fn assert_launches(desk: &Desk, options: &str, firmware: &str) {
+    let report = desk.json(&format!("{LAUNCH}{options}"));
+    let mut words = report["command"].as_array().unwrap().iter();
+    let file = words.find_map(|word| word.as_str()?.strip_prefix("igvm-cfg,id=igvm,file="));
+    assert_eq!(
+        measurement(desk, file.unwrap()),
+        measurement(desk, firmware)
+    );
+    assert_eq!(report["measurement"], measurement(desk, firmware));
+}
+
+fn try_launch(desk: &Desk, options: &str) -> Output {
+    desk.run(&format!("{LAUNCH} --print{options}"))
+}
+
+/// The option that a message proposes, with a space before it.
+#[track_caller]
+fn giving_up(output: &Output) -> String {
+    let message = text(&output.stderr);
+    let (_, rest) = message.split_once("--give-up-keys ").expect(&message);
+    format!(" --give-up-keys {}", &rest[..8])
+}
+
+#[test]
+fn a_machine_without_an_id_block_stays_on_its_firmware_until_its_keys_are_given_up() {
+    let desk = host();
+    assert_launches(&desk, "", "first.igvm");
+    put_in_place(&desk, "next.igvm");
+    assert_launches(&desk, "", "first.igvm");
+    let give_up = giving_up(&try_launch(&desk, ""));
+    assert_launches(&desk, " --give-up-keys 00000000", "first.igvm");
+    assert_launches(&desk, &give_up, "next.igvm");
+    // Left in a script, the option does not lose the next keys too.
+    put_in_place(&desk, "first.igvm");
+    assert_launches(&desk, &give_up, "next.igvm");
+    assert_launches(&desk, " --state another", "first.igvm");
+}
+
+#[test]
+fn each_change_that_would_lose_keys_is_refused() {
+    let desk = host();
+    desk.ok("policy keygen other");
+    desk.ok("measure --id-block 1.id --key key --guest-svn 1");
+    desk.ok("measure --id-block other.id --key other --guest-svn 1");
+    desk.ok("measure --id-block image.id --key key --guest-svn 1 --image-id 01");
+    let ways = [
+        "",
+        " --igvm next.igvm",
+        " --policy policy",
+        " --write-igvm out --id-block 1.id",
+        " --write-igvm out --id-block other.id",
+        " --write-igvm out --id-block image.id",
+    ];
+    for (first, way) in ways.iter().enumerate() {
+        let launch = |way: &str| try_launch(&desk, &format!(" --state {first}{way}"));
+        stdout_of(launch(way));
+        let record = desk.read(&format!("{first}/launch.json"));
+        // With no option, the second machine would get the firmware that it has.
+        for other in ways
+            .iter()
+            .filter(|it| *it != way && (first, **it) != (1, ""))
+        {
+            assert_fails(&launch(other), 1, "would lose the keys");
+        }
+        assert_eq!(desk.read(&format!("{first}/launch.json")), record);
+    }
+    let give_up = giving_up(&try_launch(&desk, " --state 0 --policy policy"));
+    stdout_of(try_launch(
+        &desk,
+        &format!(" --state 0 --policy policy{give_up}"),
+    ));
+    assert_fails(&try_launch(&desk, " --state 0"), 1, "its owner is");
+}
+
+#[test]
+fn a_machine_with_an_id_block_runs_the_firmware_that_it_names() {
+    let desk = host();
+    desk.ok("measure --id-block 1.id --key key --guest-svn 1");
+    assert_launches(&desk, " --write-igvm 1.igvm --id-block 1.id", "first.igvm");
+    put_in_place(&desk, "next.igvm");
+    assert_launches(&desk, " --write-igvm out --id-block 1.id", "first.igvm");
+    desk.ok("measure --id-block 2.id --key key --guest-svn 2");
+    assert_launches(&desk, " --write-igvm out --id-block 2.id", "next.igvm");
+    // The same keys, from an ID block that is inside the file.
+    assert_launches(&desk, " --igvm 1.igvm", "first.igvm");
+}
+
+#[test]
+fn a_refused_launch_binds_nothing_and_a_damaged_record_is_kept() {
+    let desk = host();
+    assert_fails(
+        &try_launch(&desk, " --policy policy --epc 2G"),
+        1,
+        "--memory",
+    );
+    stdout_of(try_launch(&desk, ""));
+    let name = "disk.nestedsgx/launch.json";
+    let record = text(&desk.read(name));
+    for (content, cause) in [
+        (record[..50].into(), "it is damaged"),
+        (
+            record.replace("\"version\": 1", "\"version\": 2"),
+            "its version",
+        ),
+    ] {
+        desk.write(name, &content);
+        assert_fails(&try_launch(&desk, ""), 1, cause);
+        assert_eq!(text(&desk.read(name)), content);
+    }
+    desk.write(name, format!("\u{feff}{}", record.replace('\n', "\r\n")));
+    stdout_of(try_launch(&desk, ""));
+    fs::remove_file(desk.0.path().join(name)).unwrap();
+    assert_fails(&try_launch(&desk, ""), 1, "it is missing");
+}
+
+#[test]
+fn installing_keeps_each_firmware_and_a_machine_without_a_record_gets_the_replaced_one() {
+    let desk = host();
+    let library = desk.0.path().join(LIBRARY);
+    let kept = || {
+        let files = fs::read_dir(library.with_file_name("nestedsgx-firmware")).unwrap();
+        let files = files.map(|file| fs::read(file.unwrap().path()).unwrap());
+        files.collect::<Vec<_>>()
+    };
+    // As 21e5c3b left it.
+    put_in_place(&desk, "next.igvm");
+    fs::remove_file(library.join("keep-firmware.sh")).unwrap();
+    make(&desk, "install");
+    make(&desk, "install");
+
+    let give_up = giving_up(&try_launch(&desk, ""));
+    assert_launches(&desk, "", "next.igvm");
+    assert_launches(&desk, &format!(" --state new{give_up}"), "first.igvm");
+
+    // `run` names its guess before it refuses the size.
+    fs::create_dir(desk.0.path().join("old")).unwrap();
+    desk.write("old/version", "nestedsgx-state 1");
+    desk.write("old/chip", [7; 32]);
+    desk.write("old/cpusvn", "0".repeat(32));
+    let notice = text(&desk.run("run --state old --epc 2G -- true").stderr);
+    assert!(
+        notice.contains(measurement(&desk, "next.igvm").as_str().unwrap()),
+        "{notice}"
+    );
+
+    put_in_place(&desk, "policy");
+    make(&desk, "uninstall");
+    assert!(!library.exists());
+    for name in ["first.igvm", "next.igvm", "policy"] {
+        assert!(kept().contains(&desk.read(name)), "{name}");
+    }
+}
+
+#[test]
+fn a_machine_that_sealed_before_it_had_a_record_needs_its_firmware() {
+    let desk = host();
+    put_in_place(&desk, "next.igvm");
+    let options = format!(" --cpusvn {}", "0".repeat(32));
+    assert_fails(&try_launch(&desk, &options), 1, "measurement 39ea76e6");
+    assert_launches(&desk, &format!("{options} --igvm first.igvm"), "first.igvm");
+    assert_launches(&desk, &options, "first.igvm");
+}
