@@ -80,8 +80,7 @@ static long enclave_ioctl(struct file *file, unsigned int command, unsigned long
 	case NESTEDSGX_IOC_LOAD_POLICY:
 	case NESTEDSGX_IOC_READ_POLICY:
 	case NESTEDSGX_IOC_CPUSVN:
-	case NESTEDSGX_IOC_STORE_KEYRING:
-	case NESTEDSGX_IOC_LOAD_KEYRING:
+	case NESTEDSGX_IOC_FLEET:
 	case NESTEDSGX_IOC_ENROLMENT:
 		return nsgx_ioctl_keys(command, argument);
 	case NESTEDSGX_IOC_OPEN_SOURCE:

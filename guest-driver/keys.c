@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
-/* Quotes, the owner's policy and the enrolment. The monitor judges them: this only carries them. */
+/* Quotes, the owner's policy, the fleet and the enrolment. The monitor judges what this carries. */
 
 #include <linux/capability.h>
 #include <linux/delay.h>
@@ -19,7 +19,7 @@ union payload {
 	struct nestedsgx_quote quote;
 	struct nestedsgx_policy policy;
 	struct nestedsgx_cpusvn cpusvn;
-	struct nestedsgx_keyring keyring;
+	struct nestedsgx_fleet fleet;
 	struct nestedsgx_enrolment enrolment;
 };
 
@@ -39,18 +39,12 @@ static int policy_errno(u64 refusal)
 
 static int key_errno(u32 status)
 {
-	if (status == NSGX_REFUSAL_NOT_AUTHENTIC)
-		return -EKEYREJECTED;
-	if (status == NSGX_REFUSAL_OTHER_VERSION)
-		return -EPROTO;
 	if (status == NSGX_REFUSAL_MIGRATING)
 		return -EBUSY;
 
 	switch (nsgx_sgx_error(status)) {
 	case NSGX_SGX_MAC_COMPARE_FAIL:
 		return -EBADMSG;
-	case NSGX_SGX_INVALID_CPUSVN:
-		return -ERANGE;
 	case NSGX_SGX_INVALID_KEYNAME:
 		return -ENOKEY;
 	default:
@@ -59,27 +53,36 @@ static int key_errno(u32 status)
 }
 
 /* The monitor cannot sleep, so the wait for a throttling host is ours. */
-static int call_patiently(u32 call, struct nsgx_args request, u32 *size)
+static int call_until_served(u32 call, struct nsgx_args *args, u32 *status)
 {
 	unsigned long deadline = jiffies + PATIENCE;
+	const struct nsgx_args request = *args;
 
 	for (unsigned int pause = FIRST_PAUSE_MS;; pause = min(2 * pause, LONGEST_PAUSE_MS)) {
-		struct nsgx_args args = request;
-		u32 status = nsgx_call(call, &args);
-
-		if (call == NSGX_CALL_LOAD_POLICY && status == NSGX_STATUS_INVALID_REQUEST)
-			return policy_errno(args.rcx);
-		if (status != NSGX_STATUS_UNAVAILABLE) {
-			if (size)
-				*size = args.rcx;
-			return key_errno(status);
-		}
+		*args = request;
+		*status = nsgx_call(call, args);
+		if (*status != NSGX_STATUS_UNAVAILABLE)
+			return 0;
 		if (time_after(jiffies, deadline))
 			return -ETIMEDOUT;
 		msleep_interruptible(pause);
 		if (signal_pending(current))
 			return -ERESTARTSYS;
 	}
+}
+
+static int call_patiently(u32 call, struct nsgx_args args, u32 *size)
+{
+	u32 status;
+	int err = call_until_served(call, &args, &status);
+
+	if (err)
+		return err;
+	if (call == NSGX_CALL_LOAD_POLICY && status == NSGX_STATUS_INVALID_REQUEST)
+		return policy_errno(args.rcx);
+	if (size)
+		*size = args.rcx;
+	return key_errno(status);
 }
 
 static int quote(struct nestedsgx_quote *quote)
@@ -110,28 +113,29 @@ static int read_policy(struct nestedsgx_policy *policy)
 	return call_patiently(NSGX_CALL_READ_POLICY, args, &policy->size);
 }
 
-static int move_keyring(u32 call, struct nestedsgx_keyring *keyring)
+static int fleet(struct nestedsgx_fleet *request)
 {
-	void __user *address = u64_to_user_ptr(keyring->address);
-	bool load = call == NSGX_CALL_LOAD_KEYRING;
+	void __user *address = u64_to_user_ptr(request->address);
 	u8 *buffer __free(kfree) = NULL;
-	u32 size;
+	struct nsgx_args args;
 	int err;
 
-	if (!capable(CAP_SYS_ADMIN))
-		return -EPERM;
-	if (load ? keyring->size > NESTEDSGX_KEYRING_BYTES : keyring->size < NESTEDSGX_KEYRING_BYTES)
+	if (request->reserved || request->size > NESTEDSGX_RECORD_BYTES ||
+	    request->call < NESTEDSGX_FLEET_INFO || request->call > NESTEDSGX_FLEET_IMPORT_KEYRING)
 		return -EINVAL;
-	buffer = kzalloc(NESTEDSGX_KEYRING_BYTES, GFP_KERNEL | __GFP_RETRY_MAYFAIL);
+	if (request->call != NESTEDSGX_FLEET_INFO && !capable(CAP_SYS_ADMIN))
+		return -EPERM;
+	buffer = kzalloc(NESTEDSGX_RECORD_BYTES, GFP_KERNEL | __GFP_RETRY_MAYFAIL);
 	if (!buffer)
 		return -ENOMEM;
-	if (load && copy_from_user(buffer, address, keyring->size))
+	if (copy_from_user(buffer, address, request->size))
 		return -EFAULT;
-	err = call_patiently(call, (struct nsgx_args){ __pa(buffer), keyring->size }, &size);
-	if (err || load)
-		return err;
-	keyring->size = size;
-	return copy_to_user(address, buffer, size) ? -EFAULT : 0;
+	args = (struct nsgx_args){ __pa(buffer), request->size };
+	err = call_until_served(request->call, &args, &request->status);
+	if (err || request->status)
+		return err ?: -EREMOTEIO;
+	request->size = args.rcx;
+	return copy_to_user(address, buffer, request->size) ? -EFAULT : 0;
 }
 
 static int serve(unsigned int command, union payload *payload)
@@ -149,10 +153,8 @@ static int serve(unsigned int command, union payload *payload)
 		return read_policy(&payload->policy);
 	case NESTEDSGX_IOC_CPUSVN:
 		return call_patiently(NSGX_CALL_CPUSVN, output, NULL);
-	case NESTEDSGX_IOC_STORE_KEYRING:
-		return move_keyring(NSGX_CALL_STORE_KEYRING, &payload->keyring);
-	case NESTEDSGX_IOC_LOAD_KEYRING:
-		return move_keyring(NSGX_CALL_LOAD_KEYRING, &payload->keyring);
+	case NESTEDSGX_IOC_FLEET:
+		return fleet(&payload->fleet);
 	case NESTEDSGX_IOC_ENROLMENT:
 		if (!capable(CAP_SYS_ADMIN))
 			return -EPERM;
@@ -173,7 +175,8 @@ long nsgx_ioctl_keys(unsigned int command, void __user *argument)
 	if (command & IOC_IN && copy_from_user(payload, argument, size))
 		return -EFAULT;
 	err = serve(command, payload);
-	if (!err && command & IOC_OUT && copy_to_user(argument, payload, size))
+	if ((!err || err == -EREMOTEIO) && command & IOC_OUT &&
+	    copy_to_user(argument, payload, size))
 		return -EFAULT;
 	return err;
 }

@@ -115,6 +115,9 @@ int nsgx_errno(u32 status)
 	case NSGX_REFUSAL_FROZEN:
 	case NSGX_REFUSAL_UNLEARNED:
 		return -EAGAIN;
+	case NSGX_REFUSAL_NO_RECORD:
+		pr_warn_ratelimited("no fleet record is in force, so no enclave can start: `nestedsgx fleet load` loads it, or says why it cannot\n");
+		return -ENOKEY;
 	default:
 		return -EIO;
 	}

@@ -46,9 +46,9 @@ static const struct shape shapes[] = {
 	{ NESTEDSGX_IOC_ARCHIVE_KEY, NSGX_MIGRATE_ARCHIVE_KEY, 0, NESTEDSGX_ARCHIVE_KEY_BYTES },
 	{ NESTEDSGX_IOC_OFFER, NSGX_MIGRATE_OFFER, 0, NESTEDSGX_MANIFEST_BYTES },
 	{ NESTEDSGX_IOC_ADOPT, NSGX_MIGRATE_ADOPT, NESTEDSGX_MANIFEST_BYTES, 0 },
-	{ NESTEDSGX_IOC_BEQUEATH, NSGX_MIGRATE_BEQUEATH,
-	  NESTEDSGX_EARLIER_VERSIONS_BYTES, NESTEDSGX_KEYRING_BYTES },
-	{ NESTEDSGX_IOC_INHERIT, NSGX_MIGRATE_INHERIT, 0, 0, NESTEDSGX_KEYRING_BYTES },
+	{ NESTEDSGX_IOC_GIVE_ROOTS, NSGX_MIGRATE_GIVE_ROOTS, 0, NESTEDSGX_RECORD_BYTES },
+	{ NESTEDSGX_IOC_TAKE_ROOTS, NSGX_MIGRATE_TAKE_ROOTS, 0, NESTEDSGX_RECORD_BYTES,
+	  NESTEDSGX_RECORD_BYTES },
 	{ NESTEDSGX_IOC_FREEZE, NSGX_MIGRATE_FREEZE, 0, NESTEDSGX_FROZEN_BYTES },
 	{ NESTEDSGX_IOC_PREPARE, NSGX_MIGRATE_PREPARE, NESTEDSGX_FROZEN_BYTES, 0 },
 	{ NESTEDSGX_IOC_READY, NSGX_MIGRATE_READY, 0, NESTEDSGX_TOKEN_BYTES },
@@ -57,6 +57,12 @@ static const struct shape shapes[] = {
 	{ NESTEDSGX_IOC_STATE, NSGX_MIGRATE_STATE, 0, 0 },
 	{ NESTEDSGX_IOC_MEMBER, 0, 0, 0 },
 };
+
+/* Whether the step's output replaces its input, and has the size that the monitor returns. */
+static bool is_in_place(const struct shape *shape)
+{
+	return shape->output == NESTEDSGX_RECORD_BYTES;
+}
 
 /* A step under way. @buffer holds its output, and then its input. */
 struct step {
@@ -78,10 +84,11 @@ static int begin_step(struct step *step, u64 rcx, void __user *argument)
 	if (request->reserved || request->output_bytes < shape->output ||
 	    request->input_bytes < shape->input || request->input_bytes - shape->input > most_extra)
 		return -EINVAL;
-	step->buffer = kzalloc(shape->output + request->input_bytes + 1, GFP_KERNEL);
+	step->buffer = kzalloc(shape->output + (is_in_place(shape) ? 0 : request->input_bytes) + 1,
+			       GFP_KERNEL | __GFP_RETRY_MAYFAIL);
 	if (!step->buffer)
 		return -ENOMEM;
-	input = step->buffer + shape->output;
+	input = step->buffer + (is_in_place(shape) ? 0 : shape->output);
 	if (copy_from_user(input, u64_to_user_ptr(request->input), request->input_bytes))
 		return -EFAULT;
 
@@ -90,6 +97,7 @@ static int begin_step(struct step *step, u64 rcx, void __user *argument)
 		.rcx = rcx,
 		.rdx = __pa(input),
 		.r8 = most_extra ? request->input_bytes - shape->input : __pa(step->buffer),
+		.r9 = request->value,
 	};
 	return 0;
 }
@@ -105,7 +113,7 @@ static int report(struct step *step, int err, void __user *argument)
 	struct nestedsgx_step *request = &step->request;
 
 	request->output_bytes = err ? 0 : step->shape->output;
-	if (!err && step->shape->call == NSGX_MIGRATE_BEQUEATH)
+	if (!err && is_in_place(step->shape))
 		request->output_bytes = step->args.rcx;
 	if (copy_to_user(u64_to_user_ptr(request->output), step->buffer, request->output_bytes) ||
 	    copy_to_user(argument, request, sizeof(*request)))

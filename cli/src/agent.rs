@@ -38,9 +38,8 @@ pub struct Args {
     /// Where to listen
     #[arg(long, value_name = "ADDRESS:PORT", default_value = "127.0.0.1:7447")]
     listen: SocketAddr,
-    /// Where to keep the sealing keys that enclaves bring along, encrypted by the firmware
-    #[arg(long, value_name = "DIR", default_value = "/var/lib/nestedsgx")]
-    state: PathBuf,
+    #[command(flatten)]
+    state: crate::fleet::State,
     /// Serve Prometheus metrics there, at /metrics, without TLS and to anyone
     #[arg(long, value_name = "ADDRESS:PORT")]
     metrics: Option<SocketAddr>,
@@ -58,6 +57,6 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let mut options = Options::default();
     options.certificates = args.certs;
     options.metrics = args.metrics;
-    let agent = Agent::with_options(&args.tls.into(), criu, &args.state, log, options)?;
+    let agent = Agent::new(&args.tls.into(), criu, &args.state.state, log, options)?;
     match agent.serve(args.listen)? {}
 }

@@ -1,4 +1,4 @@
-//! `nestedsgx backup` and `restore`: move enclaves, or their sealing keys, into a file and out of it.
+//! `nestedsgx backup` and `restore`: move enclaves, or the fleet's sealing roots, into a file and out of it.
 
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
@@ -7,30 +7,32 @@ use std::process::{Command, ExitCode};
 use anyhow::Result;
 use clap::value_parser;
 use nestedsgx_attest::input::hex_array;
-use nestedsgx_migrate::backup::{self, Kind, Means};
+use nestedsgx_migrate::backup::{self, Means};
 use nestedsgx_migrate::journal::Id;
 use nestedsgx_migrate::{Criu, key_service};
+use nestedsgx_quoting::Device;
 use nestedsgx_vm::Installation;
 use serde_json::{Value, json};
 
+use crate::fleet::{Consent, State};
 use crate::{agent::Tls, fields, keyd::Chip};
 
 #[derive(clap::Args)]
 pub struct BackupArgs {
     /// The process to save, with its descendants. It goes on running
-    #[arg(value_parser = value_parser!(i32).range(1..))]
-    pid: i32,
+    #[arg(value_parser = value_parser!(i32).range(1..), required_unless_present = "escrow")]
+    pid: Option<i32>,
     /// The file to create
     #[arg(long, short, value_name = "FILE")]
     output: PathBuf,
     /// The key service that the policy names. Its certificate must name HOST
     #[arg(long, value_name = "HOST:PORT")]
     key_service: String,
-    /// Save only the enclaves' sealing keys, with no pause
+    /// Save only the fleet's sealing roots. It needs no PID
     #[arg(long)]
     escrow: bool,
-    /// Also save the sealing keys of a CPUSVN that this machine had before. Up to 7 times
-    #[arg(long, value_name = "HEX", value_parser = hex_array::<16>)]
+    /// Has no effect: the file has all of the fleet's roots
+    #[arg(long, hide = true, value_name = "HEX", value_parser = hex_array::<16>)]
     earlier_cpusvn: Vec<[u8; 16]>,
     /// Print the result as JSON
     #[arg(long)]
@@ -51,9 +53,10 @@ pub struct RestoreArgs {
     /// Only print what the file is, and the key that the officer must release. It works anywhere
     #[arg(long, conflicts_with = "key_service")]
     show: bool,
-    /// Where the agent keeps the sealing keys that enclaves bring along
-    #[arg(long, value_name = "DIR", default_value = "/var/lib/nestedsgx")]
-    state: PathBuf,
+    #[command(flatten)]
+    state: State,
+    #[command(flatten)]
+    consent: Consent,
     /// Print the result as JSON
     #[arg(long)]
     json: bool,
@@ -92,12 +95,8 @@ fn print(mut result: Value, as_json: bool) -> Result<ExitCode> {
 
 pub fn backup(args: BackupArgs) -> Result<ExitCode> {
     let means = means(&args.key_service, args.chip, args.tls)?;
-    let kind = if args.escrow {
-        Kind::Escrow
-    } else {
-        Kind::Backup
-    };
-    let saved = backup::save(&means, kind, args.pid, &args.earlier_cpusvn, &args.output)?;
+    let pid = args.pid.filter(|_| !args.escrow);
+    let saved = backup::save(&means, &Device::open()?, pid, &args.output)?;
     print(json!(saved), args.json)
 }
 
@@ -106,7 +105,8 @@ pub fn restore(args: RestoreArgs) -> Result<ExitCode> {
         Some(address) => json!(backup::restore(
             &means(address, args.chip, args.tls)?,
             &args.file,
-            &args.state
+            &args.state.open()?,
+            args.consent.join()
         )?),
         None => json!(backup::inspect(&args.file)?),
     };

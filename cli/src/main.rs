@@ -11,6 +11,7 @@ mod cargo_install;
 mod doctor;
 mod evacuate;
 mod fields;
+mod fleet;
 mod hotcalls;
 mod init;
 mod input;
@@ -65,6 +66,8 @@ enum Command {
     Measure(measure::Args),
     /// Make, sign, show and load an owner's policy
     Policy(policy::Args),
+    /// Show, load, join or rotate the fleet: the machines that share this guest's sealing keys
+    Fleet(fleet::Args),
     /// Take in the processes and enclaves that other machines send
     Agent(agent::Args),
     /// Move a running process and its enclaves to another machine
@@ -75,7 +78,7 @@ enum Command {
     Keyd(keyd::Args),
     /// Read and verify a key service's log
     Audit(audit::Args),
-    /// Save a running process and its enclaves, or only their sealing keys, to a file
+    /// Save a running process and its enclaves, or only the fleet's sealing roots, to a file
     Backup(backup::BackupArgs),
     /// Bring back what `backup` saved, once the officer has released it
     Restore(backup::RestoreArgs),
@@ -98,6 +101,7 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         Command::Verify(args) => verify::run(*args),
         Command::Measure(args) => measure::run(args),
         Command::Policy(args) => policy::run(args),
+        Command::Fleet(args) => fleet::run(args),
         Command::Agent(args) => agent::run(args),
         Command::Migrate(args) => migrate::run(args),
         Command::Evacuate(args) => evacuate::run(args),

@@ -69,8 +69,8 @@ pub struct Args {
     /// The key service that the policy names. Its certificate must name HOST
     #[arg(long, value_name = "HOST:PORT", requires = "pid")]
     key_service: Option<String>,
-    /// Also move the sealing keys of a CPUSVN that this machine had before. Up to 7 times
-    #[arg(long, value_name = "HEX", requires = "pid", value_parser = hex_array::<16>)]
+    /// Has no effect: every member of a fleet has all of its roots
+    #[arg(long, hide = true, value_name = "HEX", requires = "pid", value_parser = hex_array::<16>)]
     earlier_cpusvn: Vec<[u8; 16]>,
     /// Try all that can be tried without stopping the process
     #[arg(long, requires = "pid")]
@@ -164,7 +164,6 @@ fn act(args: Args) -> Result<()> {
         pause_target: Duration::from_millis(args.pause_target),
         max_rounds: args.max_rounds,
         close_tcp: args.close_tcp,
-        earlier_cpusvns: args.earlier_cpusvn,
         only_check: args.check,
     };
     let mut options = Options::default();
@@ -176,7 +175,7 @@ fn act(args: Args) -> Result<()> {
     let migration = match (args.cancel, args.resume) {
         (Some(id), _) => return Migration::find(&here, id)?.cancel(args.force),
         (_, Some(id)) => Migration::find(&here, id)?,
-        _ => Migration::with_options(&here, args.pid.unwrap_or_default(), plan, options)?,
+        _ => Migration::begin(&here, args.pid.unwrap_or_default(), plan, options)?,
     };
     let mut result = match migration.carry_out()? {
         Some(outcome) => json!(outcome),

@@ -1,14 +1,13 @@
 //! `nestedsgx policy`: make, sign, show and load an owner's policy.
 
 use std::io::{Write, stdout};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use nestedsgx_attest::input;
 use nestedsgx_attest_core::policy::Policy;
 use nestedsgx_attest_tools::{key, output, policy};
-use nestedsgx_migrate::destination::load_keyring;
 use nestedsgx_quoting::Device;
 use nestedsgx_vm::doctor::POLICY_FILE;
 
@@ -54,22 +53,26 @@ enum Action {
         #[arg(long)]
         json: bool,
     },
-    /// In a guest, as root: put a signed policy in force until the VM stops
+    /// In a guest, as root: put a signed policy in force until the VM stops, and then the fleet record
     Load {
         /// The signed policy
         #[arg(default_value = POLICY_FILE)]
         file: PathBuf,
-        /// Also load the sealing keys that the agent and `restore` keep in this folder
-        #[arg(long, value_name = "DIR")]
-        state: Option<PathBuf>,
+        #[command(flatten)]
+        state: crate::fleet::State,
     },
 }
 
-/// Gives the policy's number.
-fn load(bytes: &[u8]) -> Result<u64> {
-    let policy = Policy::of_any_owner(bytes).context("it is not from `nestedsgx policy sign`")?;
-    Device::open()?.load_policy(bytes)?;
-    Ok(policy.number())
+/// Puts the signed policy in `file` in force, and gives its number.
+pub fn load(file: &Path) -> Result<u64> {
+    let bytes = read_binary(file, "policy sign")?;
+    let load = || {
+        let policy =
+            Policy::of_any_owner(&bytes).context("it is not from `nestedsgx policy sign`")?;
+        Device::open()?.load_policy(&bytes)?;
+        anyhow::Ok(policy.number())
+    };
+    load().with_context(|| format!("cannot load {}", file.display()))
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
@@ -93,10 +96,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
             fields::print(&described.with_context(name)?, json)?;
         }
         Action::Load { file, state } => {
-            let number = load(&read_binary(&file, "policy sign")?)
-                .with_context(|| format!("cannot load {}", file.display()))?;
-            writeln!(stdout(), "policy {number} is in force")?;
-            state.as_deref().map(load_keyring).transpose()?;
+            writeln!(stdout(), "policy {} is in force", load(&file)?)?;
+            state.open()?.load()?;
         }
     }
     Ok(ExitCode::SUCCESS)

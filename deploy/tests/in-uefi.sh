@@ -8,6 +8,7 @@ mount -t devtmpfs dev /dev
 mount -t proc proc /proc
 mount -t sysfs sys /sys
 insmod /nestedsgx.ko
+/nestedsgx fleet load
 /demo.app /vault.enclave
 
 if [ -e /sealed ]; then

@@ -26,8 +26,8 @@ EOF
 
 cp "$kernel/vmlinuz" "$root/boot/"
 cp "$parts/usr/bin/busybox" "$root/bin/"
-cp "$lib"/{nestedsgx.ko,example/*} "$3"/examples/provision/{holder.enclave,program.app,server} "$root/"
-ldd "$root"/{*.app,server} | grep -o '/[^ ]* (' | tr -d '(' | sort -u | xargs cp -L --parents -t "$root"
+cp "$NESTEDSGX" "$lib"/{nestedsgx.ko,example/*} "$3"/examples/provision/{holder.enclave,program.app,server} "$root/"
+ldd "$root"/{*.app,server,nestedsgx} | grep -o '/[^ ]* (' | tr -d '(' | sort -u | xargs cp -L --parents -t "$root"
 install deploy/tests/in-uefi.sh "$root/init"
 measured() { "$NESTEDSGX" measure --json "${@:2}" | grep -oP "\"$1\": *\"\K[0-9a-f]+"; }
 measurement=$(measured measurement)

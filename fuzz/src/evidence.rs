@@ -52,8 +52,8 @@ const QUOTE: &[u8] = include_bytes!("../../attest/samples/quote.bin");
 const EXPECTED: &[u8] = include_bytes!("../../attest/samples/expected.toml");
 const SIGNED_BYTES: usize = 0x2a0;
 const ARCS: [&str; 8] = ["2", "3.1", "3.2", "3.3", "3.8", "3.9", "4", "5"];
-/// What svsm/src/boot.rs has beside the monitor's own, less a keyring.
-const FIRMWARE_HEAP: isize = (1 << 20) - (128 << 10);
+/// What svsm/src/boot.rs has beside the monitor's own, less a call on the fleet.
+const FIRMWARE_HEAP: isize = (2 << 20) - (1 << 20);
 
 /// What the inputs do not replace.
 struct Fixed {

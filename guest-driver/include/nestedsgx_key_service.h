@@ -23,7 +23,7 @@
 /* Writes an ArchiveKey. */
 #define NESTEDSGX_IOC_ARCHIVE_KEY	NESTEDSGX_STEP_(0xCB)
 
-/* A restore's or a recovery's START takes any Token. */
+/* A restore's START takes any Token. */
 #define NESTEDSGX_ROLE_SOURCE		1
 #define NESTEDSGX_ROLE_DESTINATION	2
 #define NESTEDSGX_ROLE_BACKUP		3

@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: GPL-2.0 OR MIT */
 /*
- * Quotes and the owner's policy. These ioctls need no enclave on the descriptor.
+ * Quotes, the owner's policy and the fleet. These ioctls need no enclave on the descriptor.
  *
  * Those that need the AMD-SP wait while the host throttles it. They fail with
  * ETIMEDOUT after a minute, and with ENOKEY if the host has disabled the VCEK.
@@ -12,10 +12,7 @@
 
 #define NESTEDSGX_IOC_QUOTING_TARGET \
 	_IOR(NESTEDSGX_MAGIC, 0xC0, struct nestedsgx_quoting_target)
-/*
- * EBADMSG: no enclave in this VM made the report for the quoting target.
- * ERANGE: the VM was launched with a CPUSVN beyond the platform's.
- */
+/* EBADMSG: no enclave in this VM made the report for the quoting target. */
 #define NESTEDSGX_IOC_QUOTE \
 	_IOWR(NESTEDSGX_MAGIC, 0xC1, struct nestedsgx_quote)
 /*
@@ -31,26 +28,30 @@
 /* The size is 0 if no policy is in force. */
 #define NESTEDSGX_IOC_READ_POLICY \
 	_IOR(NESTEDSGX_MAGIC, 0xC3, struct nestedsgx_policy)
+/* ENOKEY: no fleet record is in force. */
 #define NESTEDSGX_IOC_CPUSVN \
 	_IOR(NESTEDSGX_MAGIC, 0xC4, struct nestedsgx_cpusvn)
 /*
- * The seal keys that migrations have brought, wrapped for this machine. Both
- * need CAP_SYS_ADMIN. Loading fails with:
- * EKEYREJECTED: the keyring is altered, or is of another chip, firmware or owner.
- * ERANGE: it was stored under a later CPUSVN.
- * EPROTO: it is from a later release.
+ * A call on the fleet: abi/src/protocol/fleet.rs describes each. All but INFO
+ * need CAP_SYS_ADMIN. Where the monitor refuses, it fails with EREMOTEIO and
+ * @status says why.
  */
-#define NESTEDSGX_IOC_STORE_KEYRING \
-	_IOWR(NESTEDSGX_MAGIC, 0xC5, struct nestedsgx_keyring)
-#define NESTEDSGX_IOC_LOAD_KEYRING \
-	_IOW(NESTEDSGX_MAGIC, 0xC6, struct nestedsgx_keyring)
+#define NESTEDSGX_IOC_FLEET \
+	_IOWR(NESTEDSGX_MAGIC, 0xCC, struct nestedsgx_fleet)
 
-#define NESTEDSGX_KEYRING_BYTES 0x20000
+#define NESTEDSGX_FLEET_INFO		0x110
+#define NESTEDSGX_FLEET_IMPORT_KEYRING	0x114
+#define NESTEDSGX_RECORD_BYTES		0x28000
 
-struct nestedsgx_keyring {
+struct nestedsgx_fleet {
+	/* Room for NESTEDSGX_RECORD_BYTES. The output replaces the input. */
 	__u64 address;
-	/* To store, give room for NESTEDSGX_KEYRING_BYTES. The size then comes back here. */
-	__u64 size;
+	/* Of the input, and then of the output. */
+	__u32 size;
+	/* From NESTEDSGX_FLEET_INFO to NESTEDSGX_FLEET_IMPORT_KEYRING. */
+	__u32 call;
+	__u32 status;
+	__u32 reserved;
 };
 
 /* The TARGETINFO for which an enclave makes the report that it wants quoted. */
@@ -74,7 +75,7 @@ struct nestedsgx_policy {
 };
 
 struct nestedsgx_cpusvn {
-	/* What the operator gave at launch, and the most that this machine allows. */
+	/* The current root's, and the most that this machine allows. */
 	__u8 in_force[16];
 	__u8 latest[16];
 };

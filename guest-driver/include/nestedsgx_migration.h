@@ -48,10 +48,10 @@
 #define NESTEDSGX_IOC_STATE		NESTEDSGX_STEP_(0xAC)
 /* Returns a descriptor for enclave number @value, as offered or adopted, or fails with ENOENT. */
 #define NESTEDSGX_IOC_MEMBER		NESTEDSGX_STEP_(0xAD)
-/* Reads EarlierVersions. Writes the enclaves' seal keys: give room for NESTEDSGX_KEYRING_BYTES. */
-#define NESTEDSGX_IOC_BEQUEATH		NESTEDSGX_STEP_(0xAE)
-/* Reads those keys. */
-#define NESTEDSGX_IOC_INHERIT		NESTEDSGX_STEP_(0xAF)
+/* Writes the fleet's roots. Both steps need room for NESTEDSGX_RECORD_BYTES. */
+#define NESTEDSGX_IOC_GIVE_ROOTS	NESTEDSGX_STEP_(0xAE)
+/* Reads those roots, with a join mode in @value. Writes a record, unless they are all in force. */
+#define NESTEDSGX_IOC_TAKE_ROOTS	NESTEDSGX_STEP_(0xAF)
 
 /* On an offered enclave, from any number of threads. */
 #define NESTEDSGX_IOC_EXPORT		_IOWR(NESTEDSGX_MAGIC, 0xB0, struct nestedsgx_pages)
@@ -68,7 +68,6 @@
 #define NESTEDSGX_SNP_REPORT_BYTES	1184
 #define NESTEDSGX_MANIFEST_BYTES	720
 #define NESTEDSGX_FROZEN_BYTES		1064
-#define NESTEDSGX_EARLIER_VERSIONS_BYTES 128
 #define NESTEDSGX_TOKEN_BYTES		32
 #define NESTEDSGX_DESCRIPTION_BYTES	4144
 

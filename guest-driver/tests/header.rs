@@ -1,5 +1,6 @@
 //! `protocol.h` against `abi`, with the C compiler as the judge.
 
+use nestedsgx_abi::protocol::fleet::{call as fleet_call, refusal as fleet_refusal};
 use nestedsgx_abi::protocol::key_service::{ArchiveKey, AttestedEnrolment, Petition};
 use nestedsgx_abi::protocol::keys::{call as key_call, policy_refusal};
 use nestedsgx_abi::protocol::migration::{
@@ -40,7 +41,9 @@ fn facts() -> Vec<Fact> {
         constants!("NSGX_CALL_", call: MACHINE_INFO ENCLAVE_INFO ECREATE EADD EINIT EREMOVE DESTROY
             ENTER GRANT WITHDRAW RELEASE EAUG EMODPR EMODT EWB ELDU EDBGRD EDBGWR),
         constants!("NSGX_CALL_", key_call: QUOTING_TARGET QUOTE LOAD_POLICY READ_POLICY CPUSVN
-            STORE_KEYRING LOAD_KEYRING ENROLMENT),
+            ENROLMENT),
+        constants!("NESTEDSGX_FLEET_", fleet_call: INFO IMPORT_KEYRING),
+        constants!("NSGX_REFUSAL_", fleet_refusal: NO_RECORD),
         constants!("NSGX_POLICY_", policy_refusal: BAD_SIGNATURE OTHER_OWNER SUPERSEDED),
         constants!("NSGX_CALL_", split_call: SPILL RECALL SAMPLE_USE),
         constants!("NSGX_", split: HAS_COPY SAMPLE_PAGES),
@@ -48,7 +51,6 @@ fn facts() -> Vec<Fact> {
         constants!("NSGX_STATUS_", status: INVALID_REQUEST UNSUPPORTED_CALL),
         [
             ("NSGX_SGX_MAC_COMPARE_FAIL", ErrorCode::MacCompareFail),
-            ("NSGX_SGX_INVALID_CPUSVN", ErrorCode::InvalidCpuSvn),
             ("NSGX_SGX_INVALID_KEYNAME", ErrorCode::InvalidKeyName),
         ]
         .map(|(name, code)| (name.into(), code as u64))
@@ -62,11 +64,11 @@ fn facts() -> Vec<Fact> {
         constants!("NESTEDSGX_", enclu: EENTER ERESUME),
         constants!("NSGX_", migration: MAX_ENCLAVES MAX_CERTIFICATES GROUP),
         constants!("NSGX_MIGRATE_", migrate: OPEN ATTEST VERIFY OFFER ADOPT EXPORT FREEZE PREPARE
-            READY COMMIT START DESCRIBE LEARN CLOSE STATE CHANGES BEQUEATH INHERIT
+            READY COMMIT START DESCRIBE LEARN CLOSE STATE CHANGES GIVE_ROOTS TAKE_ROOTS
             PETITION UNLOCK ARCHIVE_KEY),
         constants!("NESTEDSGX_ROLE_", role: SOURCE DESTINATION BACKUP RESTORE ESCROW RECOVER),
         constants!("NSGX_FORM_", form: FINAL ZERO SUPPLIED MAY_BE_CLEAR KEPT VERSION_SHIFT),
-        constants!("NSGX_REFUSAL_", refusal: NOT_AUTHENTIC OTHER_VERSION MIGRATING FROZEN UNLEARNED),
+        constants!("NSGX_REFUSAL_", refusal: MIGRATING FROZEN UNLEARNED),
         [
             ("NSGX_SGX_ENCLAVE_ACT", ErrorCode::EnclaveAct as usize),
             ("NESTEDSGX_HELLO_BYTES", size_of::<Hello>()),
@@ -76,11 +78,13 @@ fn facts() -> Vec<Fact> {
             ("NESTEDSGX_PETITION_BYTES", size_of::<Petition>()),
             ("NESTEDSGX_GRANT_BYTES", size_of::<key_service::Grant>()),
             ("NESTEDSGX_ARCHIVE_KEY_BYTES", size_of::<ArchiveKey>()),
-            ("sizeof(struct nestedsgx_enrolment)", size_of::<AttestedEnrolment>()),
+            (
+                "sizeof(struct nestedsgx_enrolment)",
+                size_of::<AttestedEnrolment>(),
+            ),
             ("NESTEDSGX_TOKEN_BYTES", size_of::<Token>()),
             ("NESTEDSGX_DESCRIPTION_BYTES", size_of::<Description>()),
-            ("NESTEDSGX_KEYRING_BYTES", keys::KEYRING_BYTES),
-            ("NESTEDSGX_EARLIER_VERSIONS_BYTES", size_of::<keys::EarlierVersions>()),
+            ("NESTEDSGX_RECORD_BYTES", fleet::RECORD_BYTES),
             ("NESTEDSGX_GROUP_PAGES", migration::GROUP as usize),
         ]
         .map(|(name, value)| (name.into(), value as u64))
@@ -156,7 +160,5 @@ fn released_ioctls_keep_their_numbers() {
         ("NESTEDSGX_IOC_LOAD_POLICY".into(), 0x5000_a4c2),
         ("NESTEDSGX_IOC_READ_POLICY".into(), 0x9000_a4c3),
         ("NESTEDSGX_IOC_CPUSVN".into(), 0x8020_a4c4),
-        ("NESTEDSGX_IOC_STORE_KEYRING".into(), 0xc010_a4c5),
-        ("NESTEDSGX_IOC_LOAD_KEYRING".into(), 0x4010_a4c6),
     ]);
 }

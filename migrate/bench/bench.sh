@@ -95,7 +95,6 @@ workloads)
     ;;
 counts)
     # These counts do not depend on what the pages hold, and zero pages move much faster.
-    # Each size has new machines, because the pause grows with the destination's keyring.
     for size in "$SMALL_MIB" "$LARGE_MIB"; do
         start "$LARGE_MIB" --count-instructions
         serve zeros "$size"

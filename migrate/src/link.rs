@@ -14,7 +14,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::journal::Id;
-use crate::message::{Greeting, VERSION, Welcome};
+use crate::message::{Greeting, VERSION};
 
 const MAX_PART: usize = 4 << 20;
 const TOO_LARGE: &str = "a message is too large";
@@ -81,11 +81,13 @@ pub struct Route {
     config: Arc<ClientConfig>,
     migration: Id,
     pub bytes_sent: AtomicU64,
+    /// What errors call the other machine.
+    pub peer: &'static str,
 }
 
 impl Route {
     pub fn new(address: &str, config: Arc<ClientConfig>, migration: Id) -> Result<Self> {
-        let wrong = || anyhow!("the destination must be HOST:PORT, not {address:?}");
+        let wrong = || anyhow!("the agent's address must be HOST:PORT, not {address:?}");
         let (host, port) = address.rsplit_once(':').ok_or_else(wrong)?;
         ensure!(port.parse::<u16>().is_ok(), wrong());
         let host = host.trim_matches(['[', ']']).to_owned();
@@ -95,6 +97,7 @@ impl Route {
             config,
             migration,
             bytes_sent: AtomicU64::new(0),
+            peer: "destination",
         })
     }
 
@@ -115,16 +118,12 @@ impl Route {
             let mut link = Link {
                 stream,
                 route: self,
-                welcome: Welcome::default(),
             };
             let greeting = Greeting {
                 version: VERSION,
                 migration: self.migration,
             };
-            let ((), welcome) = link.ask(&greeting, &[])?;
-            if !welcome.is_empty() {
-                link.welcome = serde_json::from_slice(&welcome)?;
-            }
+            link.tell(&greeting, &[])?;
             Ok::<_, Error>(link)
         };
         attempt().with_context(|| format!("cannot reach the agent at {}", self.address))
@@ -134,19 +133,9 @@ impl Route {
 pub struct Link<'a> {
     stream: StreamOwned<ClientConnection, TcpStream>,
     route: &'a Route,
-    welcome: Welcome,
 }
 
 impl Link<'_> {
-    /// Fails unless the destination has this `message::feature`, which `option` needs.
-    pub fn require(&self, feature: &str, option: &str) -> Result<()> {
-        ensure!(
-            self.welcome.features.iter().any(|one| one == feature),
-            "the destination's agent is too old for {option}: upgrade nestedsgx there"
-        );
-        Ok(())
-    }
-
     /// Our address and the destination's.
     pub fn ends(&self) -> Result<[IpAddr; 2]> {
         let socket = &self.stream.sock;
@@ -162,7 +151,7 @@ impl Link<'_> {
         let sent = send(&mut self.stream, request, body)? as u64;
         self.route.bytes_sent.fetch_add(sent, Ordering::Relaxed);
         let (answer, body): (Result<T, String>, _) = receive(&mut self.stream)?;
-        let answer = answer.map_err(|cause| anyhow!("the destination refuses: {cause}"))?;
+        let answer = answer.map_err(|cause| anyhow!("the {} refuses: {cause}", self.route.peer))?;
         Ok((answer, body))
     }
 
@@ -177,29 +166,6 @@ mod tests {
     use std::os::fd::OwnedFd;
 
     #[test]
-    fn a_destination_of_the_first_release_is_reached_and_has_no_feature() {
-        let (_folder, credentials) = crate::tls::tests::self_signed();
-        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-        let address = listener.local_addr().unwrap().to_string();
-        let connection = rustls::ServerConnection::new(credentials.server().unwrap()).unwrap();
-        let released = std::thread::spawn(move || {
-            let mut stream = StreamOwned::new(connection, listener.accept().unwrap().0);
-            receive::<Greeting>(&mut stream).unwrap();
-            (stream.write_all(b"\0\0\0\x0b\0\0\0\0{\"Ok\":null}")).unwrap();
-            stream
-        });
-        let route = Route::new(
-            &address,
-            credentials.client().unwrap(),
-            Id::random().unwrap(),
-        );
-        let route = route.unwrap();
-        let error = route.connect().unwrap().require("keep-tcp", "--keep-tcp");
-        assert!((error.unwrap_err().to_string()).contains("too old for --keep-tcp"));
-        released.join().unwrap();
-    }
-
-    #[test]
     fn the_ends_of_a_connection_that_was_cut_are_worth_a_new_one() {
         let (_folder, credentials) = crate::tls::tests::self_signed();
         let config = credentials.client().unwrap();
@@ -209,7 +175,6 @@ mod tests {
         let link = Link {
             stream: StreamOwned::new(connection, unconnected.into()),
             route: &route,
-            welcome: Welcome::default(),
         };
         assert!(link.ends().unwrap_err().is::<Broken>());
     }

@@ -32,7 +32,7 @@ sign_releases() {
     sign_policy signed owner '[[signed-firmware]]' "id-key = \"$key\"" 'min-guest-svn = 1'
 }
 
-# launch_release NUMBER: prints the options for that machine to run that release, in release 1's fleet.
+# launch_release NUMBER: prints the options for that machine to run that release.
 launch_release() {
-    echo --policy "$folder/signed.policy" --id-block "$folder/$1.id" --cpusvn "04000000000018db010000000000000$1"
+    echo --policy "$folder/signed.policy" --id-block "$folder/$1.id"
 }

@@ -31,10 +31,10 @@ use encls::debug::Direction;
 use encls::paging::Paging;
 use error::require;
 use memory::pool::Pool;
-use nestedsgx_abi::protocol::call;
 use nestedsgx_abi::protocol::keys::call::LOAD_POLICY;
 use nestedsgx_abi::protocol::migration::call::OPEN;
 use nestedsgx_abi::protocol::split::call::{RECALL, SAMPLE_USE, SPILL};
+use nestedsgx_abi::protocol::{call, fleet};
 use nestedsgx_abi::sgx::PAGE_SIZE;
 use platform::GuestAddress;
 
@@ -117,6 +117,11 @@ impl Monitor {
         status
     }
 
+    /// Answers a call of the SVSM attestation protocol, and returns the status for RAX.
+    pub fn attest<P: Platform>(&self, platform: &P, number: u32, arguments: &mut Arguments) -> u32 {
+        Refusal::status_of(self.keys.attest(platform, number, arguments))
+    }
+
     /// Takes the guest's pages at these addresses out of every shadow table and every TLB. See
     /// [`Platform::guest_owns`].
     pub fn forget_guest_pages<P: Platform>(&self, platform: &P, addresses: Range<u64>) {
@@ -146,6 +151,10 @@ impl<P> Clone for Machine<'_, P> {
 impl<P> Copy for Machine<'_, P> {}
 
 impl<P: Platform> Machine<'_, P> {
+    fn is_idle(self) -> bool {
+        self.monitor.enclaves.count() == 0
+    }
+
     #[inline(never)]
     fn call(self, number: u32, arguments: &mut Arguments) -> Result<(), Refusal> {
         let Arguments { rcx, rdx, r8, r9 } = *arguments;
@@ -175,6 +184,11 @@ impl<P: Platform> Machine<'_, P> {
             call::EDBGWR => self.edbg(Direction::Write, arguments),
             OPEN..call::FIRST_KEY_CALL => self.migration_call(number, arguments),
             LOAD_POLICY => self.monitor.sessions.while_none(|| key_call(arguments)),
+            fleet::call::INFO.. => {
+                let (keys, buffer) = (&self.monitor.keys, (GuestAddress(rcx), rdx));
+                let size = keys.fleet_call(self.platform, number, buffer, &|| self.is_idle());
+                size.map(|size| arguments.rcx = size)
+            }
             call::FIRST_KEY_CALL.. => key_call(arguments),
             _ => Err(Refusal::UnsupportedCall),
         }

@@ -21,7 +21,7 @@ fn channel() -> MutexGuard<'static, Channel> {
 }
 
 impl SecureProcessor for Cpu {
-    fn cpusvn(&self) -> CpuSvn {
+    fn launch_cpusvn(&self) -> Option<CpuSvn> {
         firmware().cpusvn
     }
 

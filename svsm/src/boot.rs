@@ -47,7 +47,7 @@ global_asm!(
 );
 
 /// The heap: what is allocated once, and what one call on each vCPU may hold at a time.
-const HEAP_BYTES: u64 = Monitor::HEAP_BYTES as u64 + (1 << 20);
+const HEAP_BYTES: u64 = Monitor::HEAP_BYTES as u64 + (2 << 20);
 const HEAP_BYTES_EACH_VCPU: u64 = 256 << 10;
 
 #[global_allocator]
@@ -58,7 +58,7 @@ pub struct Firmware {
     pub layout: Layout,
     pub guest: Guest<'static>,
     pub monitor: Monitor,
-    pub cpusvn: CpuSvn,
+    pub cpusvn: Option<CpuSvn>,
 }
 
 pub static FIRMWARE: Once<Firmware> = Once::new();

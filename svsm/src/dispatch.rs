@@ -6,7 +6,7 @@ use crate::private::PrivateMemory;
 use nestedsgx_abi::snp::ghcb::exit;
 use nestedsgx_abi::snp::svsm::{CORE_PROTOCOL, status};
 use nestedsgx_abi::{protocol, svsm_attestation};
-use nestedsgx_monitor::{Arguments, Refusal, keys};
+use nestedsgx_monitor::Arguments;
 use nestedsgx_svsm_core::guest::Call;
 
 /// The protocols besides the core protocol, each with its latest version.
@@ -38,7 +38,7 @@ fn answer_other(cpu: &Cpu, firmware: &Firmware, call: &mut Call) -> u32 {
     match call.protocol {
         CORE_PROTOCOL => firmware.guest.core_call(cpu, cpu.index, PROTOCOLS, call),
         svsm_attestation::PROTOCOL => with_arguments(call, |arguments| {
-            keys::attest(cpu, number, arguments).map_or_else(Refusal::status, |()| status::SUCCESS)
+            firmware.monitor.attest(cpu, number, arguments)
         }),
         _ => status::UNSUPPORTED_PROTOCOL,
     }

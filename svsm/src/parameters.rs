@@ -15,8 +15,8 @@ pub struct Parameters {
     pub vcpus: usize,
     pub epc_bytes: u64,
     pub guest_vmpl: u8,
-    /// Zero unless it is given, so that no update changes a key by itself.
-    pub cpusvn: CpuSvn,
+    /// What the machine sealed to under format version 1, for a guest that has no fleet record yet.
+    pub cpusvn: Option<CpuSvn>,
 }
 
 impl Parameters {
@@ -52,7 +52,7 @@ impl Parameters {
                 .clamp(1, host::MAX_VCPUS),
             epc_bytes: number(&device, EPC_SIZE)?.unwrap_or(DEFAULT_EPC_BYTES),
             guest_vmpl,
-            cpusvn: CpuSvn(cpusvn.unwrap_or_default()),
+            cpusvn: cpusvn.map(CpuSvn),
         })
     }
 }

@@ -7,8 +7,7 @@ HOLDERS := $(patsubst %,$(KEYS)/%.enclave,older newer debug other-product strang
 VM_TARGETS += keys-guest keys-sealing
 .PHONY: keys-guest keys-sealing
 
-$(KEYS)/courier.app: examples/provision/stream.h $(wildcard guest-driver/include/*.h)
-$(KEY_APPS) $(KEYS)/courier.app: KIT_CFLAGS += -Iguest-driver/include
+$(KEY_APPS): KIT_CFLAGS += -Iguest-driver/include
 $(KEY_APPS): LDLIBS += -lcrypto
 $(KEY_APPS): tests/cases/case.c tests/sgx/subject.c tests/keys/verify.c \
 	$(wildcard tests/cases/*.h tests/sgx/*.h tests/keys/*.h guest-driver/include/*.h)
@@ -40,5 +39,5 @@ keys-guest: $(RUN_CASES) $(KEY_APPS) $(IMAGES)/probe.enclave $(IMAGES)/peer.encl
 	$(RUN_CASES) $(KEY_APPS) -- --cpus 2 --policy $(KEYS)/policy-2 $(RUN_FLAGS)
 
 keys-sealing: $(RUN_CASES) $(PROVISION_FILES) $(HOLDERS) $(KEYS)/current_key.app \
-		$(KEYS)/courier.app $(IMAGES)/peer.enclave $(KEYS)/policy-other
+		$(IMAGES)/peer.enclave $(KEYS)/policy-other
 	TESTS=$(TESTS) $(RUN_CASES) --on-host tests/keys/sealing.sh

@@ -181,51 +181,6 @@ sealed_data_outlives_a_signed_upgrade_a_tcb_update_and_a_new_policy() {
     guest boot_rolled_back "${old[@]}" --sim tcb=$later_tcb
 }
 
-# The standard streams of these two are the link between the machines.
-boot_source() {
-    provision sealed "owner=$(<"$keys/owner")" "measurement=$firmware" >&2
-    sync
-    save_certificates /run/certificates
-    "$keys/courier.app" source /run/certificates "$holder"
-}
-
-boot_destination() {
-    save_certificates /run/certificates
-    "$keys/courier.app" destination /run/certificates "$work/keyring"
-    opens "$holder" sealed
-}
-
-boot_destination_again() {
-    refused "wrong key" sign "$holder" sealed
-    refused "rejected" "$keys/courier.app" load "$work/sealed"
-    "$keys/courier.app" load "$work/keyring"
-    opens "$holder" sealed
-    for other in stranger debug other-product; do
-        refused "wrong key" sign "$keys/$other.enclave" sealed
-    done
-    # occlum/occlum#1311: a new build opens the old data, and seals under the CPUSVN that it sees.
-    "$example/program.app" "$keys/newer.enclave" reseal "$work/sealed" "$work/resealed"
-    opens "$keys/newer.enclave" resealed
-    # gramineproject/gramine#855: that CPUSVN is still the source's.
-    cmp -i 4 -n 16 "$work/sealed" "$work/resealed"
-    provision again "owner=$(<"$keys/owner")" "measurement=$firmware"
-}
-
-# With edgelesssys/ego#166.
-sealed_data_follows_a_migration_and_a_restart_there() {
-    prepare migrated
-    printf '%s\n' 'number = 1' 'allow = ["export", "import"]' "measurements = [\"$firmware\"]" \
-        '[[platform]]' 'product = "Simulated"' >"$work/policy.toml"
-    "$NESTEDSGX" policy sign "$work/policy.toml" --key "$keys/owner.pem" --output "$work/policy"
-    local there=(--policy "$work/policy" --state "$work/there")
-    mkfifo "$work/back"
-    # shellcheck disable=SC2094 # it is a pipe
-    guest boot_source --policy "$work/policy" --sim tcb=$later_tcb \
-        --cpusvn 04000000000018db00000000abcdef01 <"$work/back" |
-        guest boot_destination "${there[@]}" >"$work/back"
-    guest boot_destination_again "${there[@]}"
-}
-
 files_that_are_no_policy_or_id_block_are_refused_before_the_boot() {
     export work=$keys/refusals
     mkdir -p "$work"
@@ -259,7 +214,6 @@ case ${1-} in
 --list)
     echo sealed_data_follows_the_chip_the_firmware_and_the_signer 900
     echo sealed_data_outlives_a_signed_upgrade_a_tcb_update_and_a_new_policy 900
-    echo sealed_data_follows_a_migration_and_a_restart_there 900
     echo files_that_are_no_policy_or_id_block_are_refused_before_the_boot 120
     ;;
 --make-policies) make_policies ;;

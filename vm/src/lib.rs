@@ -4,7 +4,6 @@
 //! however we end, and no path of the user's is ever parsed as a QEMU option.
 
 pub mod binding;
-mod cpusvn;
 pub mod doctor;
 pub mod durable;
 pub mod enclaves;

@@ -104,7 +104,6 @@ impl Trust {
         if let Some(cpusvn) = self.cpusvn {
             (machine.firmware_files).push(("cpusvn", hex::encode(cpusvn).into()));
         }
-        crate::cpusvn::choose(machine, self.cpusvn, notify)?;
         Ok(())
     }
 

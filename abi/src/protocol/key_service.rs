@@ -6,17 +6,16 @@
 //!
 //! ```text
 //! SOURCE, DESTINATION  OPEN ATTEST VERIFY PETITION UNLOCK, and on as in any migration
-//! BACKUP               OPEN PETITION UNLOCK ARCHIVE_KEY OFFER BEQUEATH [EXPORT] FREEZE
+//! BACKUP               OPEN PETITION UNLOCK ARCHIVE_KEY GIVE_ROOTS OFFER [EXPORT] FREEZE
 //!                      DESCRIBE EXPORT CLOSE
-//! RESTORE              OPEN ATTEST PETITION UNLOCK ARCHIVE_KEY ADOPT INHERIT PREPARE LEARN START CLOSE
-//! ESCROW               OPEN PETITION UNLOCK ARCHIVE_KEY OFFER BEQUEATH CLOSE
-//! RECOVER              OPEN ATTEST PETITION UNLOCK ARCHIVE_KEY INHERIT START CLOSE
+//! RESTORE              OPEN ATTEST PETITION UNLOCK ARCHIVE_KEY TAKE_ROOTS ADOPT PREPARE LEARN START CLOSE
+//! ESCROW               OPEN PETITION UNLOCK ARCHIVE_KEY GIVE_ROOTS CLOSE
+//! RECOVER              OPEN ATTEST PETITION UNLOCK ARCHIVE_KEY TAKE_ROOTS CLOSE
 //! ```
 //!
 //! In the last four the service stands in for the peer. `ATTEST` then reads the `Hello` of the session
 //! that made the backup or the escrow, and writes zeros. `START` reads no token. There is no `COMMIT`:
-//! `CLOSE` lets the enclaves that were backed up run on. An escrow's `OFFER` writes a manifest, but
-//! allows no `EXPORT`.
+//! `CLOSE` lets the enclaves that were backed up run on.
 
 use super::migration::Hello;
 use crate::snp_report::AttestationReport;
@@ -34,7 +33,7 @@ pub type Signature = [u8; 96];
 /// What `ARCHIVE_KEY` writes.
 pub type ArchiveKey = [u8; 32];
 
-/// The public keys by which a service knows a machine. They last as long as its seal keys.
+/// The public keys by which a service knows a machine. They are its own, and not its fleet's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Enrolment {

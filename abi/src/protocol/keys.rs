@@ -1,32 +1,23 @@
 //! The calls for quotes and the owner's policy. Each may return
 //! [`UNAVAILABLE`](super::status::UNAVAILABLE) while the host withholds the AMD-SP.
 
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
-
 /// The call numbers. Where a call takes a buffer and its size, it returns in RCX the size of what
 /// it has to write, also when that does not fit and the status is `INVALID_PARAMETER`.
 pub mod call {
     /// RCX: where to write the TARGETINFO for which an enclave makes a report to be quoted.
     pub const QUOTING_TARGET: u32 = 0x100;
     /// RCX: a buffer, RDX: its size, R8: a REPORT. Gives `MacCompareFail` unless an enclave made
-    /// the report for the quoting target since this VM started, and `InvalidCpuSvn` if the VM was
-    /// launched with a CPUSVN beyond the platform's.
+    /// the report for the quoting target since this VM started.
     pub const QUOTE: u32 = 0x101;
     /// RCX: a signed policy, RDX: its size. With `INVALID_REQUEST`, RCX is a
     /// [`policy_refusal`](super::policy_refusal).
     pub const LOAD_POLICY: u32 = 0x102;
     /// RCX: a buffer, RDX: its size. Writes the policy in force, which has size 0 if there is none.
     pub const READ_POLICY: u32 = 0x103;
-    /// RCX: where to write the current CPUSVN and then the latest that the platform allows.
+    /// RCX: where to write the current root's CPUSVN, and then the latest that the platform allows.
     pub const CPUSVN: u32 = 0x104;
-    /// RCX: a buffer of [`KEYRING_BYTES`](super::KEYRING_BYTES). Writes the seal keys that
-    /// migrations have brought, wrapped for this machine, and returns their size.
-    pub const STORE_KEYRING: u32 = 0x105;
-    /// RCX: what `STORE_KEYRING` wrote, RDX: its size. Gives migration's `NOT_AUTHENTIC` if it is
-    /// altered or another machine's, and `InvalidCpuSvn` if it was stored under a later CPUSVN.
-    pub const LOAD_KEYRING: u32 = 0x106;
     /// RCX: where to write an [`AttestedEnrolment`](crate::protocol::key_service::AttestedEnrolment).
-    pub const ENROLMENT: u32 = 0x107;
+    pub const ENROLMENT: u32 = 0x105;
 }
 
 /// Why `LOAD_POLICY` left the policy as it was.
@@ -38,16 +29,4 @@ pub mod policy_refusal {
     pub const OTHER_OWNER: u64 = 3;
     /// Another policy, whose number is no lower, is in force.
     pub const SUPERSEDED: u64 = 4;
-}
-
-/// The most bytes in a stored keyring, and in the message that carries keys to another monitor.
-pub const KEYRING_BYTES: usize = 128 << 10;
-
-/// CPUSVNs that a machine had before, and to which data may still be sealed.
-#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
-#[repr(C)]
-pub struct EarlierVersions {
-    pub count: u64,
-    pub reserved: u64,
-    pub cpusvns: [[u8; 16]; 7],
 }

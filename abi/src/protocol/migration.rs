@@ -6,8 +6,8 @@
 //! OPEN     ------ Hello ------>     OPEN
 //! ATTEST   <----- Hello -------     ATTEST
 //! VERIFY   <---- evidence ---->     VERIFY
+//! GIVE_ROOTS ---- roots ------>     TAKE_ROOTS   only if the hellos' `fleet` differ
 //! OFFER    ----- Manifest ---->     ADOPT        for each enclave
-//! BEQUEATH ---- seal keys ---->     INHERIT
 //! EXPORT   ------ pages ------>                  pre-copy
 //! FREEZE   ------ Frozen ----->     PREPARE      the pause begins
 //! COMMIT   <-- Token (ready) --     READY        once the processes are restored
@@ -15,6 +15,8 @@
 //! DESCRIBE --- Description --->     LEARN        at any time after FREEZE
 //! EXPORT   ------ pages ------>                  post-copy
 //! ```
+//!
+//! A machine joins a fleet, or fetches its new roots, as the destination of a session with no enclave.
 //!
 //! Every call but `OPEN` and `CLOSE` may be repeated, so a lost message can be made again.
 //!
@@ -24,8 +26,8 @@
 use crate::sgx::ReportBody;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-/// Of the messages and the key schedule.
-pub const VERSION: u32 = 1;
+/// The version of the messages and the key schedule. Backups and escrows of version 1 are still read.
+pub const VERSION: u32 = 2;
 /// The most enclaves under one commit.
 pub const MAX_ENCLAVES: usize = 64;
 pub const MAX_SESSIONS: usize = 16;
@@ -64,7 +66,7 @@ pub mod call {
     /// them (`FROZEN`). Gives `ENCLAVE_ACT` until every thread has left, which takes at most a
     /// time slice. Then writes a [`Frozen`](super::Frozen).
     pub const FREEZE: u32 = 0x86;
-    /// Destination. Reads the `Frozen`.
+    /// Destination. Reads the `Frozen`. It needs the source's roots.
     pub const PREPARE: u32 = 0x87;
     /// Destination. Writes a [`Token`](super::Token) which says that it can take over.
     pub const READY: u32 = 0x88;
@@ -89,15 +91,15 @@ pub mod call {
     pub const STATE: u32 = 0x8e;
     /// Source. RCX: an offered enclave, RDX: the number of a page. Writes the
     /// [`Changes`](super::Changes) from there on, so that a round of pre-copy need not ask `EXPORT`
-    /// about every page. Earlier firmware lacks it.
+    /// about every page.
     pub const CHANGES: u32 = 0x8f;
-    /// Source. Reads [`EarlierVersions`](crate::protocol::keys::EarlierVersions). Writes the seal
-    /// keys of the enclaves offered so far, in at most
-    /// [`KEYRING_BYTES`](crate::protocol::keys::KEYRING_BYTES), and returns their size.
-    pub const BEQUEATH: u32 = 0x90;
-    /// Destination, before `START`, at which they take effect. Reads those keys, of R8 bytes. Gives
-    /// `NO_MEMORY` if the keyring is full.
-    pub const INHERIT: u32 = 0x91;
+    /// Source. RDX: a buffer of [`RECORD_BYTES`](crate::protocol::fleet::RECORD_BYTES). Writes the
+    /// fleet's roots, which only this session's peer can open, and returns their size.
+    pub const GIVE_ROOTS: u32 = 0x90;
+    /// Destination. RDX: such a buffer with those roots, R8: their size, R9: a
+    /// [`join`](crate::protocol::fleet::join) mode. Returns 0 if the record in force has them all.
+    /// Otherwise it writes a record that has, and returns its size: store it, load it, and repeat.
+    pub const TAKE_ROOTS: u32 = 0x91;
     /// Writes a [`Petition`](crate::protocol::key_service::Petition) for the key service. Gives
     /// `NOT_PERMITTED` if the policy names none.
     pub const PETITION: u32 = 0x92;
@@ -114,7 +116,7 @@ pub mod role {
     // These have [a key service](crate::protocol::key_service) in the peer's place.
     pub const BACKUP: u32 = 3;
     pub const RESTORE: u32 = 4;
-    /// A backup of seal keys alone.
+    /// A backup of the fleet's roots alone.
     pub const ESCROW: u32 = 5;
     pub const RECOVER: u32 = 6;
 }
@@ -123,8 +125,6 @@ pub mod role {
 pub mod feature {
     /// The policy names a key service.
     pub const NEEDS_SHARE: u8 = 1 << 0;
-    /// The monitor marks the quotes of an enclave that was restored, and takes the form `CLEAR`.
-    pub const RESTORES_AND_CLEAR_PAGES: u8 = 1 << 1;
 }
 
 /// What `STATE` returns.
@@ -149,7 +149,7 @@ pub mod form {
     /// The page is authenticated and not encrypted, because
     /// [the enclave chose so](crate::sgx::protection).
     pub const CLEAR: u64 = 1 << 4;
-    /// Into `EXPORT` only: the guest can carry `CLEAR`. It is used if the peer can take it.
+    /// Into `EXPORT` only: the guest can carry `CLEAR`.
     pub const MAY_BE_CLEAR: u64 = 1 << 5;
     /// From `SPILL` only: nothing was written, and the copy that `RECALL` took is good again.
     pub const KEPT: u64 = 1 << 6;
@@ -170,8 +170,7 @@ pub mod refusal {
     pub const NOT_PERMITTED: u32 = 0x8000_3003;
     /// The destination's policy is older than the source's.
     pub const OLDER_POLICY: u32 = 0x8000_3004;
-    /// The processor lacks a feature of the enclave's, or lays out its state differently. From
-    /// `OFFER`: the enclave was restored, and the peer's quotes would not say so.
+    /// The processor lacks a feature of the enclave's, or lays out its state differently.
     pub const MISSING_FEATURE: u32 = 0x8000_3005;
     /// The enclave is in another session, or has groups left to learn from its last one. Also
     /// from `LOAD_POLICY`, while any session is open.
@@ -197,7 +196,7 @@ pub mod refusal {
     pub const PEER_DEBUG: u32 = 0x8000_3105;
     pub const PEER_FIRMWARE: u32 = 0x8000_3106;
     pub const PEER_OWNER: u32 = 0x8000_3107;
-    /// `VERIFY`: the two machines' CPUSVNs differ in more than their labels.
+    /// A root's CPUSVN is beyond the platform of one of the two machines.
     pub const PEER_CPUSVN: u32 = 0x8000_3108;
 }
 
@@ -213,8 +212,8 @@ pub struct Hello {
     pub policy_number: u64,
     /// A fresh P-384 key, as an uncompressed SEC1 point.
     pub key: [u8; 97],
-    /// The machine's CPUSVN, without its label.
-    pub seals_to: [u8; 12],
+    /// A digest of the machine's roots. In version 1, its CPUSVN without the label.
+    pub fleet: [u8; 12],
     /// The first byte is [`features`](Self::features).
     pub reserved: [u8; 3],
 }

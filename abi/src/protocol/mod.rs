@@ -10,6 +10,7 @@
 //! A *space* names a process: the address of its top-level page table (the one that user mode
 //! runs on), plus [`SPACE_FIVE_LEVEL`] if it has five levels.
 
+pub mod fleet;
 mod info;
 pub mod key_service;
 pub mod keys;

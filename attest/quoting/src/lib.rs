@@ -1,4 +1,4 @@
-//! Quotes and the owner's policy, from inside a guest: the ioctls of `nestedsgx_keys.h`.
+//! Quotes, the owner's policy and the fleet, from inside a guest: the ioctls of `nestedsgx_keys.h`.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
@@ -11,8 +11,8 @@ const PATH: &str = "/dev/NestedSGX";
 /// No quote is larger.
 pub const MAX_QUOTE_SIZE: usize = 8192;
 
-/// No keyring is larger.
-pub const MAX_KEYRING_SIZE: usize = 128 << 10;
+/// The room that a call on the fleet needs.
+const RECORD_BYTES: usize = 160 << 10;
 
 const WRITE: u32 = 1;
 const READ: u32 = 2;
@@ -34,13 +34,23 @@ struct Policy {
     policy: [u8; 4088],
 }
 
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+struct Fleet {
+    address: u64,
+    size: u32,
+    call: u32,
+    status: u32,
+    reserved: u32,
+}
+
 /// The version of the platform and the firmware to which data is sealed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes)]
 #[repr(C)]
 pub struct CpuSvn {
-    /// What the operator gave at launch.
+    /// That of the current sealing root.
     pub current: [u8; 16],
-    /// The most that the operator could give on this machine.
+    /// The most that a root could have on this machine.
     pub latest: [u8; 16],
 }
 
@@ -92,29 +102,38 @@ impl Device {
         self.ioctl(READ, 0xc4, CpuSvn::new_zeroed())
     }
 
-    /// The seal keys that migrations have brought, wrapped so that the guest can store them.
-    pub fn keyring(&self) -> io::Result<Vec<u8>> {
-        let mut bytes = vec![0; MAX_KEYRING_SIZE];
-        let buffer = [bytes.as_mut_ptr() as u64, bytes.len() as u64];
-        let [_, size] = self.ioctl(READ | WRITE, 0xc5, buffer)?;
-        bytes.truncate(size as usize);
-        Ok(bytes)
-    }
-
-    /// Takes back what [`keyring`](Self::keyring) gave, before any enclave starts. If this fails,
-    /// do not overwrite the stored keyring: it may hold the only copy of a key.
-    pub fn load_keyring(&self, bytes: &[u8]) -> io::Result<()> {
-        let loaded = self.ioctl(WRITE, 0xc6, [bytes.as_ptr() as u64, bytes.len() as u64]);
-        loaded.map(drop)
+    /// Makes one of the monitor's calls on the fleet. The inner error is the monitor's status.
+    pub fn fleet_call(&self, call: u32, input: &[u8]) -> io::Result<Result<Vec<u8>, u32>> {
+        let mut bytes = input.to_vec();
+        bytes.resize(RECORD_BYTES, 0);
+        let mut request = Fleet {
+            address: bytes.as_mut_ptr() as u64,
+            size: input.len().try_into().unwrap_or(u32::MAX),
+            call,
+            ..Fleet::new_zeroed()
+        };
+        match self.ioctl_on(READ | WRITE, 0xcc, &mut request) {
+            Err(error) if error.raw_os_error() == Some(libc::EREMOTEIO) => Ok(Err(request.status)),
+            outcome => outcome.map(|()| Ok(bytes[..request.size as usize].into())),
+        }
     }
 
     fn ioctl<T: FromBytes + IntoBytes>(&self, way: u32, number: u32, mut data: T) -> io::Result<T> {
+        self.ioctl_on(way, number, &mut data).map(|()| data)
+    }
+
+    fn ioctl_on<T: FromBytes + IntoBytes>(
+        &self,
+        way: u32,
+        number: u32,
+        data: &mut T,
+    ) -> io::Result<()> {
         let request = way << 30 | (size_of::<T>() as u32) << 16 | 0xa4 << 8 | number;
         loop {
             // SAFETY: the request carries the size of `T`, and the driver touches only that and a
             // buffer that the caller has borrowed for it. Any bytes are a valid `T`.
-            if unsafe { libc::ioctl(self.0.as_raw_fd(), request as _, &raw mut data) } == 0 {
-                return Ok(data);
+            if unsafe { libc::ioctl(self.0.as_raw_fd(), request as _, &raw mut *data) } == 0 {
+                return Ok(());
             }
             let error = io::Error::last_os_error();
             if error.kind() != ErrorKind::Interrupted {
@@ -126,30 +145,20 @@ impl Device {
 
 fn explain(number: u32, error: io::Error) -> io::Error {
     use ErrorKind::{InvalidInput, Other, PermissionDenied, TimedOut};
-    let loads_keyring = number == 0xc6;
     let (kind, cause) = match error.raw_os_error().unwrap_or(0) {
-        libc::EKEYREJECTED | libc::EINVAL if loads_keyring => (
-            InvalidInput,
-            "the keyring is damaged, or was stored under another chip, firmware or owner",
-        ),
-        libc::ERANGE if loads_keyring => (
-            InvalidInput,
-            "the keyring was stored under a later CPUSVN: launch with that one",
-        ),
-        libc::EPROTO => (InvalidInput, "the keyring is from a later release"),
         libc::EBADMSG => (
             InvalidInput,
             "no enclave in this VM made that report for the quoting target",
         ),
-        libc::ERANGE => (
+        libc::ENOKEY if number == 0xc4 => (
             Other,
-            "the VM was launched with a CPUSVN beyond the platform's: lower it, or update the platform",
+            "no fleet record is in force: run `nestedsgx fleet load`",
         ),
         libc::ENOKEY => (Other, "the host has disabled the chip's own key (the VCEK)"),
         libc::ETIMEDOUT => (TimedOut, "the host does not relay requests to the AMD-SP"),
         libc::EPERM => (
             PermissionDenied,
-            "only root may load a policy or handle the keyring",
+            "only root may load a policy or change the fleet",
         ),
         libc::EBUSY if number == 0xc2 => (
             Other,

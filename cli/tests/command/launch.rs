@@ -145,13 +145,13 @@ fn a_guest_loads_its_policy_and_names_what_an_operator_must_mend_in_vm() {
     let mut rest = output.as_str();
     for words in [
         "warning cpusvn",
-        "--cpusvn 04000000000018db00000000",
+        "nestedsgx fleet rotate",
         "/etc/nestedsgx/policy is not in force",
         "HOST_DATA must name that key\nstatus 1",
         "policy 1 is in force",
         "policy 1 is in force",
         &format!("policy 1 of owner {} is in force", owner.trim()),
-        "cannot load the sealing keys in /keys/keyring",
+        "the keyring /keys/keyring does not open",
         "FAILED  kvm-snp",
         "FAILED  sev-device",
         "cannot start /absent",

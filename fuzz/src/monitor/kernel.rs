@@ -44,6 +44,7 @@ pub fn numbers() -> Vec<u32> {
         0..=SAMPLE_USE + 1,
         moving::OPEN..=moving::ARCHIVE_KEY + 1,
         key::QUOTING_TARGET..=key::ENROLMENT + 1,
+        fleet::call::INFO..=fleet::call::IMPORT_KEYRING + 1,
     ];
     runs.into_iter().flatten().collect()
 }
@@ -126,9 +127,10 @@ impl Play<'_> {
         let mut message = Vec::new();
         let mut arguments = match number {
             call::MACHINE_INFO | key::QUOTING_TARGET | key::CPUSVN => [output, 0, 0, 0],
-            key::STORE_KEYRING | key::ENROLMENT => [output, 0, 0, 0],
+            key::ENROLMENT => [output, 0, 0, 0],
+            fleet::call::INFO | fleet::call::FOUND | fleet::call::ROTATE => [output, choice, 0, 0],
             key::QUOTE | key::READ_POLICY => [output, 8192, input, 0],
-            key::LOAD_POLICY | key::LOAD_KEYRING => {
+            key::LOAD_POLICY | fleet::call::LOAD | fleet::call::IMPORT_KEYRING => {
                 message = (rig.hardware).with(output, self.size as usize % 0x4000, |it| it.into());
                 [input, self.size, 0, 0]
             }
@@ -150,11 +152,6 @@ impl Play<'_> {
             moving::OPEN => [choice % 8, 0, output, 0],
             moving::OFFER => [session, id, output, 0],
             moving::DESCRIBE | moving::CHANGES => [id, choice % 4, output, 0],
-            moving::BEQUEATH => {
-                message = [choice % 8; 16].as_bytes().into();
-                message[8..].fill(0);
-                [session, input, output, 0]
-            }
             moving::LEARN | moving::EXPORT => [id, output, choice, 0],
             moving::ATTEST..call::FIRST_KEY_CALL => [session, output, output, 0],
             _ => [id, output, choice, 0],
@@ -165,6 +162,7 @@ impl Play<'_> {
         }
         rig.put(input, &message[..]);
         let (status, value) = rig.call(number, arguments);
+        self.has_changed_fleet |= status == OK && number > fleet::call::INFO;
         match (status, number) {
             (OK, call::ECREATE | moving::ADOPT) => self.enclaves.push(Enclave {
                 id: value,
@@ -190,7 +188,7 @@ impl Play<'_> {
             rcx: self.rig.put(input, &request[..]),
             ..Arguments::default()
         };
-        crate::keys::attest(&self.rig.vcpu(), (step.kind % 3).into(), &mut arguments).is_ok()
+        (self.rig.monitor).attest(&self.rig.vcpu(), (step.kind % 3).into(), &mut arguments) == OK
     }
 
     /// Changes an entry of the process's page tables, or takes its page away from the guest.

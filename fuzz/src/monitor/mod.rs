@@ -159,6 +159,7 @@ struct Play<'a> {
     sealed: HashMap<(u64, u64), PageOp>,
     /// What the last call returned in RCX.
     size: u64,
+    has_changed_fleet: bool,
     peer: peer::Peer,
 }
 
@@ -223,13 +224,14 @@ fn run(input: &[u8], actions: &[Action], has_service: bool) -> bool {
             cpus: [None, None],
             sealed: HashMap::new(),
             size: 0,
+            has_changed_fleet: false,
             peer: peer::Peer::default(),
         };
         let accepted = script::play(input, |step| play.step(pick(actions, step.action), step));
-        let has_keys = play.peer.has_sent_keys;
+        let has_changed_fleet = play.has_changed_fleet;
         play.end();
-        // Nothing empties a keyring.
-        if has_keys {
+        // Nothing takes a root back.
+        if has_changed_fleet {
             *kept = None;
         }
         accepted

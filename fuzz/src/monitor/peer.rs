@@ -2,19 +2,18 @@
 //! a step has [`IN_TRANSIT`], the patch comes afterwards, and the message must then be refused.
 
 use super::{Enclave, IMAGES, OFFSETS, Play};
-use crate::forger::{Forger, KEYS_HEADER};
+use crate::forger::{Forger, ROOTS_HEADER};
 use crate::rig::moving::{self, Description, Frozen, Host, Manifest, Side, Token, form, role};
 use crate::rig::*;
 use crate::script::{Step, pick};
-use moving::step::{ADOPT, BEQUEATH, COMMIT, FREEZE, INHERIT, LEARN, PREPARE, START};
-use nestedsgx_abi::protocol::keys::EarlierVersions;
+use moving::step::{ADOPT, COMMIT, FREEZE, LEARN, PREPARE, START, TAKE_ROOTS};
 use nestedsgx_abi::protocol::split::call::RECALL;
 use std::collections::HashMap;
 use std::sync::LazyLock;
 use zerocopy::Immutable;
 
 pub const ROLES: [u32; 6] = [1, 2, 3, 4, 5, 6];
-pub const MESSAGES: [u32; 6] = [ADOPT, INHERIT, PREPARE, LEARN, COMMIT, START];
+pub const MESSAGES: [u32; 6] = [ADOPT, TAKE_ROOTS, PREPARE, LEARN, COMMIT, START];
 pub const FORMS: [u64; 5] = [
     form::FINAL,
     1 << form::VERSION_SHIFT,
@@ -31,7 +30,6 @@ pub struct Peer {
     meetings: u32,
     /// The secret of each enclave that was adopted.
     adopted: HashMap<u64, Forger>,
-    pub has_sent_keys: bool,
 }
 
 /// What a true source said of the second image, with `VAULT` copied before the freeze.
@@ -48,9 +46,7 @@ static GENUINE: LazyLock<Genuine> = LazyLock::new(|| {
     let side = Side::open(&rig, role::SOURCE).unwrap();
     let forger = Forger::meet(&side, |_| ()).unwrap();
     let manifest = side.offer(id).unwrap();
-    let (earlier, output) = (rig.argument(&EarlierVersions::default()), rig.pages(32));
-    let (_, size) = rig.call(BEQUEATH, [side.session, earlier, output, 0]);
-    let mut keys = rig.hardware.with(output, size as usize, |it| it.to_vec());
+    let (mut keys, output) = (side.give_roots().unwrap(), rig.page());
     forger.open_keys(&mut keys);
     let op = PageOp {
         offset: VAULT,
@@ -133,7 +129,7 @@ impl Play<'_> {
             _ => {
                 let mut keys = GENUINE.keys.clone();
                 if step.page & IN_TRANSIT == 0 {
-                    step.patch(&mut keys[KEYS_HEADER / 4..]);
+                    step.patch(&mut keys[ROOTS_HEADER / 4..]);
                     forger.seal_keys(&mut keys);
                     (keys, true)
                 } else {
@@ -144,10 +140,10 @@ impl Play<'_> {
         };
         let size = pick(
             &[self.machine.output, bytes.len() as u64],
-            (number == INHERIT).into(),
+            (number == TAKE_ROOTS).into(),
         );
         let input = self.rig.argument(&bytes[..]);
-        let (status, value) = self.rig.call(number, [subject, input, size, 0]);
+        let (status, value) = self.rig.call(number, [subject, input, size, choice % 4]);
         let reads_none = number == START && side.hello.role != role::DESTINATION;
         assert!(authentic || reads_none || status != OK, "call {number:#x}");
 
@@ -160,7 +156,10 @@ impl Play<'_> {
             });
             self.rig.grant(value, 0, 1 << 47, R | W | X);
         }
-        self.peer.has_sent_keys |= (status, number) == (OK, INHERIT);
+        if (status, number) == (OK, TAKE_ROOTS) && value != 0 {
+            self.has_changed_fleet = true;
+            return self.rig.call(fleet::call::LOAD, [input, value, 0, 0]).0 == OK;
+        }
         status == OK
     }
 

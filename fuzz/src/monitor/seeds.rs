@@ -126,8 +126,9 @@ pub fn calls() -> Vec<Vec<u8>> {
     let machine = [
         key::READ_POLICY,
         key::LOAD_POLICY,
-        key::STORE_KEYRING,
-        key::LOAD_KEYRING,
+        fleet::call::INFO,
+        fleet::call::ROTATE,
+        fleet::call::LOAD,
     ];
     vec![
         bytes(&[&load(0), &paging]),
@@ -156,7 +157,7 @@ pub fn migration() -> Vec<Vec<u8>> {
     ];
     let leave = [
         call(moving::OFFER),
-        call(moving::BEQUEATH),
+        call(moving::GIVE_ROOTS),
         batch(moving::EXPORT, VAULT, 0),
         enter(false),
         write(VAULT),
@@ -167,15 +168,14 @@ pub fn migration() -> Vec<Vec<u8>> {
         call(moving::DESCRIBE),
         batch(moving::EXPORT, READ_ONLY, 0),
     ];
-    let inherit = [send(moving::INHERIT, 0), send(moving::START, 0)];
+    let join = [send(moving::TAKE_ROOTS, fleet::join::KEEP as u8)];
     let use_keys = [
         enter(false),
         leaf(enclu::EGETKEY, DATA, key_name::SEAL as u8 | 2 << 3),
-        call(key::STORE_KEYRING),
-        call(key::LOAD_KEYRING),
+        call(fleet::call::ROTATE),
+        call(fleet::call::LOAD),
         meet(role::ESCROW),
-        call(moving::OFFER),
-        call(moving::BEQUEATH),
+        call(moving::GIVE_ROOTS),
     ];
     let (commit, close) = ([send(moving::COMMIT, 0)], [call(moving::CLOSE)]);
     let seed = |has_service: bool, role, parts: &[&[Step]]| {
@@ -191,6 +191,6 @@ pub fn migration() -> Vec<Vec<u8>> {
         seed(false, role::SOURCE, &[&load(1), &leave, &commit]),
         seed(true, role::RESTORE, &[&arrive, &close]),
         seed(true, role::BACKUP, &[&load(2), &leave, &close]),
-        seed(true, role::RECOVER, &[&load(1), &inherit, &use_keys]),
+        seed(true, role::RECOVER, &[&join, &load(1), &use_keys]),
     ]
 }

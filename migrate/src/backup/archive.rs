@@ -38,6 +38,9 @@ pub struct Header {
     /// The key service's log at the time, which is part of the key's name. Early files lack it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub log: Option<Hex>,
+    /// The fleet's ID, so that a restore can see another fleet before it uses a release.
+    /// A file of format version 1 has none.
+    pub fleet: Option<Hex>,
 }
 
 /// Each comes with bytes.

@@ -27,9 +27,9 @@ pub use workplace::watch;
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Kind {
-    /// The processes, their enclaves and those enclaves' sealing keys.
+    /// The processes, their enclaves and the fleet's sealing roots.
     Backup,
-    /// The sealing keys alone.
+    /// The sealing roots alone.
     Escrow,
 }
 

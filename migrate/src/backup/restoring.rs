@@ -6,6 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use nestedsgx_abi::protocol::migration::{Token, role};
+use nestedsgx_fleet::{Join, Store};
 use serde::Serialize;
 
 use super::archive::{Label, Locked, Part, Reader};
@@ -13,7 +14,6 @@ use super::workplace::{UNSTARTED, Workplace};
 use super::{Kind, Means};
 use crate::Criu;
 use crate::criu::{PROCESSOR, Run};
-use crate::destination::keyring::Keyring;
 use crate::destination::readiness;
 use crate::driver::{Batch, Enclave, Session, Step};
 use crate::journal::Journal;
@@ -30,12 +30,15 @@ pub struct Restored {
     pub pid: Option<i32>,
 }
 
-/// `state` is the folder with this machine's keyring, to which the file's sealing keys are added.
-pub fn restore(means: &Means, path: &Path, state: &Path) -> Result<Restored> {
+/// The file's sealing roots go into `fleet`.
+pub fn restore(means: &Means, path: &Path, fleet: &Store, join: Join) -> Result<Restored> {
     // First whatever can fail without costing the release.
     let archive = Locked::at(path)?;
     let (label, kind) = (archive.label.clone(), archive.label.kind);
-    let keyring = Keyring::load(state)?;
+    fleet.load()?;
+    if let Some(id) = &archive.header.fleet {
+        fleet.check_join(&id.0, join)?;
+    }
     if kind == Kind::Backup {
         Criu::probe()?;
         readiness::check(&Needs {
@@ -53,17 +56,19 @@ pub fn restore(means: &Means, path: &Path, state: &Path) -> Result<Restored> {
 
     let (key, _) = means.unlock(&session, archive.header.log.clone())?;
     let archive = archive.unlock(&key);
-    let pid = bring_back(means, &place.journal, &session, kind, archive);
+    let take_roots = |roots: &[u8]| session.take_roots(fleet, roots, join, false).map(drop);
+    let enclaves = unpack(&place.journal, &session, kind, archive, take_roots);
+    let pid = enclaves.and_then(|enclaves| match kind {
+        Kind::Backup => bring_back(means, &place.journal, &session, &enclaves).map(Some),
+        Kind::Escrow => Ok(None),
+    });
     let pid = pid.map_err(|error| anyhow::anyhow!("{error:#}. The release is used up"))?;
-    // Before the processes can seal anything new. A failure must not keep them stopped.
-    let saved = keyring.save();
     Run(&place.journal).release(true);
     let is_alive = |pid| Process::find(pid).is_ok_and(Process::is_alive);
     ensure!(
         place.journal.has("running") || pid.is_none_or(is_alive),
         "the restored processes were killed before they ran. The release is used up"
     );
-    saved.context("the sealing keys are in force, and will be lost when this machine stops")?;
     Ok(Restored { label, pid })
 }
 
@@ -72,20 +77,16 @@ fn bring_back(
     means: &Means,
     journal: &Journal,
     session: &Session,
-    kind: Kind,
-    archive: Reader<File>,
-) -> Result<Option<i32>> {
-    let (run, mut pid) = (Run(journal), None);
-    let enclaves = unpack(journal, session, kind, archive)?;
-    if kind == Kind::Backup {
-        for enclave in &enclaves {
-            ensure!(enclave.demands(true)?.arrived, "the backup lacks pages");
-        }
-        journal.note(UNSTARTED, &())?;
-        run.restore(&means.criu, &enclaves, Tcp::Close)?;
-        while !run.is_held()? {}
-        pid = Some(run.restored_pid()?);
+    enclaves: &[Enclave],
+) -> Result<i32> {
+    for enclave in enclaves {
+        ensure!(enclave.demands(true)?.arrived, "the backup lacks pages");
     }
+    let run = Run(journal);
+    journal.note(UNSTARTED, &())?;
+    run.restore(&means.criu, enclaves, Tcp::Close)?;
+    while !run.is_held()? {}
+    let pid = run.restored_pid()?;
     session.step(Step::Start, &Token::default())?;
     journal.forget(UNSTARTED).map(|()| pid)
 }
@@ -96,6 +97,7 @@ fn unpack(
     session: &Session,
     kind: Kind,
     mut archive: Reader<File>,
+    take_roots: impl Fn(&[u8]) -> Result<()>,
 ) -> Result<Vec<Enclave>> {
     const UNKNOWN: &str = "the backup has pages of an enclave that is not in it";
     let (mut enclaves, mut batch) = (Vec::new(), Batch::default());
@@ -104,7 +106,7 @@ fn unpack(
         match part {
             Part::Manifest if kind == Kind::Backup => enclaves.push(session.adopt(&bytes)?),
             Part::Manifest | Part::End => {}
-            Part::SealKeys => drop(session.step(Step::Inherit, &bytes)?),
+            Part::SealKeys => take_roots(&bytes)?,
             Part::Needs(needs) => {
                 fs::write(journal.folder.join(PROCESSOR), bytes)?;
                 Criu::processor("check", &journal.folder)?;

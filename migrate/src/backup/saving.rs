@@ -8,20 +8,21 @@ use std::time::{Instant, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
 use nestedsgx_abi::protocol::migration::{Description, form, role};
+use nestedsgx_fleet::Monitor;
+use nestedsgx_keyd_protocol::Hex;
 use serde::Serialize;
 use tempfile::TempPath;
 use zerocopy::FromBytes;
 
+use super::Means;
 use super::archive::{Header, Label, Part, Writer};
 use super::workplace::Workplace;
-use super::{Kind, Means};
 use crate::Criu;
 use crate::criu::{PROCESSOR, Run};
 use crate::driver::{Batch, Enclave, GROUP_BYTES, PAGE, Session, Step};
 use crate::journal::Journal;
 use crate::network::{Tcp, Ties};
 use crate::source::images;
-use crate::source::steps::{MAX_EARLIER, bequest};
 use crate::tree::{Process, Survey};
 
 /// Each round before the pause shortens it, and lengthens the file.
@@ -40,36 +41,29 @@ pub struct Saved {
     pub pause_ms: u64,
 }
 
-/// Writes process `pid`, its descendants and their enclaves, or only those enclaves' sealing keys,
-/// to the new file `output`. The keys of the `earlier` CPUSVNs go along.
+/// Writes the fleet's roots to the new file `output`. With a `pid` it is a backup, and also has that
+/// process, its descendants and their enclaves.
 pub fn save(
     means: &Means,
-    kind: Kind,
-    pid: i32,
-    earlier: &[[u8; 16]],
+    monitor: &impl Monitor,
+    pid: Option<i32>,
     output: &Path,
 ) -> Result<Saved> {
     let name = output.display();
     ensure!(
-        earlier.len() <= MAX_EARLIER,
-        "at most {MAX_EARLIER} earlier CPUSVNs can be saved"
-    );
-    ensure!(
         output.symlink_metadata().is_err(),
         "{name} exists, and a backup replaces no file"
     );
-    let root = Process::find(pid)?;
-    let mut survey = Survey::of(root)?;
-    ensure!(
-        !survey.enclaves.is_empty(),
-        "process {pid} and its children have no enclave"
-    );
-    let (role, ids) = match kind {
-        Kind::Backup => survey
-            .check(root)
-            .map(|()| (role::BACKUP, survey.needs.ids.clone()))?,
-        Kind::Escrow => (role::ESCROW, Vec::new()),
-    };
+    let root = pid.map(Process::find).transpose()?;
+    let mut survey = root.map(Survey::of).transpose()?.unwrap_or_default();
+    if let Some(root) = root {
+        ensure!(
+            !survey.enclaves.is_empty(),
+            "process {} and its children have no enclave",
+            root.pid
+        );
+        survey.check(root)?;
+    }
 
     // Made first, so that it is dropped after the session.
     let place = Workplace::new(means.watcher)?;
@@ -82,23 +76,21 @@ pub fn save(
         .open(&partial);
     let file = file.with_context(|| format!("cannot create {name}"))?;
 
-    let (session, hello) = Session::open_as(role)?;
+    let (session, hello) = Session::open_as(root.map_or(role::ESCROW, |_| role::BACKUP))?;
     let (key, log) = means.unlock(&session, None)?;
     let header = Header {
         log: Some(log),
         made: UNIX_EPOCH.elapsed()?.as_secs(),
-        ids,
+        ids: survey.needs.ids.clone(),
+        fleet: Some(Hex::of(monitor.status()?.current()?.fleet)),
     };
     let mut archive = Writer::begin(file, &header, &hello, &key)?;
+    archive.add(&Part::SealKeys, &session.give_roots()?)?;
     for enclave in survey.enclaves.values() {
         archive.add(&Part::Manifest, &session.offer(enclave)?)?;
     }
-    archive.add(
-        &Part::SealKeys,
-        &session.step(Step::Bequeath, &bequest(earlier))?,
-    )?;
     let (enclaves, mut pause_ms) = (survey.enclaves.len(), 0);
-    if kind == Kind::Backup {
+    if let Some(root) = root {
         Criu::processor("dump", &place.journal.folder)?;
         let processor = fs::read(place.journal.folder.join(PROCESSOR))?;
         survey.needs.ties = Ties::of(&survey.sockets, Tcp::Close, &[])?;

@@ -7,13 +7,14 @@ use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result, ensure};
 use nestedsgx_abi::protocol::migration::state;
+use nestedsgx_fleet::Join;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde_json::{Value, json};
 
 use super::restoration::Restoration;
 use super::{Agent, readiness};
 use crate::criu::{PROCESSOR, Run};
-use crate::driver::{Batch, Demands, Enclave, Step};
+use crate::driver::{Batch, Demands, Enclave, Session, Step};
 use crate::journal::{Journal, Role};
 use crate::message::{Request, Started};
 use crate::network::{Tcp, Ties};
@@ -30,6 +31,8 @@ pub struct Arrival<'a> {
     peer: SocketAddr,
     enclaves: Vec<Enclave>,
     batch: Option<Batch>,
+    /// The session of a machine that is joining the fleet.
+    joining: Option<Session>,
 }
 
 impl<'a> Arrival<'a> {
@@ -40,22 +43,40 @@ impl<'a> Arrival<'a> {
             peer,
             enclaves: Vec::new(),
             batch: None,
+            joining: None,
         }
     }
 
     pub fn answer(&mut self, request: Request, body: &[u8]) -> Result<(Value, Vec<u8>)> {
-        let step = |step| self.journal.session()?.step(step, body).map(drop);
+        let step = |step| self.session()?.step(step, body).map(drop);
         match request {
             Request::Open => return Ok((Value::Null, self.open(body)?)),
+            Request::Join => return Ok((Value::Null, self.open_join(body)?)),
             Request::Verify => step(Step::Verify)?,
             Request::Petition => {
                 let certificates = self.agent.options.certificates.as_deref();
-                let petition = key_service::petition(&self.journal.session()?, certificates)?;
+                let petition = key_service::petition(&self.session()?, certificates)?;
                 return Ok((json!(petition), Vec::new()));
             }
-            Request::Unlock(grant) => key_service::unlock(&self.journal.session()?, &grant)?,
+            Request::Unlock(grant) => key_service::unlock(&self.session()?, &grant)?,
             Request::Adopt => drop(self.journal.session()?.adopt(body)?),
-            Request::Inherit => step(Step::Inherit)?,
+            Request::TakeRoots { only_check } => {
+                let session = self.journal.session()?;
+                if session.take_roots(&self.agent.fleet, body, Join::IfUnused, only_check)?
+                    && !only_check
+                {
+                    self.log("took in the source's sealing roots");
+                }
+            }
+            Request::GiveRoots => {
+                let roots = self
+                    .joining
+                    .as_ref()
+                    .context("no machine is joining")?
+                    .give_roots()?;
+                self.log(&format!("gave the fleet's sealing roots to {}", self.peer));
+                return Ok((Value::Null, roots));
+            }
             Request::Spill(order) => {
                 let _lock = self.journal.lock(true)?;
                 let enclaves = self.journal.session()?.members()?;
@@ -98,6 +119,13 @@ impl<'a> Arrival<'a> {
         (self.agent.log)(&format!("migration {}: {event}", self.journal.id));
     }
 
+    fn session(&self) -> Result<Session> {
+        match &self.joining {
+            Some(Session(file)) => Ok(Session(file.try_clone()?)),
+            None => self.journal.session(),
+        }
+    }
+
     fn enclave(&mut self, index: usize) -> Result<&Enclave> {
         if index >= self.enclaves.len() {
             self.enclaves = self.journal.session()?.members()?;
@@ -114,9 +142,20 @@ impl<'a> Arrival<'a> {
         }
         let record = self.journal.record()?;
         ensure!(record.role == Role::Destination, "it is the source itself");
-        let report = self.journal.session()?.step(Step::Attest, hello)?;
+        self.attest(record.hello, hello)
+    }
+
+    fn open_join(&mut self, hello: &[u8]) -> Result<Vec<u8>> {
+        let (session, ours) = Session::open(Role::Source)?;
+        self.joining = Some(session);
+        self.attest(ours, hello)
+    }
+
+    /// Our hello, with our evidence for the session with the peer that sent `theirs`.
+    fn attest(&self, ours: Vec<u8>, theirs: &[u8]) -> Result<Vec<u8>> {
+        let report = self.session()?.step(Step::Attest, theirs)?;
         let table = certificates::table(&report, self.agent.options.certificates.as_deref())?;
-        Ok([record.hello, report, table].concat())
+        Ok([ours, report, table].concat())
     }
 
     fn store_pages(&mut self, index: usize, body: &[u8], load: Option<Range<u64>>) -> Result<()> {
@@ -176,9 +215,6 @@ impl<'a> Arrival<'a> {
             self.log("the restored processes were killed, and are restored again");
         }
         self.journal.session()?.step(Step::Start, token)?;
-        // Before the enclaves can seal anything new. A failure must not keep them stopped, and
-        // `finish` tries again.
-        let _ = self.agent.keyring.save();
         restoration.release()?;
         if let Err(error) = restoration.ties()?.announce() {
             self.log(&format!("{error:#}"));
@@ -212,7 +248,6 @@ impl<'a> Arrival<'a> {
         let _lock = self.journal.lock(true)?;
         let arrived = self.demands(true)?.iter().all(|enclave| enclave.arrived);
         ensure!(arrived, "pages are still missing");
-        self.agent.keyring.save()?;
         self.enclaves.clear();
         self.agent.counters.arrived.add(1);
         self.log(&format!(

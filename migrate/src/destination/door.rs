@@ -12,7 +12,7 @@ use rustls::{ServerConfig, ServerConnection, StreamOwned};
 
 use crate::journal::Id;
 use crate::link;
-use crate::message::{Greeting, VERSION, Welcome};
+use crate::message::{Greeting, VERSION};
 
 const MAX_STRANGERS: usize = 128;
 /// Connections that a cut link has left behind are the first to make room.
@@ -63,12 +63,13 @@ impl Door {
         self.known().insert(peer);
         link::configure(stream.sock.lift_deadline(), IDLE)?;
         if version != VERSION {
-            let cause = format!("its agent speaks version {VERSION}, not {version}");
+            let cause = format!(
+                "its agent speaks version {VERSION}, not {version}: install the same release on both machines"
+            );
             link::send(&mut stream, &Err::<(), _>(&cause), &[])?;
             return Err(anyhow!(cause));
         }
-        let welcome = serde_json::to_vec(&Welcome::ours())?;
-        link::send(&mut stream, &Ok::<_, ()>(()), &welcome)?;
+        link::send(&mut stream, &Ok::<_, ()>(()), &[])?;
         Ok((stream, migration, seat))
     }
 
@@ -129,7 +130,6 @@ mod tests {
         let mut after = route.connect().unwrap();
         assert_eq!(before.ask::<u8>(&1, &[]).unwrap().0, 1);
         assert_eq!(after.ask::<u8>(&2, &[]).unwrap().0, 2);
-        after.require(feature::KEEP_TCP, "this").unwrap();
         for stranger in &mut strangers[..300 - MAX_STRANGERS] {
             assert_eq!(stranger.read(&mut [0]).unwrap(), 0);
         }
@@ -149,12 +149,12 @@ mod tests {
     }
 
     #[test]
-    fn a_source_of_the_first_release_gets_the_answer_that_it_knows() {
+    fn a_source_of_another_version_is_refused_by_name() {
         let (address, config) = echoing(IDLE);
         let connection = ClientConnection::new(config, address.ip().into()).unwrap();
         let mut stream = StreamOwned::new(connection, TcpStream::connect(address).unwrap());
         (stream.write_all(b"\0\0\0\x1b\0\0\0\0{\"version\":1,\"migration\":7}")).unwrap();
         let (answer, _): (Result<(), String>, _) = link::receive(&mut stream).unwrap();
-        assert_eq!(answer, Ok(()));
+        assert!(answer.unwrap_err().contains("speaks version 2, not 1"));
     }
 }

@@ -1,8 +1,8 @@
-//! The agent, which takes in migrations. It keeps nothing that it could not find again.
+//! The agent, which takes in migrations and gives the fleet's roots to machines that join.
+//! It keeps nothing that it could not find again.
 
 mod arrival;
 mod door;
-pub(crate) mod keyring;
 mod metrics;
 pub(crate) mod readiness;
 pub(crate) mod restoration;
@@ -12,15 +12,14 @@ use std::path::{Path, PathBuf};
 use std::thread;
 
 use anyhow::{Context, Result, ensure};
+use nestedsgx_fleet::Store;
 use serde_json::Value;
 
-use crate::driver::Device;
 use crate::journal::{self, Id, Journal, Role};
 use crate::link::{self, Broken};
 use crate::{Credentials, Criu, certificates, split};
 use arrival::Arrival;
 use door::{Door, Stream};
-use keyring::Keyring;
 use metrics::Counters;
 use restoration::Restoration;
 
@@ -37,7 +36,7 @@ pub struct Options {
 pub struct Agent {
     door: Door,
     criu: Criu,
-    keyring: Keyring,
+    fleet: Store,
     log: fn(&str),
     options: Options,
     counters: Counters,
@@ -48,11 +47,7 @@ fn listen(address: SocketAddr) -> Result<TcpListener> {
 }
 
 impl Agent {
-    pub fn new(credentials: &Credentials, criu: Criu, state: &Path, log: fn(&str)) -> Result<Self> {
-        Self::with_options(credentials, criu, state, log, Options::default())
-    }
-
-    pub fn with_options(
+    pub fn new(
         credentials: &Credentials,
         criu: Criu,
         state: &Path,
@@ -61,8 +56,8 @@ impl Agent {
     ) -> Result<Self> {
         let config = credentials.server()?;
         certificates::supplied(options.certificates.as_deref())?;
-        Device::open()?;
-        let keyring = Keyring::load(state)?;
+        let fleet = Store::open(state)?;
+        fleet.load()?;
         Criu::probe()?;
         if let Err(error) = split::restart_with(split::Log::Ours) {
             log(&format!("cannot start a pager again: {error:#}"));
@@ -74,7 +69,7 @@ impl Agent {
         Ok(Self {
             door: Door::new(config, sources.collect()),
             criu,
-            keyring,
+            fleet,
             log,
             options,
             counters: Counters::default(),
@@ -108,7 +103,7 @@ impl Agent {
             };
             self.counters.bytes.add(body.len());
             let outcome = serde_json::from_value(request)
-                .context("its agent does not know the request: upgrade nestedsgx there")
+                .context("its agent does not know the request")
                 .and_then(|request| arrival.answer(request, &body));
             let (answer, body) = match outcome {
                 Ok((answer, body)) => (Ok(answer), body),
@@ -121,11 +116,6 @@ impl Agent {
             link::send(&mut stream, &answer, &body)?;
         }
     }
-}
-
-/// Gives the firmware the sealing keys that migrations and restores have stored in `state`.
-pub fn load_keyring(state: &Path) -> Result<()> {
-    Keyring::load(state).map(drop)
 }
 
 /// Drops an incoming migration without the source's word. Once we have said that we are ready,

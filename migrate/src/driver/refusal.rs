@@ -15,13 +15,12 @@ pub fn explain(status: u32) -> Error {
              and a key service",
         SHARE_ON_ONE_SIDE => "only one of the two machines has a policy that names a key service",
         OLDER_POLICY => "the destination's policy is older than the source's: give it the new one",
-        MISSING_FEATURE =>
-            "the destination's processor lacks a feature that the enclave uses, or the enclave was \
-             restored and the destination's firmware is too old to say so in quotes",
+        MISSING_FEATURE => "the destination's processor lacks a feature that the enclave uses",
         MIGRATING => "the enclave is in another migration: see `nestedsgx migrate --status`",
         PEER_EVIDENCE => "the peer's report or certificates are missing or wrongly signed",
         PEER_SESSION => "the peer's report is of another session, or not from its firmware",
-        PEER_ROOT => "the policy names no platform under the peer's root key",
+        PEER_ROOT =>
+            "the policy names no platform under the peer's root key, or the peer is simulated and this machine is not",
         PEER_REVOKED => "the policy revokes a key in the peer's certificates",
         PEER_TCB => "the peer's TCB is outdated, or lower than the policy's min-tcb",
         PEER_PLATFORM => "the peer does not meet the policy's chips or require-platform",
@@ -29,9 +28,10 @@ pub fn explain(status: u32) -> Error {
         PEER_FIRMWARE => "the policy does not name the peer's firmware",
         PEER_OWNER => "the peer was launched for another owner",
         PEER_CPUSVN =>
-            "the machines seal to different CPUSVNs: launch the destination with the first 24 \
-             hex digits of the source's",
-        NO_EPC | NO_MEMORY => "the monitor has no room for another session or enclave",
-        _ => return anyhow!("the monitor refused with status {status:#x}"),
+            "the sealing keys are of a later TCB or firmware than the destination has or seals to: \
+             update it, and if it has a fleet of its own, run `nestedsgx fleet rotate` there",
+        NO_EPC | NO_MEMORY =>
+            "the monitor has no room for another session, enclave or sealing root",
+        _ => return nestedsgx_fleet::Refused(status).into(),
     })
 }

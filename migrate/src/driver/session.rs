@@ -4,13 +4,16 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 
 use anyhow::Result;
+use nestedsgx_abi::protocol::fleet::RECORD_BYTES;
+use nestedsgx_fleet::{Join, Store};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::{Device, Enclave, READ, WRITE, ioctl, judged};
 use crate::journal::Role;
 
-/// The keyring is the largest message.
-const KEYRING_BYTES: usize = 128 << 10;
+const GIVE_ROOTS: u32 = 0xae;
+const TAKE_ROOTS: u32 = 0xaf;
+/// Room for any message but the roots.
 const MESSAGE_BYTES: usize = 2048;
 
 #[derive(Default, FromBytes, IntoBytes)]
@@ -35,19 +38,17 @@ pub enum Step {
     Ready = 0xa9,
     Commit = 0xaa,
     Start = 0xab,
-    Bequeath = 0xae,
-    Inherit = 0xaf,
     Petition = 0xc9,
     Unlock = 0xca,
     ArchiveKey = 0xcb,
 }
 
 fn call(file: impl AsFd, number: u32, input: &[u8], value: u64) -> Result<(i32, Vec<u8>)> {
-    let is_keyring = number == Step::Bequeath as u32;
+    let has_roots = matches!(number, GIVE_ROOTS | TAKE_ROOTS);
     let mut output = vec![
         0;
-        if is_keyring {
-            KEYRING_BYTES
+        if has_roots {
+            RECORD_BYTES
         } else {
             MESSAGE_BYTES
         }
@@ -92,6 +93,26 @@ impl Session {
 
     pub fn step(&self, step: Step, input: &[u8]) -> Result<Vec<u8>> {
         Ok(call(&self.0, step as u32, input, 0)?.1)
+    }
+
+    /// The fleet's roots, which only the session's other end can open.
+    pub fn give_roots(&self) -> Result<Vec<u8>> {
+        Ok(call(&self.0, GIVE_ROOTS, &[], 0)?.1)
+    }
+
+    /// Takes in those roots, as [`Store::take`] does.
+    pub fn take_roots(
+        &self,
+        store: &Store,
+        roots: &[u8],
+        join: Join,
+        only_check: bool,
+    ) -> Result<bool> {
+        store.take(
+            |mode| Ok(call(&self.0, TAKE_ROOTS, roots, mode)?.1),
+            join,
+            only_check,
+        )
     }
 
     /// Gives the enclave's manifest.

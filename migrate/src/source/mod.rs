@@ -2,8 +2,7 @@
 
 pub(crate) mod images;
 mod pages;
-mod share;
-pub(crate) mod steps;
+mod steps;
 
 use std::fs::File;
 use std::net::IpAddr;
@@ -45,8 +44,6 @@ pub struct Plan {
     pub pause_target: Duration,
     pub max_rounds: u32,
     pub close_tcp: bool,
-    /// Their sealing keys move too, beside those of the CPUSVN in force.
-    pub earlier_cpusvns: Vec<[u8; 16]>,
     /// Stop short of sending pages.
     pub only_check: bool,
 }
@@ -150,21 +147,12 @@ pub struct Migration<'a> {
 }
 
 impl<'a> Migration<'a> {
-    pub fn begin(here: &'a Surroundings<'a>, pid: i32, plan: Plan) -> Result<Self> {
-        Self::with_options(here, pid, plan, Options::default())
-    }
-
-    pub fn with_options(
+    pub fn begin(
         here: &'a Surroundings<'a>,
         pid: i32,
         plan: Plan,
         mut options: Options,
     ) -> Result<Self> {
-        ensure!(
-            plan.earlier_cpusvns.len() <= steps::MAX_EARLIER,
-            "at most {} earlier CPUSVNs can move",
-            steps::MAX_EARLIER
-        );
         // It may be resumed from another folder.
         options.certificates = options.certificates.map(path::absolute).transpose()?;
         certificates::supplied(options.certificates.as_deref())?;

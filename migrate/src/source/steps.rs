@@ -5,19 +5,21 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Instant, SystemTime};
 
 use anyhow::{Context, Result, ensure};
-use nestedsgx_abi::protocol::migration::{Hello, state};
+use nestedsgx_abi::protocol::migration::state;
 
 use super::pages::Sender;
 use super::{Event, Migration, Mode, Outcome, Report, images};
+use crate::Criu;
 use crate::criu::{PROCESSOR, Run};
 use crate::driver::{Enclave, PAGE, Session, Step};
+use crate::handshake::Handshake;
 use crate::link::Link;
-use crate::message::{Request, Started, feature};
+use crate::message::{Request, Started};
 use crate::network::Ties;
 use crate::tree::Survey;
-use crate::{Criu, certificates};
 
-pub const MAX_EARLIER: usize = 7;
+/// The note that the destination has all our roots, and none need travel.
+const SAME_ROOTS: &str = "same-roots";
 
 /// What one command has counted, over all its attempts.
 #[derive(Default)]
@@ -26,17 +28,6 @@ pub struct Counts {
     demands: u64,
     bytes_before_pause: u64,
     pause_bytes: u64,
-}
-
-/// What `BEQUEATH` reads.
-pub fn bequest(earlier: &[[u8; 16]]) -> Vec<u8> {
-    let mut bytes = [
-        &(earlier.len() as u128).to_le_bytes(),
-        earlier.as_flattened(),
-    ]
-    .concat();
-    bytes.resize(16 * (1 + MAX_EARLIER), 0);
-    bytes
 }
 
 fn milliseconds(from: Option<SystemTime>, to: Option<SystemTime>) -> u64 {
@@ -50,11 +41,7 @@ impl Migration<'_> {
     pub(super) fn attempt(&self, mut link: Link, counts: &mut Counts) -> Result<Option<Outcome>> {
         let (session, run) = (self.journal.session()?, Run(&self.journal));
         if session.state()? == state::OPENED {
-            let service = self.key_service(&link)?;
             self.attest(&session, &mut link)?;
-            if let Some(service) = service {
-                self.get_share(&service, &session, &mut link)?;
-            }
         }
         if !self.journal.has("accepted") {
             self.offer(&session, &mut link)?;
@@ -124,40 +111,33 @@ impl Migration<'_> {
     }
 
     fn attest(&self, session: &Session, link: &mut Link) -> Result<()> {
-        self.step("attesting");
-        let ((), answer) = link.ask(&Request::Open, &self.journal.record()?.hello)?;
-        let parts = answer.split_at_checked(size_of::<Hello>());
-        let (hello, evidence) = parts.context("the destination's answer is cut short")?;
-        let report = session.step(Step::Attest, hello)?;
-        let table = certificates::table(&report, self.task.options.certificates.as_deref())?;
-        link.tell(&Request::Verify, &[report, table].concat())?;
-        let verdict = session.step(Step::Verify, evidence);
-        verdict
-            .map(drop)
-            .context("this machine refuses the destination")
-    }
-
-    fn ties(&self, survey: &Survey, link: &Link) -> Result<Ties> {
-        let ties = self.task.ties(survey)?;
-        if ties.are_moved() {
-            link.require(feature::KEEP_TCP, "--keep-tcp and --move-address")?;
+        let handshake = Handshake {
+            session,
+            hello: &self.journal.record()?.hello,
+            credentials: &self.here.credentials,
+            certificates: self.task.options.certificates.as_deref(),
+            key_service: self.task.options.key_service.as_deref(),
+            show: &|text| self.step(text),
+        };
+        match handshake.run(link)? {
+            true => self.journal.note(SAME_ROOTS, &()),
+            false => Ok(()),
         }
-        Ok(ties)
     }
 
     fn offer(&self, session: &Session, link: &mut Link) -> Result<()> {
         self.go_on()?;
         self.step("checking");
         let mut survey = Survey::of(self.task.root)?;
-        survey.needs.ties = self.ties(&survey, link)?;
+        survey.needs.ties = self.task.ties(&survey)?;
         survey.needs.ties.check_source(link.ends()?)?;
+        if !self.journal.has(SAME_ROOTS) {
+            let only_check = self.task.plan.only_check;
+            link.tell(&Request::TakeRoots { only_check }, &session.give_roots()?)?;
+        }
         for enclave in survey.enclaves.values() {
             link.tell(&Request::Adopt, &session.offer(enclave)?)?;
         }
-        link.tell(
-            &Request::Inherit,
-            &session.step(Step::Bequeath, &bequest(&self.task.plan.earlier_cpusvns))?,
-        )?;
         if let Some(spill) = &self.spill {
             let most = spill.arrange(link, survey.enclaves.len(), &|text| self.step(text))?;
             survey.needs.pages = survey.needs.pages.min(most);
@@ -226,7 +206,7 @@ impl Migration<'_> {
         if !self.journal.has("sent") {
             let folder = run.images()?;
             let survey = Survey::of(self.task.root)?;
-            self.journal.note("ties", &self.ties(&survey, link)?)?;
+            self.journal.note("ties", &self.task.ties(&survey)?)?;
             images::write_layout(&folder, &survey, enclaves)?;
             images::send(&folder, link, || self.go_on())?;
             self.journal.note("sent", &())?;

@@ -16,7 +16,7 @@ use super::sub_hosts::SubHosts;
 use crate::driver::{BACKLOG_PAGES, Batch, Enclave, PAGE};
 use crate::journal::{Id, Journal};
 use crate::link::Link;
-use crate::message::{Request, feature};
+use crate::message::Request;
 
 /// How long we try a sub-host that takes no write.
 const RETRY_FOR: Duration = Duration::from_secs(60);
@@ -71,7 +71,6 @@ impl Spill {
 
     /// Has the main host start its pagers. Gives the most pages that will wait in its memory.
     pub fn arrange(&self, link: &mut Link, enclaves: usize, show: &dyn Fn(&str)) -> Result<u64> {
-        link.require(feature::SPLIT, "--spill")?;
         let Options { sub_hosts, .. } = &self.options;
         for warning in Store::new(sub_hosts, &format!("{}-source", self.journal.id)).check()? {
             show(&format!("warning: {warning}"));

@@ -154,8 +154,8 @@ impl Platform for Direct<'_> {
 }
 
 impl SecureProcessor for Direct<'_> {
-    fn cpusvn(&self) -> CpuSvn {
-        self.slow.cpusvn()
+    fn launch_cpusvn(&self) -> Option<CpuSvn> {
+        self.slow.launch_cpusvn()
     }
 
     fn derived_key(&self, selection: &KeySelection) -> Result<Zeroizing<[u8; 32]>, RequestError> {

@@ -71,6 +71,8 @@ impl<'a, P: Platform> Machine<'a, P> {
         require(size.is_power_of_two() && base % size == 0, GP)?;
         require(base < USER_END - size, GP)?;
 
+        // No record, no key, and so no enclave that would take the lack of one for the loss of its data.
+        self.monitor.keys.roots()?;
         let id = self.monitor.enclaves.claim()?;
         let slot = self.monitor.enclaves.slot(id);
         let root = (self.monitor.metadata.take_zeroed(self.platform))

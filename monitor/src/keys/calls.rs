@@ -8,7 +8,7 @@ use nestedsgx_attest_core::policy::Permissions;
 use nestedsgx_attest_core::{policy::MAX_SIZE as MAX_POLICY, quote::MAX_SIZE as MAX_QUOTE};
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::{KeyError, Keys, policy, quote};
+use super::{CpuSvn, Keys, policy, quote};
 use crate::error::require;
 use crate::platform::GuestAddress;
 use crate::{Arguments, Platform, Refusal};
@@ -38,13 +38,10 @@ impl Keys {
                 deliver(platform, bytes, args)
             }
             call::CPUSVN => {
-                let launch = self.roots.launch(platform).map_err(KeyError::from)?;
-                let current = platform.cpusvn();
-                let versions = [current.0, launch.latest.labelled_as(current).0];
-                Ok(platform.write_guest(buffer, versions.as_bytes())?)
+                let current = CpuSvn(self.roots()?.0.cpusvn);
+                let latest = CpuSvn::new(&self.launch(platform)?.latest.0, current.label());
+                Ok(platform.write_guest(buffer, [current.0, latest.0].as_bytes())?)
             }
-            call::STORE_KEYRING => (self.store_keyring(platform, buffer)).map(|n| args.rcx = n),
-            call::LOAD_KEYRING => self.load_keyring(platform, buffer, args.rdx),
             call::ENROLMENT => {
                 Ok(platform.write_guest(buffer, self.attested_enrolment(platform)?.as_bytes())?)
             }
@@ -57,10 +54,11 @@ impl Keys {
             let bytes = <[u8]>::new_box_zeroed_with_elems(args.rdx as usize);
             let mut bytes = bytes.or(Err(Refusal::NoMemory))?;
             platform.read_guest(GuestAddress(args.rcx), &mut bytes)?;
-            let launch = self.roots.launch(platform).map_err(KeyError::from)?;
+            let owner = &self.launch(platform)?.binding.host_data;
             let mut in_force = self.policy.lock();
-            policy::replace(&mut in_force, bytes, &launch.host_data).map(|terms| {
+            policy::replace(&mut in_force, bytes, owner).map(|terms| {
                 let shows = terms.permissions.contains(Permissions::SKIP_ZERO_PAGES);
+                self.policy_number.store(terms.number, Ordering::SeqCst);
                 self.shows_zero_pages.store(shows, Ordering::SeqCst);
             })
         } else {

@@ -4,8 +4,8 @@ use nestedsgx_abi::snp_report::{AttestationReport, TcbVersion};
 
 /// A `TCB_VERSION`, the ID block's `GUEST_SVN` (little-endian), and a label.
 ///
-/// The operator gives each machine its own label, so that sealed data, which records its CPUSVN,
-/// says where it was sealed. It selects a key and protects nothing.
+/// Each sealing root has its own label, so that sealed data, which records its CPUSVN, names its root.
+/// The label selects a key and protects nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct CpuSvn(pub [u8; 16]);
 
@@ -22,14 +22,14 @@ impl CpuSvn {
         Self(bytes)
     }
 
-    /// All but the label.
-    pub(crate) fn versions(self) -> [u8; 12] {
-        core::array::from_fn(|i| self.0[i])
+    pub(crate) fn new(versions: &[u8], label: [u8; 4]) -> Self {
+        Self(core::array::from_fn(|i| {
+            if i < 12 { versions[i] } else { label[i - 12] }
+        }))
     }
 
-    pub(super) fn labelled_as(mut self, other: Self) -> Self {
-        self.0[12..].copy_from_slice(&other.0[12..]);
-        self
+    pub(super) fn label(self) -> [u8; 4] {
+        core::array::from_fn(|i| self.0[12 + i])
     }
 
     pub(super) fn tcb(self) -> TcbVersion {

@@ -1,5 +1,5 @@
-//! The keys by which a key service knows this machine. They come from the root of its seal keys, so
-//! they outlive a reboot and a signed upgrade, and change when the operator advances the CPUSVN.
+//! The keys by which a key service knows this machine. They come from its own chip, so they outlive a
+//! reboot, a signed upgrade and a join. They change when this machine rotates after an update.
 
 use nestedsgx_abi::protocol::key_service::{AttestedEnrolment, Enrolment};
 use nestedsgx_abi::snp_report::AttestationReport;
@@ -8,10 +8,13 @@ use nestedsgx_attest_core::report_data::Purpose;
 use p384::SecretKey;
 use zerocopy::{Immutable, IntoBytes};
 
-use super::{Keys, expand};
+use super::{CpuSvn, Keys, expand};
 use crate::{Platform, Refusal};
 
+#[derive(Clone)]
 pub(crate) struct Enrolled {
+    /// The secret behind the keys.
+    source: (CpuSvn, bool),
     pub signing: SecretKey,
     pub encryption: SecretKey,
     pub public: Enrolment,
@@ -27,22 +30,32 @@ pub(crate) fn vouch_for(
 }
 
 impl Keys {
-    pub(crate) fn enrolled<P: Platform>(&self, platform: &P) -> Result<&Enrolled, Refusal> {
-        self.enrolled.try_call_once(|| {
-            let version = platform.cpusvn();
-            let root = self.root(platform, version)?;
-            let key = |name: &[u8]| {
-                let scalar = expand::<48>(&root, &[b"NestedSGX enrolment", &version.0, name]);
-                // Only 2^-194 of the values are not P-384 scalars.
-                SecretKey::from_slice(&*scalar).or(Err(Refusal::InvalidRequest))
-            };
-            let (signing, encryption) = (key(b"signing")?, key(b"encryption")?);
-            Ok(Enrolled {
-                public: key_service::enrolment(&signing, &encryption),
+    pub(crate) fn enrolled<P: Platform>(&self, platform: &P) -> Result<Enrolled, Refusal> {
+        let member = self.with_fleet(|fleet| Ok(fleet.member))?;
+        let source @ (version, is_v1) = (CpuSvn(member.enrolled_at), member.has_v1_enrolment != 0);
+        let mut enrolled = self.enrolled.lock();
+        if let Some(known) = enrolled.as_ref().filter(|known| known.source == source) {
+            return Ok(known.clone());
+        }
+        let root = match is_v1 {
+            true => self.chip.v1_root(platform, version)?,
+            false => self.chip.secret(platform, version)?,
+        };
+        let key = |name: &[u8]| {
+            let scalar = expand::<48>(&root, &[b"NestedSGX enrolment", &version.0, name]);
+            // Only 2^-194 of the values are not P-384 scalars.
+            SecretKey::from_slice(&*scalar).or(Err(Refusal::InvalidRequest))
+        };
+        let (signing, encryption) = (key(b"signing")?, key(b"encryption")?);
+        let public = key_service::enrolment(&signing, &encryption);
+        Ok(enrolled
+            .insert(Enrolled {
+                source,
                 signing,
                 encryption,
+                public,
             })
-        })
+            .clone())
     }
 
     pub(super) fn attested_enrolment<P: Platform>(

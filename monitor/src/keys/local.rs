@@ -6,7 +6,7 @@ use cmac::{Cmac, Mac};
 use hkdf::Hkdf;
 use nestedsgx_abi::sgx::{Report, ReportBody, TargetInfo};
 use sha2::Sha256;
-use zerocopy::{FromZeros, IntoBytes};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 use zeroize::Zeroizing;
 
 use crate::platform::{NoEntropy, Platform};
@@ -17,13 +17,40 @@ pub(super) struct Secret {
     keyid: [u8; 32],
 }
 
-/// An identity's report data is otherwise unused, and moves with the enclave.
-pub(crate) const fn is_restored(identity: &ReportBody) -> bool {
-    identity.reportdata[0] != 0
+/// What a quote says of an enclave beside its report body.
+///
+/// An enclave keeps its part in its identity's report data, which is otherwise unused and moves with
+/// it. A report carries all of it in its KEYID. That chooses the MAC's key, so it cannot be changed, and
+/// the body stays as runtimes expect it.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct History {
+    /// 1 if the enclave was restored from a backup.
+    pub restored: u64,
+    /// The complement of the lowest policy under which it was moved or backed up: zero if it never was.
+    pub not_floor: u64,
+    pub root_floor: u64,
+    pub reserved: u64,
 }
 
-pub(crate) const fn mark_restored(identity: &mut ReportBody) {
-    identity.reportdata[0] = 1;
+impl History {
+    pub fn of(identity: &ReportBody) -> Self {
+        let [history, _]: [Self; 2] = zerocopy::transmute!(identity.reportdata);
+        history
+    }
+
+    pub fn floor(self) -> u64 {
+        !self.not_floor
+    }
+
+    pub fn mark_restored(identity: &mut ReportBody) {
+        identity.reportdata[0] = 1;
+    }
+
+    pub fn lower_floor(identity: &mut ReportBody, policy: u64) {
+        let floor = Self::of(identity).floor().min(policy);
+        identity.reportdata[8..16].copy_from_slice((!floor).as_bytes());
+    }
 }
 
 /// The TARGETINFO that names `enclave`.
@@ -63,11 +90,8 @@ impl Secret {
         key
     }
 
-    /// A restored enclave's reports have a KEYID of their own. That chooses the MAC's key, so it cannot
-    /// be changed, and the body stays as runtimes expect it.
-    pub fn report(&self, body: ReportBody, target: &TargetInfo, restored: bool) -> Report {
-        let mut keyid = self.keyid;
-        keyid[0] ^= u8::from(restored);
+    pub fn report(&self, body: ReportBody, target: &TargetInfo, history: History) -> Report {
+        let keyid = self.masked(zerocopy::transmute!(history));
         let mac = self.mac(&body, target, &keyid).finalize();
         Report {
             body,
@@ -82,9 +106,13 @@ impl Secret {
         mac.verify(&report.mac.into()).is_ok()
     }
 
-    /// Of an authentic report.
-    pub fn says_restored(&self, report: &Report) -> bool {
-        report.keyid != self.keyid
+    /// The history that an authentic report carries.
+    pub fn history(&self, report: &Report) -> History {
+        zerocopy::transmute!(self.masked(report.keyid))
+    }
+
+    fn masked(&self, bytes: [u8; 32]) -> [u8; 32] {
+        core::array::from_fn(|i| bytes[i] ^ self.keyid[i])
     }
 
     fn mac(&self, body: &ReportBody, target: &TargetInfo, keyid: &[u8; 32]) -> Cmac<Aes128Enc> {

@@ -5,19 +5,17 @@
 //! so a call that a throttling host interrupts gets further every time that it is repeated.
 
 mod calls;
+mod chip;
 mod cpusvn;
 mod enrolment;
-mod inheritance;
-mod keyring;
+mod fleet;
 mod local;
 mod policy;
 mod quote;
 mod recent;
 mod request;
-mod roots;
 mod seal;
 mod services;
-mod sheet;
 #[cfg(test)]
 pub(crate) mod tests;
 
@@ -27,29 +25,26 @@ use nestedsgx_abi::sgx::{ErrorCode, KeyRequest, Report, ReportBody, TargetInfo};
 use nestedsgx_abi::snp_report::AttestationReport;
 use nestedsgx_abi::snp_request::{INVALID_PARAM, KeySelection, RequestError};
 use nestedsgx_attest_core::policy::Policy;
-use spin::{Mutex, Once, RwLock, RwLockWriteGuard};
+use spin::{Mutex, Once, RwLock};
 use zeroize::Zeroizing;
 
-use crate::error::require;
 use crate::platform::NoEntropy;
 use crate::{Platform, Refusal};
 pub use cpusvn::CpuSvn;
 pub(crate) use enrolment::vouch_for;
-pub(crate) use inheritance::Bequest;
-use keyring::View;
-pub(crate) use local::{is_restored, mark_restored};
+pub use fleet::Usage;
+pub(crate) use fleet::{Incoming, is_as_strong};
+pub(crate) use local::History;
 pub(crate) use quote::target as quoting_target;
 use request::Wanted;
-use seal::{Details, Leaves, Scope};
-pub use services::attest;
 
 /// Room for the host's certificate table.
 pub type Certificates = [u8; 0x4000];
 
 /// What the keys need from the firmware. The monitor may hold a lock during these calls.
 pub trait SecureProcessor {
-    /// The CPUSVN that the operator gave at launch. It is host input, and never changes.
-    fn cpusvn(&self) -> CpuSvn;
+    /// The CPUSVN that the host gave at launch. The monitor only passes it on to the guest.
+    fn launch_cpusvn(&self) -> Option<CpuSvn>;
     /// `MSG_KEY_REQ` for VMPL0, from the VCEK alone.
     fn derived_key(&self, selection: &KeySelection) -> Result<Zeroizing<[u8; 32]>, RequestError>;
     /// `MSG_REPORT_REQ` for VMPL0. `certificates` gets whatever the host supplies.
@@ -102,15 +97,18 @@ impl From<KeyError> for Refusal {
 #[derive(Default)]
 pub struct Keys {
     local: Once<local::Secret>,
-    roots: roots::Roots,
-    enrolled: Once<enrolment::Enrolled>,
-    keyring: RwLock<keyring::Keyring>,
-    /// Raised, under the keyring's write lock, whenever the records that count may change.
-    keyring_changes: AtomicU64,
+    chip: chip::Chip,
+    enrolled: Mutex<Option<enrolment::Enrolled>>,
+    /// Held for each call on the fleet, which bounds what those take of the heap. It comes before `fleet`.
+    change: Mutex<()>,
+    fleet: RwLock<Option<fleet::InForce>>,
+    /// Its lock is taken under `fleet`'s, and held alone.
+    usage: Mutex<Usage>,
     recent: recent::Recent,
     quoting: Mutex<quote::Quoting>,
     policy: Mutex<Option<policy::InForce>>,
-    /// The policy's word on that, for callers that hold an enclave's lock.
+    // Two of the policy's terms, for callers that hold an enclave's lock.
+    policy_number: AtomicU64,
     shows_zero_pages: AtomicBool,
 }
 
@@ -119,8 +117,15 @@ impl Keys {
         Self::default()
     }
 
-    /// `identity` describes the calling enclave. Its CPUSVN is not read, and its report data says only
-    /// whether it was restored.
+    /// An enclave's identity for [`ereport`](Self::ereport). Call it under the enclave's lock: any
+    /// move or backup that the identity does not show yet is then under this policy or a later one.
+    pub fn identity_now(&self, mut identity: ReportBody) -> ReportBody {
+        History::lower_floor(&mut identity, self.policy_number.load(Ordering::SeqCst));
+        identity
+    }
+
+    /// `identity` describes the calling enclave. Its CPUSVN is not read, and its report data is its
+    /// [`History`].
     pub fn ereport<P: Platform>(
         &self,
         platform: &P,
@@ -128,15 +133,17 @@ impl Keys {
         target: &TargetInfo,
         report_data: &[u8; 64],
     ) -> Result<Report, KeyError> {
-        let cpusvn = View::new(&self.keyring.read(), platform.cpusvn()).cpusvn_of(identity);
+        let (cpusvn, root_floor) = self.seals_to(identity);
         let body = ReportBody {
             cpusvn: cpusvn.0,
             reportdata: *report_data,
             ..*identity
         };
-        Ok(self
-            .local(platform)?
-            .report(body, target, is_restored(identity)))
+        let history = History {
+            root_floor,
+            ..History::of(identity)
+        };
+        Ok(self.local(platform)?.report(body, target, history))
     }
 
     pub fn egetkey<P: Platform>(
@@ -156,59 +163,8 @@ impl Keys {
         }
     }
 
-    fn leaves<P: Platform>(
-        &self,
-        platform: &P,
-        identity: &ReportBody,
-        scope: Scope,
-        details: &Details,
-    ) -> Result<Leaves, KeyError> {
-        let keyring = self.keyring.read();
-        let view = View::new(&keyring, platform.cpusvn());
-        let local = view.local_version(identity, CpuSvn(scope.cpusvn));
-        let path = recent::Path {
-            keyring: self.keyring_changes.load(Ordering::Relaxed),
-            scope,
-            local: local.0,
-            isvsvn: details.isvsvn,
-            configsvn: details.configsvn,
-            reserved: 0,
-        };
-        if let Some(leaves) = self.recent.get(&path) {
-            return Ok(leaves);
-        }
-        let inherited = view.leaves(&scope, details);
-        drop(keyring);
-        let leaves = match inherited {
-            Some(leaves) => leaves,
-            None => {
-                let scope = Scope {
-                    cpusvn: local.0,
-                    ..scope
-                };
-                let (isv, config) = scope.trees(&*self.root(platform, local)?);
-                Leaves::under(&isv, &config, details)
-            }
-        };
-        self.recent.put(path, leaves.clone());
-        Ok(leaves)
-    }
-
-    /// The only way to change the keyring.
-    fn change_keyring(&self) -> RwLockWriteGuard<'_, keyring::Keyring> {
-        let keyring = self.keyring.write();
-        self.keyring_changes.fetch_add(1, Ordering::Relaxed);
-        keyring
-    }
-
-    fn root<P: Platform>(
-        &self,
-        platform: &P,
-        version: CpuSvn,
-    ) -> Result<Zeroizing<[u8; 32]>, KeyError> {
-        let allowed = !version.is_beyond(platform.cpusvn());
-        require(allowed, KeyError::Sgx(ErrorCode::InvalidCpuSvn))?;
-        Ok(self.roots.sealing(platform, version)?)
+    pub(crate) fn launch<P: Platform>(&self, platform: &P) -> Result<&chip::Launch, Refusal> {
+        Ok(self.chip.launch(platform)?)
     }
 
     /// Runs `action` on the policy in force, which cannot change meanwhile.
@@ -240,4 +196,11 @@ pub(crate) fn expand<const N: usize>(secret: &[u8; 32], info: &[&[u8]]) -> Zeroi
         .expand_multi_info(info, &mut *output)
         .expect("the length is checked above");
     output
+}
+
+pub(crate) fn random_key(platform: &impl Platform) -> Result<p384::SecretKey, Refusal> {
+    let mut scalar = Zeroizing::new([0; 48]);
+    platform.random(&mut *scalar)?;
+    // Only 2^-194 of the values are not P-384 scalars.
+    p384::SecretKey::from_slice(&*scalar).or(Err(Refusal::Unavailable))
 }

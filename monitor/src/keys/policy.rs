@@ -1,4 +1,4 @@
-//! The owner's policy. No key depends on it.
+//! The owner's policy. Its number is the floor of the roots that are made under it.
 
 use alloc::boxed::Box;
 

@@ -12,14 +12,13 @@ const ENTRIES: usize = 32;
 #[derive(IntoBytes, Immutable)]
 #[repr(C)]
 pub(super) struct Path {
-    /// How often the keyring has changed.
-    pub keyring: u64,
+    /// The digest of the roots in force.
+    pub fleet: [u8; 12],
     pub scope: Scope,
-    /// The CPUSVN whose root serves if the keyring has no key.
-    pub local: [u8; 16],
+    /// The CPUSVN whose root serves if no inherited key does.
+    pub root: [u8; 16],
     pub isvsvn: u16,
     pub configsvn: u16,
-    pub reserved: u32,
 }
 
 #[derive(Default)]

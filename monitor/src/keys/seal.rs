@@ -6,9 +6,7 @@
 //!                        +-> CONFIGSVN tree -> leaf -+
 //! ```
 //!
-//! The trees let one monitor hand another exactly what an enclave can derive: at most 16 nodes of
-//! each cover the versions up to its own, and none of them leads to a later version, to another
-//! identity, or across the debug attribute.
+//! The trees are there for the keys of format version 1, which are some of their nodes.
 
 use core::ops::RangeInclusive;
 
@@ -50,15 +48,14 @@ pub(super) struct Details {
 }
 
 impl Scope {
-    /// The tops of the ISVSVN tree and of the CONFIGSVN tree.
-    pub fn trees(&self, root: &[u8; 32]) -> (Node, Node) {
+    pub fn leaves(&self, root: &[u8; 32], details: &Details) -> Leaves {
         let scope = expand(root, &[b"NestedSGX scope", self.as_bytes()]);
         let top = |name: &[u8]| Node {
             first: 0,
             depth: 0,
             value: *expand(&scope, &[name]),
         };
-        (top(b"isvsvn"), top(b"configsvn"))
+        Leaves::under(&top(b"isvsvn"), &top(b"configsvn"), details)
     }
 
     /// Names the scope, whatever its CPUSVN.
@@ -104,25 +101,6 @@ impl Node {
             node = child;
         }
         node
-    }
-
-    /// The fewest nodes that cover this one's versions up to `last`, and no others.
-    pub fn up_to(&self, last: u16) -> impl Iterator<Item = Self> + use<> {
-        let mut rest = Some(self.clone());
-        core::iter::from_fn(move || {
-            loop {
-                let node = rest.take().filter(|node| node.first <= last)?;
-                if *node.range().end() <= last {
-                    return Some(node);
-                }
-                let lower = node.towards(0)?;
-                if *lower.range().end() <= last {
-                    rest = node.towards(u16::MAX);
-                    return Some(lower);
-                }
-                rest = Some(lower);
-            }
-        })
     }
 }
 

@@ -13,35 +13,42 @@ use nestedsgx_abi::svsm_attestation::{
 use sha2::{Digest, Sha512};
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::Certificates;
+use super::{Certificates, Keys};
 use crate::error::require;
 use crate::platform::GuestAddress;
 use crate::{Arguments, Platform, Refusal};
 
-/// Answers a call of the attestation protocol.
-pub fn attest(platform: &impl Platform, number: u32, args: &mut Arguments) -> Result<(), Refusal> {
-    let manifest = Manifest {
-        protocol: protocol::PROTOCOL,
-        protocol_version: protocol::VERSION,
-        cpusvn: platform.cpusvn().0,
-    };
-    match number {
-        ATTEST_SERVICES => {
-            let (request, all) = (
-                platform.guest_value(GuestAddress(args.rcx))?,
-                ServicesManifest::from(manifest),
-            );
-            answer(platform, &request, all.as_bytes(), args)
+impl Keys {
+    /// Answers a call of the attestation protocol.
+    pub fn attest(
+        &self,
+        platform: &impl Platform,
+        number: u32,
+        args: &mut Arguments,
+    ) -> Result<(), Refusal> {
+        let manifest = Manifest {
+            protocol: protocol::PROTOCOL,
+            protocol_version: protocol::VERSION,
+            cpusvn: self.roots().map_or([0; 16], |(current, _)| current.cpusvn),
+        };
+        match number {
+            ATTEST_SERVICES => {
+                let (request, all) = (
+                    platform.guest_value(GuestAddress(args.rcx))?,
+                    ServicesManifest::from(manifest),
+                );
+                answer(platform, &request, all.as_bytes(), args)
+            }
+            ATTEST_SINGLE_SERVICE => {
+                let request = platform.guest_value(GuestAddress(args.rcx))?;
+                let after = args.rcx.saturating_add(size_of::<Request>() as u64);
+                let service: Service = platform.guest_value(GuestAddress(after))?;
+                let known = (service.guid, service.manifest_version, service.reserved);
+                require(known == (NESTEDSGX, 0, 0), Refusal::InvalidParameter)?;
+                answer(platform, &request, manifest.as_bytes(), args)
+            }
+            _ => Err(Refusal::UnsupportedCall),
         }
-        ATTEST_SINGLE_SERVICE => {
-            let request = platform.guest_value(GuestAddress(args.rcx))?;
-            let after = args.rcx.saturating_add(size_of::<Request>() as u64);
-            let service: Service = platform.guest_value(GuestAddress(after))?;
-            let known = (service.guid, service.manifest_version, service.reserved);
-            require(known == (NESTEDSGX, 0, 0), Refusal::InvalidParameter)?;
-            answer(platform, &request, manifest.as_bytes(), args)
-        }
-        _ => Err(Refusal::UnsupportedCall),
     }
 }
 

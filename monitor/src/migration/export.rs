@@ -28,7 +28,7 @@ struct Export<'a, P> {
     machine: Machine<'a, P>,
     id: u64,
     session: u64,
-    forms: Forms,
+    skips_zero_pages: bool,
     cipher: Cipher,
     opener: Opener,
 }
@@ -72,7 +72,7 @@ impl<P: Platform> Machine<'_, P> {
             machine: self,
             id,
             session: outbound.session,
-            forms: outbound.forms,
+            skips_zero_pages: outbound.skips_zero_pages,
             cipher: outbound.secret.page_cipher(),
             opener,
         };
@@ -166,8 +166,8 @@ impl<P: Platform> Export<'_, P> {
         drop(enclave);
 
         let forms = Forms {
-            clear: self.forms.clear && op.flags & MAY_BE_CLEAR != 0,
-            ..self.forms
+            zero: self.skips_zero_pages,
+            clear: op.flags & MAY_BE_CLEAR != 0,
         };
         form |= forms.choose(page, scratch.content());
         let binding = Binding::new(page.number, form >> VERSION_SHIFT, form);

@@ -5,15 +5,13 @@ use super::commit::{Role, Stage};
 use super::transit::{Inbound, Motion, Outbound};
 use super::{Session, Transfer};
 use crate::enclave::Enclave;
-use crate::encls::seal::Forms;
 use crate::error::require;
-use crate::keys::{is_restored, mark_restored, quoting_target};
+use crate::keys::{History, quoting_target};
 use crate::memory::shootdown::Shootdown;
 use crate::memory::tree::Tree;
 use crate::platform::{GuestAddress, Platform};
 use crate::thread::pkey::ProtectionKeys;
 use crate::{Machine, Refusal};
-use nestedsgx_abi::protocol::migration::feature::RESTORES_AND_CLEAR_PAGES;
 use nestedsgx_abi::protocol::migration::refusal::{
     MIGRATING, MISSING_FEATURE, NOT_AUTHENTIC, WRONG_STATE,
 };
@@ -43,6 +41,7 @@ impl<P: Platform> Machine<'_, P> {
         output: GuestAddress,
     ) -> Result<(), Refusal> {
         let Machine { platform, monitor } = self;
+        session.check_is(OF_MEMORY)?;
         session.commit.expect(Role::Source, Stage::Verified)?;
         let mut enclave = monitor.enclaves.slot(id).write(id)?;
         let position = |id| session.enclaves.iter().position(|&other| other == id);
@@ -58,9 +57,9 @@ impl<P: Platform> Machine<'_, P> {
                 let free =
                     enclave.outbound.is_none() && !enclave.is_held() && enclave.is_wholly_known();
                 require(free, Refusal::Migration(MIGRATING))?;
-                if session.transfer != Transfer::Escrow {
-                    enclave.outbound = Some(self.outbound(session, index, &enclave)?);
-                }
+                enclave.outbound = Some(self.outbound(session, index, &enclave)?);
+                // Pages can leave from here on, also if the session is then called off.
+                History::lower_floor(&mut enclave.identity, session.hello.policy_number);
                 session.enclaves[index] = id;
                 index
             }
@@ -81,18 +80,11 @@ impl<P: Platform> Machine<'_, P> {
     }
 
     fn outbound(self, session: &Session, index: usize, of: &Enclave) -> Result<Outbound, Refusal> {
-        let is_current = session.peer_has(RESTORES_AND_CLEAR_PAGES);
-        // Else a move to earlier firmware would wash the mark off.
-        let marked = is_current || !is_restored(&of.identity);
-        require(marked, Refusal::Migration(MISSING_FEATURE))?;
         Ok(Outbound {
             session: session.id,
             secret: session.secret()?.derive(ENCLAVE, index as u64),
             motion: Motion::Running,
-            forms: Forms {
-                zero: session.skips_zero_pages,
-                clear: is_current,
-            },
+            skips_zero_pages: session.skips_zero_pages,
             last_version: 0,
             copies: Tree::new(
                 self.monitor.metadata.take_zeroed(self.platform)?,
@@ -140,8 +132,15 @@ impl<P: Platform> Machine<'_, P> {
         enclave.identity = *identity;
         enclave.identity.attributes.flags |= AttributeFlags::INIT.bits();
         if session.transfer == Transfer::Backup {
-            mark_restored(&mut enclave.identity);
+            History::mark_restored(&mut enclave.identity);
         }
+        // The source's word on the floor is worth no more than the policy that admitted the source.
+        let floor = if session.is_v1() {
+            0
+        } else {
+            session.hello.policy_number
+        };
+        History::lower_floor(&mut enclave.identity, floor);
         enclave.inbound = Some(Inbound {
             secret,
             started: false,
@@ -179,6 +178,9 @@ impl<P: Platform> Machine<'_, P> {
             frozen.count += 1;
         }
         require(still, ErrorCode::EnclaveAct)?;
+        if session.commit.stage() == Stage::Verified {
+            self.check_roots_unchanged(session)?;
+        }
         session.commit.freeze()?;
         frozen.mac = session.secret()?.mac(FROZEN, &frozen);
         Ok(self.platform.write_guest(output, frozen.as_bytes())?)
@@ -200,6 +202,7 @@ impl<P: Platform> Machine<'_, P> {
                 enclave.keys =
                     ProtectionKeys::from_parts(state.protection_keys as u16, state.key_generation);
             }
+            self.check_has_roots(session)?;
         }
         session.commit.prepare()
     }
@@ -230,16 +233,11 @@ impl<P: Platform> Machine<'_, P> {
     }
 
     pub(super) fn start(self, session: &mut Session, input: GuestAddress) -> Result<(), Refusal> {
-        match session.transfer {
-            Transfer::Migration => {
-                (session.secret()?).check(GO, &self.platform.guest_value::<Token>(input)?)?;
-            }
-            // The service's grant, which serves this session alone, takes the token's place.
-            Transfer::Backup => {}
-            Transfer::Escrow => session.commit.prepare()?,
+        // In a restore the service's grant, which serves this session alone, takes the token's place.
+        if session.transfer == Transfer::Migration {
+            (session.secret()?).check(GO, &self.platform.guest_value::<Token>(input)?)?;
         }
         session.commit.start()?;
-        self.monitor.keys.settle(session.id, true);
         self.each_that_is_left(session, |enclave| {
             if let Some(inbound) = &mut enclave.inbound {
                 inbound.started = true;
@@ -250,13 +248,9 @@ impl<P: Platform> Machine<'_, P> {
 
     /// This is the only way in which a source's enclave runs again.
     pub(super) fn close(self, session: &Session) {
-        self.monitor.keys.settle(session.id, false);
         if session.commit.role() == Role::Source && session.commit.owns_enclaves() {
             self.each_that_is_left(session, |enclave| {
-                // An escrow's enclaves may be in another session.
-                let ours = (enclave.outbound.as_ref()).filter(|out| out.session == session.id);
-                if let Some(&Outbound { copies, .. }) = ours {
-                    enclave.outbound = None;
+                if let Some(Outbound { copies, .. }) = enclave.outbound.take() {
                     let mut shootdown = Shootdown::new(self.platform);
                     copies.free(self.platform, &self.monitor.metadata, &mut shootdown);
                 }

@@ -6,23 +6,23 @@ use super::secret::Secret;
 use super::share::Service;
 use super::{Exchange, Session, Transfer};
 use crate::error::require;
-use crate::keys::CpuSvn;
+use crate::keys::{CpuSvn, random_key};
 use crate::platform::{GuestAddress, Platform};
 use crate::{Machine, Refusal};
-use nestedsgx_abi::protocol::migration::feature::{NEEDS_SHARE, RESTORES_AND_CLEAR_PAGES};
+use nestedsgx_abi::protocol::migration::feature::NEEDS_SHARE;
 use nestedsgx_abi::protocol::migration::refusal::{
-    NOT_AUTHENTIC, NOT_PERMITTED, OLDER_POLICY, OTHER_VERSION, PEER_CPUSVN, SHARE_ON_ONE_SIDE,
-    WRONG_STATE,
+    NOT_AUTHENTIC, NOT_PERMITTED, OLDER_POLICY, OTHER_VERSION, PEER_CPUSVN, PEER_ROOT,
+    SHARE_ON_ONE_SIDE, WRONG_STATE,
 };
 use nestedsgx_abi::protocol::migration::{Hello, MAX_CERTIFICATES, MAX_ENCLAVES, VERSION, role};
 use nestedsgx_abi::snp_report::AttestationReport;
 use nestedsgx_attest_core::key_service::{permission_for, point, sender_for};
 use nestedsgx_attest_core::policy::Permissions;
+use nestedsgx_attest_core::product::Product;
 use nestedsgx_attest_core::report_data::Purpose;
 use nestedsgx_attest_core::verify::admit_peer;
 use p384::{PublicKey, SecretKey};
 use zerocopy::{FromZeros, IntoBytes};
-use zeroize::Zeroizing;
 
 fn meaning(role: u32) -> Option<(Transfer, Role)> {
     Some(match role {
@@ -48,7 +48,11 @@ fn stored_under(sender: &Hello) -> Secret {
 }
 
 fn exchange(session: &Session, key: &SecretKey, peer: &Hello) -> Result<Secret, Refusal> {
-    require(peer.version == VERSION, Refusal::Migration(OTHER_VERSION))?;
+    let is_stored_v1 = peer.version == 1 && session.transfer != Transfer::Migration;
+    require(
+        peer.version == VERSION || is_stored_v1,
+        Refusal::Migration(OTHER_VERSION),
+    )?;
     let hellos @ [source, destination] = match session.commit.role() {
         Role::Source => [session.hello, *peer],
         Role::Destination => [*peer, session.hello],
@@ -61,9 +65,10 @@ fn exchange(session: &Session, key: &SecretKey, peer: &Hello) -> Result<Secret, 
     let agreed = (source.features() ^ destination.features()) & NEEDS_SHARE == 0;
     require(agreed, Refusal::Migration(SHARE_ON_ONE_SIDE))?;
     if session.transfer != Transfer::Migration {
-        // As in `VERIFY`.
-        let alike = source.seals_to == destination.seals_to;
-        return require(alike, Refusal::Migration(PEER_CPUSVN)).map(|()| stored_under(&source));
+        // Its keys must not rest under a weaker root. This says so before the release is used.
+        let too_new = is_stored_v1
+            && CpuSvn::new(&source.fleet, [0; 4]).is_beyond(CpuSvn(session.root.cpusvn));
+        return require(!too_new, Refusal::Migration(PEER_CPUSVN)).map(|()| stored_under(&source));
     }
     let public =
         PublicKey::from_sec1_bytes(&peer.key).or(Err(Refusal::Migration(NOT_AUTHENTIC)))?;
@@ -84,17 +89,15 @@ impl<P: Platform> Machine<'_, P> {
             terms.permissions.contains(needed) && (has_peer || terms.key_service.is_some());
         require(permitted, Refusal::Migration(NOT_PERMITTED))?;
 
-        let mut scalar = Zeroizing::new([0; 48]);
-        self.platform.random(&mut *scalar)?;
-        let key = SecretKey::from_slice(&*scalar).or(Err(Refusal::Unavailable))?;
-        let features = RESTORES_AND_CLEAR_PAGES | terms.key_service.map_or(0, |_| NEEDS_SHARE);
+        let (key, (root, fleet)) = (random_key(self.platform)?, self.monitor.keys.roots()?);
+        let peer_reaches = self.monitor.keys.launch(self.platform)?.latest;
         let hello = Hello {
             version: VERSION,
             role,
             policy_number: terms.number,
             key: point(&key.public_key()),
-            seals_to: self.platform.cpusvn().versions(),
-            reserved: [features, 0, 0],
+            fleet,
+            reserved: [terms.key_service.map_or(0, |_| NEEDS_SHARE), 0, 0],
         };
         self.platform.write_guest(output, hello.as_bytes())?;
         let exchange = match (has_peer, direction) {
@@ -116,6 +119,9 @@ impl<P: Platform> Machine<'_, P> {
                 has_granted: false,
             }),
             skips_zero_pages: terms.permissions.contains(Permissions::SKIP_ZERO_PAGES),
+            root,
+            has_roots: false,
+            peer_reaches,
             enclaves: [0; MAX_ENCLAVES],
         })
     }
@@ -135,6 +141,8 @@ impl<P: Platform> Machine<'_, P> {
             Exchange::Begun(key) => {
                 let secret = exchange(session, key, &peer)?;
                 session.exchange = Exchange::Done { peer, secret };
+                // A backup of version 1 has no roots, and no floor to keep.
+                session.has_roots = session.is_v1() || peer.fleet == session.hello.fleet;
             }
         }
         let report = match session.transfer {
@@ -168,13 +176,15 @@ impl<P: Platform> Machine<'_, P> {
         let admitted = (self.monitor.keys).with_policy(|policy| {
             admit_peer(&policy.ok_or(NOT_PERMITTED)?, &report, &table, &expected)
         });
-        admitted.map_err(Refusal::Migration)?;
-        // Each host picks its machine's CPUSVN. Were they to differ, keys could come to rest under a
-        // weaker root, or an enclave be made to seal to less than its quote said.
-        let alike = peer.seals_to == session.hello.seals_to;
-        // That is only the peer's claim. Its report says what its platform reaches.
-        let reached = !self.platform.cpusvn().is_beyond(CpuSvn::latest(&report));
-        require(alike && reached, Refusal::Migration(PEER_CPUSVN))?;
+        // Anyone can sign as a simulated chip, so only its like admits one, whatever the policy says.
+        let is_real = admitted.map_err(Refusal::Migration)? != Product::Simulated;
+        let alike = is_real || self.monitor.keys.launch(self.platform)?.is_simulated;
+        require(alike, Refusal::Migration(PEER_ROOT))?;
+        // No root, and no enclave that has keys from it, goes to a platform below its versions.
+        session.peer_reaches = CpuSvn::latest(&report);
+        let sinks = session.commit.role() == Role::Source
+            && CpuSvn(session.root.cpusvn).is_beyond(session.peer_reaches);
+        require(!sinks, Refusal::Migration(PEER_CPUSVN))?;
         session.admitted = true;
         session.open_if_cleared();
         Ok(())

@@ -5,16 +5,18 @@ mod describe;
 mod export;
 mod handover;
 mod handshake;
-mod seal_keys;
+mod roots;
 pub(crate) mod secret;
 mod share;
 pub(crate) mod transit;
 
 use crate::error::require;
+use crate::keys::CpuSvn;
 use crate::platform::{Arguments, GuestAddress, Platform};
 use crate::{Machine, Refusal};
 use commit::Commit;
 use core::sync::atomic::{AtomicU64, Ordering};
+use nestedsgx_abi::protocol::fleet::RootInfo;
 use nestedsgx_abi::protocol::migration::refusal::{MIGRATING, WRONG_STATE};
 use nestedsgx_abi::protocol::migration::{Hello, MAX_ENCLAVES, MAX_SESSIONS, call};
 use p384::SecretKey;
@@ -33,6 +35,12 @@ pub(crate) struct Session {
     service: Option<share::Service>,
     /// Whether the source's policy lets zero pages be left out.
     skips_zero_pages: bool,
+    /// The current root, as of the hello or of the last `TAKE_ROOTS` that found nothing new.
+    root: RootInfo,
+    /// Whether this machine then had all of the peer's roots.
+    has_roots: bool,
+    /// The latest versions that the peer's report shows, or that this platform reaches if there is none.
+    peer_reaches: CpuSvn,
     /// By index, and 0 where there is none.
     enclaves: [u64; MAX_ENCLAVES],
 }
@@ -42,7 +50,7 @@ pub(crate) struct Session {
 enum Transfer {
     Migration,
     Backup,
-    /// Seal keys alone.
+    /// The fleet's roots alone.
     Escrow,
 }
 
@@ -79,12 +87,6 @@ impl Session {
             transfers.contains(&self.transfer),
             Refusal::Migration(WRONG_STATE),
         )
-    }
-
-    /// Whether the other monitor is known to have a feature. A backup is for a later one.
-    fn peer_has(&self, feature: u8) -> bool {
-        self.transfer != Transfer::Migration
-            || matches!(&self.exchange, Exchange::Done { peer, .. } if peer.features() & feature != 0)
     }
 
     /// Each one's index and number.
@@ -131,7 +133,7 @@ impl<P: Platform> Machine<'_, P> {
         number: u32,
         arguments: &mut Arguments,
     ) -> Result<(), Refusal> {
-        let Arguments { rcx, rdx, r8, .. } = *arguments;
+        let Arguments { rcx, rdx, r8, r9 } = *arguments;
         arguments.rcx = 0;
         arguments.rcx = match number {
             call::OPEN => self.open(rcx, GuestAddress(r8))?,
@@ -139,15 +141,15 @@ impl<P: Platform> Machine<'_, P> {
             call::CHANGES => self.changes(rcx, rdx, GuestAddress(r8)).map(|()| 0)?,
             call::DESCRIBE => self.describe(rcx, rdx, GuestAddress(r8)).map(|()| 0)?,
             call::LEARN => self.learn(rcx, GuestAddress(rdx))?.into(),
-            _ => self.session_call(number, rcx, rdx, r8)?,
+            _ => self.session_call(number, rcx, [rdx, r8, r9])?,
         };
         Ok(())
     }
 
-    fn session_call(self, number: u32, id: u64, rdx: u64, r8: u64) -> Result<u64, Refusal> {
+    fn session_call(self, number: u32, id: u64, [rdx, r8, r9]: [u64; 3]) -> Result<u64, Refusal> {
         let known = matches!(
             number,
-            call::OPEN..=call::STATE | call::BEQUEATH..=call::ARCHIVE_KEY
+            call::OPEN..=call::STATE | call::GIVE_ROOTS..=call::ARCHIVE_KEY
         );
         require(known, Refusal::UnsupportedCall)?;
         let mut slot = self.monitor.sessions.slots[id as usize % MAX_SESSIONS].lock();
@@ -162,8 +164,8 @@ impl<P: Platform> Machine<'_, P> {
             call::ARCHIVE_KEY => self.archive_key(session, output)?,
             call::OFFER => self.offer(session, rdx, output)?,
             call::ADOPT => return self.adopt(session, input),
-            call::BEQUEATH => return self.bequeath(session, input, output),
-            call::INHERIT => self.inherit(session, input, r8)?,
+            call::GIVE_ROOTS => return self.give_roots(session, input),
+            call::TAKE_ROOTS => return self.take_roots(session, (input, r8), r9),
             call::FREEZE => self.freeze(session, output)?,
             call::PREPARE => self.prepare(session, input)?,
             call::READY => self.ready(session, output)?,

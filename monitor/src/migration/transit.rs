@@ -4,7 +4,6 @@
 use super::secret::Secret;
 use crate::Refusal;
 use crate::enclave::Enclave;
-use crate::encls::seal::Forms;
 use crate::error::require;
 use crate::memory::tree::Tree;
 use crate::platform::Platform;
@@ -26,7 +25,7 @@ pub(crate) struct Outbound {
     /// Belongs to this enclave and this session, so each migration is a new epoch of page keys.
     pub secret: Secret,
     pub motion: Motion,
-    pub forms: Forms,
+    pub skips_zero_pages: bool,
     pub last_version: u64,
     /// For each page, the version of a copy that it still equals. A page that has one is in no
     /// shadow table as writable.

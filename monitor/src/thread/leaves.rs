@@ -116,7 +116,7 @@ impl<P: Platform> Thread<'_, P> {
         let target: TargetInfo = platform.value(self.operand(&enclave, rbx, 512, Access::Read)?);
         let data: [u8; 64] = platform.value(self.operand(&enclave, rcx, 128, Access::Read)?);
         output(&enclave)?;
-        let identity = enclave.identity;
+        let identity = monitor.keys.identity_now(enclave.identity);
         drop(enclave);
 
         let report = monitor.keys.ereport(platform, &identity, &target, &data)?;

@@ -44,7 +44,8 @@ fn no_key_or_nonce_comes_from_a_draw_that_failed() {
     for (draw, number, arguments) in [
         (1, call::EWB, [id, page, 1, 0]),
         (1, moving::step::OPEN, [1, 0, page, 0]),
-        (1, keys::call::STORE_KEYRING, [page, 0, 0, 0]),
+        (1, fleet::call::ROTATE, [rig.record, 0, 0, 0]),
+        (2, fleet::call::ROTATE, [rig.record, 0, 0, 0]),
         (1, keys::call::QUOTE, [page, 0, page, 0]),
         (2, keys::call::QUOTE, [page, 0, page, 0]),
     ] {
@@ -94,18 +95,6 @@ fn a_list_that_is_taken_away_during_its_call_is_an_error() {
     });
     let (status, _) = rig.call(call::EWB, [id, list, 1, 0]);
     assert_eq!(status, status::INVALID_ADDRESS);
-}
-
-#[test]
-fn a_keyring_of_a_later_format_is_named_so() {
-    let rig = Rig::new();
-    let page = rig.page();
-    let (_, size) = rig.call(keys::call::STORE_KEYRING, [page, 0, 0, 0]);
-    let load = || rig.call(keys::call::LOAD_KEYRING, [page, size, 0, 0]).0;
-    rig.put(page + 24, &2u32);
-    assert_eq!(load(), moving::OTHER_VERSION);
-    rig.put(page + 16, b"ANOTHER ");
-    assert_eq!(load(), moving::NOT_AUTHENTIC);
 }
 
 #[test]

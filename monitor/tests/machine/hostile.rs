@@ -22,8 +22,11 @@ fn no_call_takes_an_address_that_is_not_the_guests() {
             (call::EWB, [id, at, 1000, 0]),
             (call::EDBGRD, [id, VAULT, at, 8]),
             (call::EDBGWR, [id, VAULT, at, 8]),
-            (keys::call::STORE_KEYRING, [at, 0, 0, 0]),
-            (keys::call::LOAD_KEYRING, [at, 64, 0, 0]),
+            (fleet::call::INFO, [at, 0, 0, 0]),
+            (fleet::call::LOAD, [at, 64, 0, 0]),
+            (fleet::call::FOUND, [at, 16, 0, 0]),
+            (fleet::call::ROTATE, [at, 0, 0, 0]),
+            (fleet::call::ROTATE, [at, 16, 0, 0]),
         ] {
             assert_eq!(
                 rig.call(number, arguments).0,

@@ -34,6 +34,7 @@ fn a_report_carries_the_whole_identity() {
         u64::from(EREPORT)
     );
     let expected = ReportBody {
+        cpusvn: crate::fleets::current(&rig).cpusvn,
         miscselect: 1,
         isvextprodid: [6; 16],
         attributes: Attributes {
@@ -106,9 +107,18 @@ fn egetkey_reports_in_rax_and_zf_and_writes_only_on_success() {
 
 #[test]
 fn a_silent_amd_sp_delays_egetkey_and_does_not_fault_it() {
-    let (rig, id, mut cpu) = running();
+    // Only a machine of version 1 turns to the AMD-SP, for a CPUSVN that is not in its record.
+    let rig = moving::Host::new(1).launch();
+    rig.change(
+        fleet::call::FOUND,
+        &[4, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0],
+    )
+    .unwrap();
+    let id = rig.load(&Image::new());
+    let (mut cpu, mut request) = (rig.eenter(id).unwrap(), request(key_name::SEAL, 0));
+    request.cpusvn[0] = 3;
     rig.hardware.amd_sp_answers.store(false, SeqCst);
-    cpu.write(INPUT, request(key_name::SEAL, 0)).unwrap();
+    cpu.write(INPUT, request).unwrap();
     assert_eq!(
         cpu.enclu(EGETKEY, [INPUT, OUTPUT, 0]).exit().cause,
         cause::INTERRUPT

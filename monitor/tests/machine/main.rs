@@ -12,6 +12,7 @@ mod debug;
 mod entry;
 mod epcm_model;
 mod exits;
+mod fleets;
 mod hostile;
 mod key_leaves;
 mod migration;

@@ -9,6 +9,9 @@ const REPORT_SIZE: usize = 0x4a0;
 const SIGNATURE: usize = 0x2a0;
 /// Family, model and stepping.
 const MILAN_B1: [u8; 3] = [0x19, 0x01, 0x01];
+/// The first half of `REPORT_ID`, which is random on a real chip. Firmware admits a simulated peer only
+/// if its own report has this.
+const MARK: &[u8; 16] = b"NOT AMD HARDWARE";
 
 impl AmdSp {
     pub(crate) fn report_response(&mut self, sender: u32, request: &[u8; 0x60]) -> Vec<u8> {
@@ -37,7 +40,7 @@ impl AmdSp {
             ..
         } = &*self;
         let firmware = [0, ABI_MINOR, ABI_MAJOR];
-        let report_id: [u8; 32] = chip::derive(&launch.entropy, &[b"report id"]);
+        let report_id: [u8; 16] = chip::derive(&launch.entropy, &[b"report id"]);
         let mut report = [0; REPORT_SIZE];
         for (offset, value) in [
             (0x000, &3u32.to_le_bytes()[..]),
@@ -55,7 +58,8 @@ impl AmdSp {
             (0x0c0, &settings.host_data),
             (0x0e0, &identity.id_key_digest.unwrap_or([0; 48])),
             (0x110, &identity.author_key_digest.unwrap_or([0; 48])),
-            (0x140, &report_id),
+            (0x140, MARK),
+            (0x150, &report_id),
             // REPORT_ID_MA: there is no migration agent.
             (0x160, &[0xff; 32]),
             (0x180, &settings.committed_tcb.to_bytes()),

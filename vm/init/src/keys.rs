@@ -1,4 +1,4 @@
-//! Puts the machine's policy and credentials in place.
+//! Puts the machine's credentials, policy and fleet record in place.
 
 use std::ffi::CStr;
 use std::fs::File;
@@ -7,13 +7,14 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use nestedsgx_init::Keys;
+use nestedsgx_fleet::{Monitor, Store};
+use nestedsgx_init::{Keys, STATE_DIR};
 use nestedsgx_quoting::Device;
 
 const CONFIGURATION: &str = "/etc/nestedsgx";
 const MOUNT_OPTIONS: &CStr = c"mode=755";
 
-pub fn load(keys: &Keys) -> Result<()> {
+pub fn load(keys: &Keys) -> Result<Store> {
     if !keys.files.is_empty() {
         // In memory, so that no private key is among the files that a run leaves behind.
         crate::filesystems::mount("tmpfs", CONFIGURATION, "tmpfs", MOUNT_OPTIONS)?;
@@ -32,5 +33,10 @@ pub fn load(keys: &Keys) -> Result<()> {
         let loaded = Device::open().and_then(|sgx| sgx.load_policy(policy));
         loaded.context("cannot put the policy in force")?;
     }
-    Ok(())
+    let store = Store::open(STATE_DIR.as_ref())?;
+    store.load()?;
+    if keys.advance_cpusvn && store.monitor().status()?.is_behind_platform() {
+        store.rotate(None).context("cannot advance the CPUSVN")?;
+    }
+    Ok(store)
 }

@@ -66,11 +66,16 @@ fn run_job(report: &dyn Fn(ToHost)) -> Result<Ending> {
         load_module(name).with_context(|| format!("cannot load {name}"))?;
     }
     filesystems::enter_host_root(&job)?;
-    job.keys.as_ref().map(keys::load).transpose()?;
+    let fleet = job.keys.as_ref().map(keys::load).transpose()?;
     devices::assign_groups().context("cannot give the SGX devices to their groups")?;
     sethostname(job.hostname.as_bytes())?;
     network::configure(job.has_network).context("cannot set up the network")?;
-    program::run(&job, || report(ToHost::Started))
+    let ending = program::run(&job, || report(ToHost::Started))?;
+    if let Some(Err(error)) = fleet.map(|store| store.close()) {
+        // The machine then counts as having given out a key, which loses nothing.
+        eprintln!("init: {error:#}");
+    }
+    Ok(ending)
 }
 
 /// An error from here ends process 1, so the kernel panics and the host shows the console.

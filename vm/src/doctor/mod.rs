@@ -94,7 +94,7 @@ impl Role {
     pub fn check(self) -> anyhow::Result<Vec<Check>> {
         match self {
             Self::Host => host::check(),
-            Self::Guest => Ok(guest::check().into_iter().chain(keys::check()?).collect()),
+            Self::Guest => Ok(guest::check().into_iter().chain(keys::check()).collect()),
         }
     }
 }

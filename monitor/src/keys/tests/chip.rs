@@ -1,10 +1,15 @@
 //! A [`SecureProcessor`] for tests.
 
+extern crate alloc;
+
+use alloc::vec::Vec;
 use core::sync::atomic::{AtomicUsize, Ordering};
 
+use aes_gcm::{AeadInPlace, Aes256Gcm, KeyInit};
 use nestedsgx_abi::snp_report::AttestationReport;
 use nestedsgx_abi::snp_request::{KeySelection, RequestError};
 use nestedsgx_amd_sp::{AmdSp, Launch, PAGE_SIZE, Settings};
+use nestedsgx_attest_core::report_data::Purpose;
 use nestedsgx_guest_message::{Channel, Host};
 use p384::ecdsa::{Signature, SigningKey, signature::Signer};
 use spin::Mutex;
@@ -39,17 +44,41 @@ pub fn signed(launch: &Launch, signer: u8, family: u8, image: u8, svn: u8) -> Se
     }
 }
 
+/// A record, a keyring or a message, which claims to have these numbers of roots and inherited keys.
+pub fn wrapped(
+    magic: &[u8; 8],
+    key: &[u8; 32],
+    version: CpuSvn,
+    [roots, inherited]: [u32; 2],
+    body: &[u8],
+) -> Vec<u8> {
+    let counts = [1, inherited].map(u32::to_le_bytes).concat();
+    let header = [
+        magic,
+        &counts[..],
+        &version.0,
+        &[0; 12],
+        &roots.to_le_bytes(),
+    ]
+    .concat();
+    let mut body = body.to_vec();
+    let tag =
+        Aes256Gcm::new(key.into()).encrypt_in_place_detached(&[0; 12].into(), &header, &mut body);
+    [&tag.unwrap()[..], &header, &body].concat()
+}
+
 pub struct Chip {
-    cpusvn: CpuSvn,
+    /// Whether its reports on the launch lack the simulator's mark, as those of a real chip do.
+    pub passes_for_real: bool,
     link: Mutex<(Channel, Relay)>,
     requests: AtomicUsize,
 }
 
 impl Chip {
-    pub fn new(settings: Settings, launch: &Launch, cpusvn: CpuSvn) -> Self {
+    pub fn new(settings: Settings, launch: &Launch) -> Self {
         let sp = AmdSp::launch(settings, launch).unwrap();
         Self {
-            cpusvn,
+            passes_for_real: false,
             link: Mutex::new((Channel::new(&sp.vmpck(0)), Relay(sp))),
             requests: AtomicUsize::new(0),
         }
@@ -59,22 +88,17 @@ impl Chip {
     pub fn requests(&self) -> usize {
         self.requests.load(Ordering::Relaxed)
     }
-
-    /// Stands for an update of the platform under the running VM.
-    pub fn update(&self, settings: Settings) {
-        *self.link.lock() = Self::new(settings, &LAUNCH, self.cpusvn).link.into_inner();
-    }
 }
 
 impl Default for Chip {
     fn default() -> Self {
-        Self::new(Settings::new([1; 32]), &LAUNCH, CpuSvn::default())
+        Self::new(Settings::new([1; 32]), &LAUNCH)
     }
 }
 
 impl SecureProcessor for Chip {
-    fn cpusvn(&self) -> CpuSvn {
-        self.cpusvn
+    fn launch_cpusvn(&self) -> Option<CpuSvn> {
+        None
     }
 
     fn derived_key(&self, selection: &KeySelection) -> Result<Zeroizing<[u8; 32]>, RequestError> {
@@ -90,7 +114,11 @@ impl SecureProcessor for Chip {
     ) -> Result<AttestationReport, RequestError> {
         self.requests.fetch_add(1, Ordering::Relaxed);
         let (channel, relay) = &mut *self.link.lock();
-        channel.report(relay, report_data, certificates)
+        let mut report = channel.report(relay, report_data, certificates)?;
+        if self.passes_for_real && *report_data == Purpose::Aik.report_data(&[]) {
+            report.report_id[15] ^= 1;
+        }
+        Ok(report)
     }
 }
 

@@ -2,16 +2,16 @@
 
 use alloc::vec::Vec;
 
+use nestedsgx_abi::protocol::fleet::{self, refusal::NO_RECORD};
 use nestedsgx_abi::protocol::keys::{call, policy_refusal};
 use nestedsgx_abi::sgx::{ErrorCode, Report, TargetInfo};
-use nestedsgx_amd_sp::{CertificateTable, Launch, Settings, Tcb};
+use nestedsgx_amd_sp::{CertificateTable, Settings, Tcb};
 use nestedsgx_attest_core::policy::{self, Draft, Permissions};
 use nestedsgx_attest_core::{cert_table, quote::Quote};
 use p384::{PublicKey, ecdsa::SigningKey, pkcs8::EncodePublicKey};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::chip::LAUNCH;
-use super::chip::signed;
 use super::vm::{LATER_TCB, MEMORY_SIZE, Vm, at_tcb, cpusvn, enclave, request, settings};
 use crate::keys::local;
 use crate::platform::GuestAddress;
@@ -101,7 +101,7 @@ fn a_quote_binds_the_report_to_vmpl0_whatever_certificates_the_host_has() {
 fn a_report_that_no_enclave_of_this_vm_made_for_quoting_is_refused() {
     let vm = Vm::on(settings());
     let refused = Err(Refusal::Sgx(ErrorCode::MacCompareFail));
-    let genuine = report(&vm);
+    let (genuine, requests) = (report(&vm), vm.chip.requests());
     for offset in 0..size_of::<Report>() {
         let mut altered = genuine;
         altered.as_mut_bytes()[offset] ^= 1;
@@ -111,51 +111,32 @@ fn a_report_that_no_enclave_of_this_vm_made_for_quoting_is_refused() {
     let for_itself = vm.keys.ereport(&vm, &enclave(), &itself, &[0; 64]).unwrap();
     assert_eq!(quote(&vm, &for_itself), refused);
     assert_eq!(quote(&vm, &report(&Vm::on(settings()))), refused);
-    assert_eq!(vm.chip.requests(), 0);
+    assert_eq!(vm.chip.requests(), requests);
 }
 
 #[test]
-fn a_cpusvn_beyond_the_platform_is_never_quoted() {
+fn a_cpusvn_beyond_the_platform_gets_no_root_and_is_never_shown() {
     for claimed in [cpusvn(LATER_TCB, 0), cpusvn(Tcb::DEFAULT, 1)] {
-        let vm = Vm::launch(without_certificates(settings()), &LAUNCH, claimed);
+        let vm = Vm::blank(settings(), &LAUNCH);
         let refused = Err(Refusal::Sgx(ErrorCode::InvalidCpuSvn));
-        assert_eq!(quote(&vm, &report(&vm)), refused);
-        vm.call(call::CPUSVN, 0, 0, 0).0.unwrap();
-        let versions = [claimed.0, cpusvn(Tcb::DEFAULT, 0).0];
-        assert_eq!(&vm.memory.lock()[..32], versions.as_bytes());
+        assert_eq!(vm.change(fleet::call::FOUND, &claimed.0), refused);
+        assert_eq!(report(&vm).body.cpusvn, [0; 16]);
+        assert_eq!(
+            vm.call(call::CPUSVN, 0, 0, 0).0,
+            Err(Refusal::Migration(NO_RECORD))
+        );
     }
+    let vm = Vm::on(at_tcb(LATER_TCB));
+    vm.call(call::CPUSVN, 0, 0, 0).0.unwrap();
+    let versions = [Tcb::DEFAULT, LATER_TCB].map(|tcb| cpusvn(tcb, 0).0);
+    assert_eq!(&vm.memory.lock()[..32], versions.as_bytes());
 }
 
 #[test]
-fn the_aik_outlives_a_reboot_but_no_update_whatever_the_cpusvn() {
-    let now = cpusvn(Tcb::DEFAULT, 0);
-    let boot = |settings, launch: &Launch| Vm::launch(without_certificates(settings), launch, now);
-    let (entropy, measurement) = ([0; 32], [0; 48]);
-    let ours = aik(&boot(settings(), &LAUNCH));
-    assert_eq!(ours, aik(&boot(settings(), &Launch { entropy, ..LAUNCH })));
-    let updated = aik(&boot(at_tcb(LATER_TCB), &LAUNCH));
-    assert_ne!(ours, updated);
-
-    let signed_aik = |launch: &Launch, svn| aik(&boot(signed(launch, 1, 0, 0, svn), launch));
-    let first = signed_aik(&LAUNCH, 1);
-    assert_ne!(first, signed_aik(&LAUNCH, 2));
-    assert_ne!(
-        first,
-        signed_aik(
-            &Launch {
-                measurement,
-                ..LAUNCH
-            },
-            1
-        )
-    );
-
-    let running = boot(settings(), &LAUNCH);
-    running.key(&enclave(), &request()).unwrap();
-    running.chip.update(without_certificates(at_tcb(LATER_TCB)));
-    let report = report(&running);
-    assert_eq!(quote(&running, &report), Err(Refusal::Unavailable));
-    assert_eq!(aik(&running), updated);
+fn each_boot_has_its_own_attestation_key() {
+    let vm = Vm::on(without_certificates(settings()));
+    assert_eq!(aik(&vm), aik(&vm));
+    assert_ne!(aik(&vm), aik(&Vm::on(without_certificates(settings()))));
 }
 
 #[test]

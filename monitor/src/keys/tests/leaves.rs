@@ -137,7 +137,7 @@ fn bad_requests_get_the_sdms_faults_and_codes() {
 #[test]
 fn only_the_target_in_the_same_vm_can_check_a_report() {
     let (vm, other_vm) = (Vm::on(settings()), Vm::on(settings()));
-    let sender = enclave();
+    let (sender, requests) = (enclave(), vm.chip.requests());
     let receiver = ReportBody {
         mrenclave: [2; 32],
         ..sender
@@ -164,5 +164,5 @@ fn only_the_target_in_the_same_vm_can_check_a_report() {
     assert!(accepts(&vm, &receiver));
     assert!(!accepts(&vm, &sender));
     assert!(!accepts(&other_vm, &receiver));
-    assert_eq!(vm.chip.requests(), 0);
+    assert_eq!(vm.chip.requests(), requests);
 }

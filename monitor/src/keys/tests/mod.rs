@@ -2,8 +2,8 @@
 
 pub(crate) mod chip;
 mod evidence;
-mod inheritance;
 mod leaves;
 mod lifetime;
 mod services;
+mod v1;
 mod vm;

@@ -8,8 +8,8 @@ use nestedsgx_attest_core::report_data::Purpose;
 use sha2::{Digest, Sha512};
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::vm::{MEMORY_SIZE, Vm, settings};
-use crate::{Arguments, Refusal, keys};
+use super::vm::{MEMORY_SIZE, Vm, request as request_key, settings};
+use crate::{Arguments, Refusal};
 
 /// The address and size of the report, nonce, manifest and certificates; then the service.
 fn request() -> [u64; 11] {
@@ -23,7 +23,7 @@ fn request() -> [u64; 11] {
 fn attest(vm: &Vm, number: u32, request: [u64; 11]) -> (Result<(), Refusal>, [u64; 3]) {
     vm.memory.lock()[..0x58].copy_from_slice(request.as_bytes());
     let mut args = Arguments::default();
-    let status = keys::attest(vm, number, &mut args);
+    let status = vm.keys.attest(vm, number, &mut args);
     (status, [args.rcx, args.rdx, args.r8])
 }
 
@@ -40,7 +40,7 @@ fn the_guests_nonce_is_hashed_with_the_manifest_and_never_used_as_it_is() {
         let (report, _) = AttestationReport::read_from_prefix(&memory[0x1000..]).unwrap();
         let digest = Sha512::digest([&nonce, manifest].concat());
         assert_eq!((report.vmpl, report.report_data), (0, digest.into()));
-        assert!(manifest.ends_with(&keys::SecureProcessor::cpusvn(&vm).0));
+        assert!(manifest.ends_with(&request_key().cpusvn));
         let table = CertTable::parse(&memory[0x3000..0x7000]).unwrap();
         assert!(table.get(&VCEK).is_some());
     }

@@ -3,7 +3,7 @@
 use alloc::{vec, vec::Vec};
 use core::sync::atomic::{AtomicU64, Ordering};
 
-use nestedsgx_abi::protocol::Context;
+use nestedsgx_abi::protocol::{Context, fleet};
 use nestedsgx_abi::sgx::{Attributes, KeyPolicy, KeyRequest, ReportBody, key_name};
 use nestedsgx_abi::snp_report::AttestationReport;
 use nestedsgx_abi::snp_request::{KeySelection, RequestError};
@@ -17,7 +17,7 @@ use crate::keys::{Certificates, CpuSvn, KeyError, Keys, SecureProcessor};
 use crate::platform::{Event, GuestAddress, NoEntropy, NotGuestMemory, PrivateAddress, XsaveArea};
 use crate::{Arguments, Platform, Refusal};
 
-pub const MEMORY_SIZE: u64 = 0x2_0000;
+pub const MEMORY_SIZE: u64 = 0x2_8000;
 
 pub struct Vm {
     pub keys: Keys,
@@ -88,16 +88,37 @@ pub fn request() -> KeyRequest {
 }
 
 impl Vm {
-    pub fn launch(settings: Settings, launch: &Launch, cpusvn: CpuSvn) -> Self {
+    /// A VM with no record yet.
+    pub fn blank(settings: Settings, launch: &Launch) -> Self {
         Self {
             keys: Keys::new(),
-            chip: Chip::new(settings, launch, cpusvn),
+            chip: Chip::new(settings, launch),
             memory: Mutex::new(vec![0; MEMORY_SIZE as usize]),
         }
     }
 
+    /// A VM that sealed to `cpusvn` under format version 1. It has no record if that is beyond it.
+    pub fn launch(settings: Settings, launch: &Launch, cpusvn: CpuSvn) -> Self {
+        let vm = Self::blank(settings, launch);
+        (0..50).find(|_| vm.change(fleet::call::FOUND, &cpusvn.0) != Err(Refusal::Unavailable));
+        vm
+    }
+
     pub fn on(settings: Settings) -> Self {
         Self::launch(settings, &LAUNCH, cpusvn(Tcb::DEFAULT, 0))
+    }
+
+    pub fn fleet_call(&self, number: u32, input: &[u8]) -> Result<Vec<u8>, Refusal> {
+        self.write_guest(GuestAddress(0), input)?;
+        let buffer = (GuestAddress(0), input.len() as u64);
+        let size = self.keys.fleet_call(self, number, buffer, &|| true)?;
+        Ok(self.memory.lock()[..size as usize].into())
+    }
+
+    /// Has a record proposed, and loads it.
+    pub fn change(&self, number: u32, input: &[u8]) -> Result<Vec<u8>, Refusal> {
+        let record = self.fleet_call(number, input)?;
+        self.fleet_call(fleet::call::LOAD, &record).map(|_| record)
     }
 
     pub fn key(&self, enclave: &ReportBody, request: &KeyRequest) -> Result<[u8; 16], KeyError> {
@@ -117,8 +138,8 @@ impl Vm {
 }
 
 impl SecureProcessor for Vm {
-    fn cpusvn(&self) -> CpuSvn {
-        self.chip.cpusvn()
+    fn launch_cpusvn(&self) -> Option<CpuSvn> {
+        self.chip.launch_cpusvn()
     }
 
     fn derived_key(&self, selection: &KeySelection) -> Result<Zeroizing<[u8; 32]>, RequestError> {
@@ -158,6 +179,7 @@ impl Platform for Vm {
 
     fn random(&self, bytes: &mut [u8]) -> Result<(), NoEntropy> {
         static NEXT: AtomicU64 = AtomicU64::new(0);
+        bytes[8] = 1;
         bytes[..8].copy_from_slice(&NEXT.fetch_add(1, Ordering::Relaxed).to_le_bytes());
         Ok(())
     }

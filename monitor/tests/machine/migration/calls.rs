@@ -1,8 +1,6 @@
 //! Calls of a migration that the guest gets wrong, or makes at the worst time.
 
-use super::seal_keys::bequeath;
 use super::*;
-use nestedsgx_abi::protocol::keys::EarlierVersions;
 
 #[test]
 fn the_arguments_of_a_session_are_checked() {
@@ -10,11 +8,6 @@ fn the_arguments_of_a_session_are_checked() {
     let (rig, session) = (moved.from(), moved.source.session);
     moved.freeze();
     let (page, last) = (rig.page(), EPC - AttestationReport::SIZE as u64);
-    let earlier = EarlierVersions {
-        reserved: 1,
-        ..EarlierVersions::default()
-    };
-    let earlier = rig.put(rig.page(), &earlier);
     let too_many = MAX_CERTIFICATES as u64 + 1;
     for (number, [rcx, rdx, r8], expected) in [
         (step::OPEN, [1, 0, EPC], status::INVALID_ADDRESS),
@@ -24,11 +17,7 @@ fn the_arguments_of_a_session_are_checked() {
             [session, page, too_many],
             status::INVALID_PARAMETER,
         ),
-        (
-            step::BEQUEATH,
-            [session, earlier, page],
-            status::INVALID_PARAMETER,
-        ),
+        (step::GIVE_ROOTS, [session, EPC, 0], status::INVALID_ADDRESS),
         (
             step::DESCRIBE,
             [moved.old, 2, page],
@@ -100,18 +89,6 @@ fn a_leaf_that_may_look_at_any_page_waits_for_every_description() {
         cpu.enclu(pkey::ENABLE, [0; 3]).exit().cause,
         cause::INTERRUPT
     );
-}
-
-#[test]
-fn seal_keys_that_do_not_all_fit_do_not_go_in_part() {
-    let moved = Move::of(&Image::new());
-    let mut image = Image::having(AttributeFlags::KSS);
-    image.secs.configsvn = 0xfffe;
-    let (rig, sigstruct) = (moved.from(), image.sigstruct(|it| it.isvsvn = 0xfffe));
-    let id = rig.build(&image);
-    assert_eq!(rig.einit(id, &sigstruct), OK);
-    moved.source.offer(id).unwrap();
-    assert_eq!(bequeath(&moved.source, 0), Err(status::NO_MEMORY));
 }
 
 #[test]

@@ -16,9 +16,8 @@ use sha2::Sha256;
 use std::sync::LazyLock;
 use zerocopy::Immutable;
 
-/// The sizes of the parts of a list of seal keys.
-pub const KEYS_HEADER: usize = 64;
-pub const KEYS_RECORD: usize = 144;
+/// The size of the header of a message with roots.
+pub const ROOTS_HEADER: usize = 64;
 
 #[derive(Clone, Copy)]
 pub struct Forger([u8; 32]);
@@ -124,16 +123,16 @@ impl Forger {
         Copy { op, bytes }
     }
 
-    /// Decrypts what `BEQUEATH` wrote.
+    /// Decrypts what `GIVE_ROOTS` wrote.
     pub fn open_keys(&self, keys: &mut [u8]) {
-        let (header, records) = keys.split_at_mut(KEYS_HEADER);
+        let (header, records) = keys.split_at_mut(ROOTS_HEADER);
         let (tag, nonce) = (header[..16].into(), header[48..60].into());
         let cipher = self.cipher(b"sealkeys");
         (cipher.decrypt_in_place_detached(nonce, &header[16..], records, tag)).unwrap();
     }
 
     pub fn seal_keys(&self, keys: &mut [u8]) {
-        let (header, records) = keys.split_at_mut(KEYS_HEADER);
+        let (header, records) = keys.split_at_mut(ROOTS_HEADER);
         let cipher = self.cipher(b"sealkeys");
         let tag = cipher.encrypt_in_place_detached(header[48..60].into(), &header[16..], records);
         header[..16].copy_from_slice(&tag.unwrap());

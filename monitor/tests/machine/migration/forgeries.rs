@@ -1,6 +1,6 @@
 //! Messages that are authentic and wrong, as a key service could make them.
 
-use super::forger::{Forger, KEYS_RECORD};
+use super::forger::Forger;
 use super::*;
 
 /// A destination, and the test as its source, with what a true source said of the usual image.
@@ -98,30 +98,6 @@ fn a_description_must_be_of_the_enclaves_groups_in_order() {
 }
 
 #[test]
-fn a_restored_enclave_does_not_move_to_firmware_that_would_lose_the_mark() {
-    let forged = Forged::new();
-    let id = forged.adopt(|it| it.identity.reportdata[0] = 1).unwrap();
-    let (side, forger) = (&forged.side, forged.forger);
-    let frozen = Frozen {
-        count: 1,
-        ..Frozen::new_zeroed()
-    };
-    assert_eq!(
-        side.status(step::PREPARE, &forger.sign(b"frozen  ", frozen)),
-        OK
-    );
-    assert_eq!(
-        side.status(step::START, &forger.sign(b"go      ", Token::default())),
-        OK
-    );
-    assert_eq!(forged.learn(id, 0, 1, 0), Ok(1));
-
-    let onward = Side::open(&side.rig, role::SOURCE).unwrap();
-    Forger::meet(&onward, |hello| hello.reserved[0] = 0).unwrap();
-    assert_eq!(onward.offer(id).err(), Some(MISSING_FEATURE));
-}
-
-#[test]
 fn a_session_takes_no_step_of_another_role() {
     let rig = super::service::host(1).boot();
     let id = rig.load(&Image::new());
@@ -152,30 +128,6 @@ fn a_source_adopts_nothing_and_an_escrow_freezes_nothing() {
     let escrow = Side::open(&super::service::host(1).boot(), role::ESCROW).unwrap();
     Forger::meet(&escrow, |_| ()).unwrap();
     assert_eq!(escrow.status(step::FREEZE, &()), WRONG_STATE);
-}
-
-#[test]
-fn seal_keys_arrive_whole_or_not_at_all() {
-    const MOST: u32 = 909;
-    let rig = Host::new(1).boot();
-    let input = rig.pages(32);
-    let inherit = |count: u32| {
-        let side = Side::open(&rig, role::DESTINATION).unwrap();
-        let forger = Forger::meet(&side, |_| ()).unwrap();
-        let mut keys = [&[0; 16][..], b"NSGXKEYS", [1, count].as_bytes(), &[0; 32]].concat();
-        for subject in 0..count {
-            keys.extend([subject.as_bytes(), &[0; KEYS_RECORD - 4]].concat());
-        }
-        forger.seal_keys(&mut keys);
-        let arguments = [
-            side.session,
-            rig.put(input, &keys[..]),
-            keys.len() as u64,
-            0,
-        ];
-        rig.call(step::INHERIT, arguments).0
-    };
-    assert_eq!([MOST - 1, 2, 1].map(inherit), [OK, status::NO_MEMORY, OK]);
 }
 
 #[test]

@@ -1,10 +1,11 @@
 //! Sessions under a policy that names a key service, which the test plays.
 
 use super::forger::Forger;
-use super::seal_keys::{bequeath, inherit, seal_key};
 use super::service::{SERVICE, SHARE, grant_by, host, key, petition, unlock};
 use super::*;
+use crate::fleets::seal_key;
 use nestedsgx_abi::protocol::key_service::{ArchiveKey, AttestedEnrolment};
+use nestedsgx_abi::sgx::Report;
 use nestedsgx_attest_core::key_service as service;
 use nestedsgx_attest_core::policy::Policy;
 use nestedsgx_attest_core::quote::{self, Quote};
@@ -16,8 +17,9 @@ fn taking(rig: &Rig, role: u32, sender: &Hello) -> Result<Side, u32> {
     side.step::<()>(step::ATTEST, sender).map(|()| side)
 }
 
-pub fn quote_of(rig: &Rig, id: u64) -> [u8; quote::MAX_SIZE] {
-    let buffer = rig.pages(2);
+/// A report for the quoting target.
+pub fn report_of(rig: &Rig, id: u64) -> Report {
+    let buffer = rig.page();
     assert_eq!(
         rig.call(keys::call::QUOTING_TARGET, [buffer, 0, 0, 0]).0,
         OK
@@ -28,9 +30,17 @@ pub fn quote_of(rig: &Rig, id: u64) -> [u8; quote::MAX_SIZE] {
         .unwrap();
     cpu.write(operands[1], [1u8; 64]).unwrap();
     cpu.enclu(enclu::EREPORT, operands).unwrap();
-    let mut report: nestedsgx_abi::sgx::Report = cpu.read(operands[2]).unwrap();
+    let report = cpu.read(operands[2]).unwrap();
     cpu.eexit();
+    report
+}
 
+pub fn quote_of(rig: &Rig, id: u64) -> [u8; quote::MAX_SIZE] {
+    quote_report(rig, report_of(rig, id))
+}
+
+pub fn quote_report(rig: &Rig, mut report: Report) -> [u8; quote::MAX_SIZE] {
+    let buffer = rig.pages(2);
     let quote = |report: &_| {
         rig.call(keys::call::QUOTE, [buffer, 8192, rig.argument(report), 0])
             .0
@@ -57,16 +67,10 @@ fn backup_and_restore() -> Move {
     unlock(&source, SHARE);
     let destination = taking(&host(2).boot(), role::RESTORE, &source.hello).unwrap();
     unlock(&destination, SHARE);
-    let new = destination.adopt(&source.offer(old).unwrap()).unwrap();
-    assert_eq!(destination.rig.grant(new, 0, 1 << 47, R | W | X), OK);
-    let frozen: Frozen = source.step(step::FREEZE, &()).unwrap();
-    assert_eq!(destination.status(step::PREPARE, &frozen), OK);
-    Move {
-        source,
-        destination,
-        old,
-        new,
-    }
+    let restore = Move::between(source, old, destination);
+    let frozen: Frozen = restore.source.step(step::FREEZE, &()).unwrap();
+    assert_eq!(restore.destination.status(step::PREPARE, &frozen), OK);
+    restore
 }
 
 #[test]
@@ -204,16 +208,8 @@ fn a_backup_runs_on_and_its_restore_shows_in_quotes_also_after_a_move() {
     let (source, destination) = connect(stored.to(), &host(3).boot()).unwrap();
     unlock(&source, SHARE);
     unlock(&destination, SHARE);
-    let new = destination
-        .adopt(&source.offer(stored.new).unwrap())
-        .unwrap();
-    assert_eq!(destination.rig.grant(new, 0, 1 << 47, R | W | X), OK);
-    let moved = Move {
-        source,
-        destination,
-        old: stored.new,
-        new,
-    };
+    let moved = Move::between(source, stored.new, destination);
+    let new = moved.new;
     moved.hand_over();
     moved.complete();
     assert!(quotes_as_restored(moved.to(), new));
@@ -263,52 +259,37 @@ fn a_restore_needs_a_grant_of_its_own_and_the_backups_true_hello() {
     .unwrap();
     unlock(&lying, SHARE);
     assert_eq!(lying.adopt(&manifest), Err(NOT_AUTHENTIC));
-    let higher = host(3).with(|host| host.cpusvn.0[7] = 1).boot();
-    assert_eq!(
-        taking(&higher, role::RESTORE, &hello).err(),
-        Some(PEER_CPUSVN)
-    );
     for role in [role::RECOVER, role::DESTINATION] {
         assert_eq!(taking(stored.to(), role, &hello).err(), Some(WRONG_STATE));
     }
 }
 
 #[test]
-fn an_escrow_carries_seal_keys_and_no_memory() {
+fn an_escrow_carries_the_roots_and_no_enclave() {
     let (from, to, image) = (host(1).boot(), host(2).boot(), Image::new());
     let (id, escrow) = (from.load(&image), Side::open(&from, role::ESCROW).unwrap());
+    assert_eq!(escrow.give_roots(), Err(WRONG_STATE));
     unlock(&escrow, SHARE);
-    let manifest = escrow.offer(id).unwrap();
-    assert_eq!(from.op(step::EXPORT, id, VAULT, 0), WRONG_STATE);
+    assert_eq!(escrow.offer(id).err(), Some(WRONG_STATE));
     assert_eq!(escrow.status(step::FREEZE, &()), WRONG_STATE);
-    let keys = bequeath(&escrow, 0).unwrap();
 
     let recover = taking(&to, role::RECOVER, &escrow.hello).unwrap();
-    assert_eq!(inherit(&recover, &keys), WRONG_STATE);
-    unlock(&recover, SHARE);
-    assert_eq!(recover.adopt(&manifest), Err(WRONG_STATE));
-    assert_eq!(inherit(&recover, &keys), OK);
-    let fresh = to.load(&image);
-    assert_ne!(seal_key(&to, fresh), seal_key(&from, id));
-    assert_eq!(recover.status(step::START, &()), OK);
-    assert_eq!(seal_key(&to, fresh), seal_key(&from, id));
-}
-
-#[test]
-fn closing_an_escrow_does_not_thaw_an_enclave_that_has_left() {
-    let from = host(1).boot();
-    let (id, escrow) = (
-        from.load(&Image::new()),
-        Side::open(&from, role::ESCROW).unwrap(),
+    assert_eq!(
+        recover.join(&escrow, fleet::join::REPLACE),
+        Err(WRONG_STATE)
     );
-    unlock(&escrow, SHARE);
-    escrow.offer(id).unwrap();
-    let (source, _) = connect(&from, &host(2).boot()).unwrap();
-    unlock(&source, SHARE);
-    source.offer(id).unwrap();
-    assert_eq!(source.status(step::FREEZE, &()), OK);
-    assert_eq!(escrow.status(step::CLOSE, &()), OK);
-    assert!(is_held(&from, id));
+    unlock(&recover, SHARE);
+    let forger = Forger::meet(&Side::open(&to, role::RECOVER).unwrap(), |_| ()).unwrap();
+    assert_eq!(
+        recover.adopt(&forger.sign(b"manifest", Manifest::new_zeroed())),
+        Err(WRONG_STATE)
+    );
+    assert_eq!(recover.status(step::START, &()), WRONG_STATE);
+    recover.join(&escrow, fleet::join::REPLACE).unwrap();
+    assert_eq!(
+        seal_key(&to, to.load(&image), [0; 16]),
+        seal_key(&from, id, [0; 16])
+    );
 }
 
 #[test]
@@ -367,12 +348,51 @@ fn a_backup_of_the_first_version_restores() {
         OK
     );
     assert!(rig.hardware.holds(EPC..EPC + 256 * PAGE_SIZE, SECRET));
+
+    // Its keys would rest under a weaker root than they had.
+    let mut later = stored.hello;
+    later.fleet[6] = 25;
+    assert_eq!(taking(&rig, role::RESTORE, &later).err(), Some(PEER_CPUSVN));
 }
 
 #[test]
-fn a_machines_enrolment_never_changes() {
-    let enrolment = petition(&Side::open(&host(1).boot(), role::BACKUP).unwrap())
-        .request
-        .enrolment;
-    assert_eq!(enrolment.as_bytes(), include_bytes!("enrolment-v1.bin"));
+fn a_machine_of_version_1_keeps_its_enrolment_until_it_rotates() {
+    let rig = host(1).launch();
+    rig.change(fleet::call::FOUND, &[0; 16]).unwrap();
+    let enrolment = || {
+        petition(&Side::open(&rig, role::BACKUP).unwrap())
+            .request
+            .enrolment
+    };
+    assert_eq!(enrolment().as_bytes(), include_bytes!("enrolment-v1.bin"));
+    rig.change(fleet::call::ROTATE, &[]).unwrap();
+    assert_eq!(
+        enrolment(),
+        petition(&Side::open(&host(1).boot(), role::BACKUP).unwrap())
+            .request
+            .enrolment
+    );
+}
+
+#[test]
+fn a_machine_keeps_its_own_enrolment_when_it_joins_or_founds_again() {
+    let enrolment = |rig: &Rig| {
+        petition(&Side::open(rig, role::BACKUP).unwrap())
+            .request
+            .enrolment
+    };
+    let restore = backup_and_restore();
+    let record = host(2).launch().change(fleet::call::FOUND, &[]).unwrap();
+    let updated = host(2)
+        .with(|it| (it.settings.tcb.snp, it.settings.committed_tcb.snp) = (25, 25))
+        .launch();
+    updated.fleet_call(fleet::call::LOAD, &record).unwrap();
+    updated.change(fleet::call::FOUND, &[]).unwrap();
+    assert_eq!(
+        [restore.to(), &updated].map(enrolment),
+        [enrolment(&host(2).boot()); 2]
+    );
+    assert_ne!(enrolment(restore.to()), enrolment(restore.from()));
+    updated.change(fleet::call::ROTATE, &[]).unwrap();
+    assert_ne!(enrolment(&updated), enrolment(restore.to()));
 }

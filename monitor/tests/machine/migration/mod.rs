@@ -4,13 +4,12 @@ mod calls;
 pub mod forger;
 mod forgeries;
 mod handover;
-mod key_service;
+pub mod key_service;
 mod model;
 mod pages;
 mod peers;
 mod petitions;
-mod seal_keys;
-mod service;
+pub mod service;
 
 use crate::rig::moving::*;
 use crate::rig::*;

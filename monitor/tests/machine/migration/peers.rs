@@ -16,7 +16,7 @@ fn each_side_refuses_a_peer_that_the_policy_does_not_name() {
     let cases: [Case; 7] = [
         (|host| host.launch.measurement[0] ^= 1, PEER_FIRMWARE),
         (
-            |host| host.settings = signed(&host.launch, 9, 1, 1, 1),
+            |host| host.settings = signed(&host.launch, 9, 1, 1, 0),
             PEER_FIRMWARE,
         ),
         (|host| host.settings.committed_tcb.snp -= 1, PEER_TCB),
@@ -140,7 +140,7 @@ fn a_hello_must_fit() {
     let good = Side::open(&destination, role::DESTINATION).unwrap().hello;
     let source = Side::open(&source, role::SOURCE).unwrap();
     assert_eq!(
-        source.status(step::ATTEST, &Hello { version: 2, ..good }),
+        source.status(step::ATTEST, &Hello { version: 1, ..good }),
         OTHER_VERSION
     );
     assert_eq!(source.status(step::ATTEST, &source.hello), WRONG_STATE);

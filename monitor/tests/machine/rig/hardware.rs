@@ -256,8 +256,8 @@ impl Vcpu {
 }
 
 impl SecureProcessor for Vcpu {
-    fn cpusvn(&self) -> CpuSvn {
-        self.hardware.chip.cpusvn()
+    fn launch_cpusvn(&self) -> Option<CpuSvn> {
+        self.hardware.chip.launch_cpusvn()
     }
 
     fn derived_key(&self, selection: &KeySelection) -> Result<Zeroizing<[u8; 32]>, RequestError> {

@@ -50,6 +50,8 @@ pub struct Rig {
     next_page: Arc<AtomicU64>,
     /// Where arguments go.
     scratch: u64,
+    /// Where records and roots go. The machine has one such buffer.
+    pub record: u64,
     /// The root of the process's page tables.
     pub space: u64,
 }
@@ -60,9 +62,12 @@ impl Rig {
     }
 
     pub fn sized(epc_pages: u64, table_pages: u64) -> Self {
-        Self::on(chip::Chip::default(), processor(), epc_pages, table_pages)
+        let rig = Self::on(chip::Chip::default(), processor(), epc_pages, table_pages);
+        rig.change(fleet::call::FOUND, &[]).unwrap();
+        rig
     }
 
+    /// A machine that has no fleet record yet.
     pub fn on(chip: chip::Chip, processor: Processor, epc_pages: u64, table_pages: u64) -> Self {
         let epc = Region {
             start: EPC,
@@ -75,8 +80,9 @@ impl Rig {
         Self {
             hardware: Arc::new(Hardware::new(tables.start + tables.bytes, chip)),
             monitor: Arc::new(Monitor::new(processor, Layout { epc, tables }).unwrap()),
-            next_page: Arc::new(AtomicU64::new(0x1000)),
+            next_page: Arc::new(AtomicU64::new(0x1000 + fleet::RECORD_BYTES as u64)),
             scratch: 0,
+            record: 0x1000,
             space: 0,
         }
         .another_process()
@@ -147,6 +153,28 @@ impl Rig {
         let mut arguments = Arguments { rcx, rdx, r8, r9 };
         let status = self.monitor.call(&self.vcpu(), number, &mut arguments);
         (status, arguments.rcx)
+    }
+
+    /// What a call has written to [`record`](Self::record).
+    pub fn output(&self, (status, size): (u32, u64)) -> Result<Vec<u8>, u32> {
+        let read = || {
+            self.hardware
+                .with(self.record, size as usize, |it| it.to_vec())
+        };
+        (status == OK).then(read).ok_or(status)
+    }
+
+    pub fn fleet_call(&self, number: u32, input: &[u8]) -> Result<Vec<u8>, u32> {
+        self.output(self.call(
+            number,
+            [self.put(self.record, input), input.len() as u64, 0, 0],
+        ))
+    }
+
+    /// Has a record proposed, and loads it.
+    pub fn change(&self, number: u32, input: &[u8]) -> Result<Vec<u8>, u32> {
+        let record = self.fleet_call(number, input)?;
+        self.fleet_call(fleet::call::LOAD, &record).map(|_| record)
     }
 
     pub fn batch(&self, number: u32, id: u64, ops: &mut [PageOp]) -> (u32, u64) {

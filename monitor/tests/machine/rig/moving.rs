@@ -9,7 +9,7 @@ use nestedsgx_amd_sp::{Launch, Settings};
 use nestedsgx_attest_core::policy::{self, Draft, Permissions, Platform, Rule};
 use nestedsgx_attest_core::product::{Product, Tcb};
 use nestedsgx_monitor::Processor;
-use nestedsgx_monitor::keys::{CpuSvn, SecureProcessor};
+use nestedsgx_monitor::keys::SecureProcessor;
 use p384::ecdsa::SigningKey;
 use p384::pkcs8::EncodePublicKey;
 use zerocopy::Immutable;
@@ -23,10 +23,11 @@ pub const LEAST_TCB: Tcb = Tcb {
 };
 
 /// How a machine is launched, and the policy that it is given.
+#[derive(Clone)]
 pub struct Host {
     pub settings: Settings,
     pub launch: Launch,
-    pub cpusvn: CpuSvn,
+    pub passes_for_real: bool,
     pub processor: Processor,
     pub epc_pages: u64,
     pub table_pages: u64,
@@ -45,7 +46,7 @@ impl Host {
         Self {
             settings: Settings::new([chip; 32]),
             launch: LAUNCH,
-            cpusvn: CpuSvn::default(),
+            passes_for_real: false,
             processor: processor(),
             epc_pages: 256,
             table_pages: 256,
@@ -64,15 +65,42 @@ impl Host {
         self
     }
 
-    pub fn boot(mut self) -> Rig {
+    /// A fleet of one.
+    pub fn boot(self) -> Rig {
+        let rig = self.launch();
+        rig.change(fleet::call::FOUND, &[]).unwrap();
+        rig
+    }
+
+    /// A machine that has its policy, and no fleet record yet.
+    pub fn launch(&self) -> Rig {
+        let host_data = policy::key_digest(&self.owner_key().1);
+        let mut chip = Chip::new(
+            Settings {
+                host_data,
+                ..self.settings.clone()
+            },
+            &self.launch,
+        );
+        chip.passes_for_real = self.passes_for_real;
+        let rig = Rig::on(
+            chip,
+            self.processor.clone(),
+            self.epc_pages,
+            self.table_pages,
+        );
+        self.load_policy(&rig);
+        rig
+    }
+
+    fn owner_key(&self) -> (SigningKey, policy::PublicKey) {
         let key = SigningKey::from_slice(&[self.owner; 48]).unwrap();
-        let public = p384::PublicKey::from(key.verifying_key())
-            .to_public_key_der()
-            .unwrap();
-        let public: policy::PublicKey = public.as_bytes().try_into().unwrap();
-        self.settings.host_data = policy::key_digest(&public);
-        let chip = Chip::new(self.settings, &self.launch, self.cpusvn);
-        let rig = Rig::on(chip, self.processor, self.epc_pages, self.table_pages);
+        let public = p384::PublicKey::from(key.verifying_key()).to_public_key_der();
+        (key, public.unwrap().as_bytes().try_into().unwrap())
+    }
+
+    pub fn load_policy(&self, rig: &Rig) {
+        let (key, public) = self.owner_key();
         let draft = Draft {
             number: self.number,
             permissions: self.permissions,
@@ -82,7 +110,6 @@ impl Host {
         let signed = draft.sign(&key, &public, &mut buffer).unwrap();
         let arguments = [rig.argument(signed), signed.len() as u64, 0, 0];
         assert_eq!(rig.call(keys::call::LOAD_POLICY, arguments).0, OK);
-        rig
     }
 }
 
@@ -151,6 +178,34 @@ impl Side {
             .0
     }
 
+    pub fn give_roots(&self) -> Result<Vec<u8>, u32> {
+        let rig = &self.rig;
+        rig.output(rig.call(step::GIVE_ROOTS, [self.session, rig.record, 0, 0]))
+    }
+
+    /// Gives the record that is proposed, which is empty if the roots are all in force.
+    pub fn take_roots(&self, roots: &[u8], join: u64) -> Result<Vec<u8>, u32> {
+        let rig = &self.rig;
+        let arguments = [
+            self.session,
+            rig.put(rig.record, roots),
+            roots.len() as u64,
+            join,
+        ];
+        rig.output(rig.call(step::TAKE_ROOTS, arguments))
+    }
+
+    /// Has this side's machine take in the roots of the source's.
+    pub fn join(&self, source: &Self, join: u64) -> Result<(), u32> {
+        let roots = source.give_roots()?;
+        let record = self.take_roots(&roots, join)?;
+        if !record.is_empty() {
+            self.rig.fleet_call(fleet::call::LOAD, &record)?;
+            assert_eq!(self.take_roots(&roots, fleet::join::NEVER), Ok(Vec::new()));
+        }
+        Ok(())
+    }
+
     pub fn offer(&self, id: u64) -> Result<Manifest, u32> {
         Ok(self.call(step::OFFER, self.session, id)?.1)
     }
@@ -210,8 +265,14 @@ pub struct Move {
 impl Move {
     pub fn begin(from: &Rig, old: u64, to: &Rig) -> Self {
         let (source, destination) = connect(from, to).unwrap();
+        Self::between(source, old, destination)
+    }
+
+    /// Begins in sessions that are verified.
+    pub fn between(source: Side, old: u64, destination: Side) -> Self {
+        destination.join(&source, fleet::join::REPLACE).unwrap();
         let new = destination.adopt(&source.offer(old).unwrap()).unwrap();
-        assert_eq!(to.grant(new, 0, 1 << 47, R | W | X), OK);
+        assert_eq!(destination.rig.grant(new, 0, 1 << 47, R | W | X), OK);
         Self {
             source,
             destination,

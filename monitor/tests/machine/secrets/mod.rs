@@ -3,11 +3,10 @@
 mod heap;
 mod stepping;
 
-use crate::migration::forger::{Forger, KEYS_HEADER, KEYS_RECORD};
+use crate::migration::forger::Forger;
 use crate::rig::moving::*;
 use crate::rig::*;
 use heap::Heap;
-use nestedsgx_abi::protocol::keys::EarlierVersions;
 use std::hint::black_box;
 use stepping::instructions;
 
@@ -32,26 +31,29 @@ fn the_secrets_of_a_session_and_of_an_enclave_are_wiped_when_they_end() {
 }
 
 #[test]
-fn seal_keys_leave_no_copy_when_they_are_sent_or_turned_down() {
-    let (image, heap) = (Image::new(), Heap::watch());
-    let rig = Host::new(1).boot();
-    let source = Side::open(&rig, role::SOURCE).unwrap();
+fn a_root_leaves_no_copy_when_it_is_sent_or_turned_down_or_dropped() {
+    let (member, rig) = (Host::new(1).boot(), Host::new(2).boot());
+    let source = Side::open(&member, role::SOURCE).unwrap();
     let forger = Forger::meet(&source, |_| ()).unwrap();
-    source.offer(rig.load(&image)).unwrap();
-    let (earlier, output) = (rig.argument(&EarlierVersions::default()), rig.pages(1));
-    let (_, size) = rig.call(step::BEQUEATH, [source.session, earlier, output, 0]);
-    let keys = &mut rig.get::<[u8; 4096]>(output)[..size as usize];
-    forger.open_keys(keys);
-    let key: [u8; 32] = *keys[..KEYS_HEADER + KEYS_RECORD].last_chunk().unwrap();
-    assert!(!heap.holds(&key));
+    let heap = Heap::watch();
+    let mut roots = [0; 176];
+    roots.copy_from_slice(&source.give_roots().unwrap());
+    forger.open_keys(&mut roots);
+    let secret: [u8; 32] = *roots.last_chunk().unwrap();
+    assert!(!heap.holds(&secret));
 
     let destination = Side::open(&rig, role::DESTINATION).unwrap();
-    Forger::meet(&destination, |_| ()).unwrap().seal_keys(keys);
-    let arguments = [destination.session, rig.argument(keys), size, 0];
-    assert_eq!(rig.call(step::INHERIT, arguments).0, OK);
-    assert!(heap.holds(&key));
-    assert_eq!(destination.status(step::CLOSE, &()), OK);
-    assert!(!heap.holds(&key));
+    Forger::meet(&destination, |_| ())
+        .unwrap()
+        .seal_keys(&mut roots);
+    let record = destination
+        .take_roots(&roots, fleet::join::REPLACE)
+        .unwrap();
+    assert!(!heap.holds(&secret));
+    rig.fleet_call(fleet::call::LOAD, &record).unwrap();
+    assert!(heap.holds(&secret));
+    rig.change(fleet::call::FOUND, &[]).unwrap();
+    assert!(!heap.holds(&secret));
 }
 
 /// Whether `refuse` takes as many instructions for a MAC that is wrong in its first byte as for one
