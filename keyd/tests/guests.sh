@@ -36,10 +36,17 @@ a_backup_leaves_the_enclave_running_and_unmarked() {
         grep -q ld-linux "$programs/teller.app" && ! grep -e ld-linux -e teller "$folder/counter.backup"
 }
 
+a_rotated_root_is_fetched_through_the_service() {
+    guest 1 fleet rotate && fails 'give --key-service' 2 fleet join 10.0.3.1:7447 &&
+        guest 2 fleet join 10.0.3.1:7447 "${with[@]}" &&
+        [[ $(guest 2 fleet show --json) == "$(guest 1 fleet show --json)" ]]
+}
+
+# Machine a does not have the root under which this is sealed.
 an_escrow_has_no_memory() {
-    start_counter 2 21000 other.enclave && counts 2 21000 1 &&
+    guest 2 fleet rotate && start_counter 2 21000 other.enclave && counts 2 21000 1 &&
         [[ $(tell 2 21000 "seal $folder/sealed") == 1 ]] &&
-        guest 2 backup 21000 --escrow -o other.escrow "${with[@]}" &&
+        guest 2 backup --escrow -o other.escrow "${with[@]}" &&
         (($(stat -c %s "$folder/other.escrow") < 4096))
 }
 
@@ -64,15 +71,15 @@ escrowed_keys_open_sealed_data_on_another_chip() {
     start_counter 1 21000 other.enclave && [[ $(tell 1 21000 "unseal $folder/sealed") == -1 ]] &&
         on 1 'stop_program 21000' && fails 'no unused release' 1 restore other.escrow "${with[@]}" &&
         officer release "$(key_of other.escrow)" --to a && guest 1 restore other.escrow "${with[@]}" &&
-        start_counter 1 22000 other.enclave && [[ $(tell 1 22000 "unseal $folder/sealed") == 1 ]] &&
-        on 1 'test -s /var/lib/nestedsgx/keyring'
+        start_counter 1 22000 other.enclave && [[ $(tell 1 22000 "unseal $folder/sealed") == 1 ]]
 }
 
 set_up_service
 boot_machines --memory 512M --epc 16M
 start_counter 1 20000 || exit
 run_cases an_end_that_is_not_enrolled_is_refused without_the_service_the_source_runs_on \
-    a_migration_is_audited a_backup_leaves_the_enclave_running_and_unmarked an_escrow_has_no_memory \
+    a_migration_is_audited a_backup_leaves_the_enclave_running_and_unmarked \
+    a_rotated_root_is_fetched_through_the_service an_escrow_has_no_memory \
     a_backup_restores_on_another_chip_once_for_each_release a_restore_shows_in_the_quote \
     the_release_is_used_up escrowed_keys_open_sealed_data_on_another_chip
 conclude_cases

@@ -48,7 +48,7 @@ the_sealing_key_follows_to_a_new_process() {
     local before unit=${NESTEDSGX%/*}/../lib/nestedsgx/nestedsgx-agent.service
     before=$(keys) && [[ $before =~ ^[0-9]+\ [0-9]+$ ]] && restart small.enclave --ipv6 &&
         move --mode post-copy --streams 1 --earlier-cpusvn "$(printf %032d 0)" && [[ $(keys) == "$before" ]] &&
-        on "$here" "test -s /var/lib/nestedsgx/keyring && kill \$agent && ! wait \$agent" &&
+        on "$here" "test -s /var/lib/nestedsgx/fleet && kill \$agent && ! wait \$agent" &&
         on "$here" "start_agent_as_unit $unit '--listen 10.0.3.$here:7447 --metrics 127.0.0.1:9447'" &&
         restart small.enclave --ipv6 && [[ $(keys) == "$before" ]] && watched=$here
 }
@@ -83,7 +83,7 @@ an_open_connection_is_refused_and_moves_with_its_address() {
 
 # Each page is on the wire, and so is the process's ordinary memory with its command line.
 processes_that_are_killed_before_they_run_are_restored_again_and_no_secret_shows() {
-    local handled='/run/relay/requests.* /run/relay/answers.* /run/agent.log /var/lib/nestedsgx/keyring'
+    local handled='/run/relay/requests.* /run/relay/answers.* /run/agent.log /var/lib/nestedsgx/fleet'
     start_relay start "kill -KILL $pid" && migrate "$(to_relay) --close-tcp --mode post-copy --streams 1" &&
         on "$here" "grep 'restored again' /run/agent.log && grep -l small.enclave $handled" &&
         (($(on "$here" 'cat /run/relay/requests.* | wc -c') > $(figure criu_bytes) + (64 << 10))) &&
@@ -127,10 +127,26 @@ a_family_moves_in_its_own_pid_namespace() {
     done
 }
 
+# Machine 2 has the later firmware, so the fleet's new root must name the versions that both reach.
+a_rotation_reaches_the_other_member_and_outlives_the_first() {
+    local before after
+    on "$here" 'pkill -KILL -x family.app; true' && here=2 && restart small.enclave && before=$(keys) &&
+        on 2 'nestedsgx fleet rotate --cpusvn 04000000000018db0100000000000000' &&
+        after=$(keys) && [[ ${after% *} != "${before% *}" && ${after#* } == "${before#* }" ]] &&
+        on 1 'nestedsgx fleet join 10.0.3.2:7447' && on 1 'nestedsgx fleet join 10.0.3.2:7447 2>&1' | grep already &&
+        kill "${machines[@]}" || return
+    wait "${machines[@]}"
+    rm -f "$sockets/cable"
+    # Machine 1 alone comes back, after a TCB update and on the later firmware.
+    # shellcheck disable=SC2046 # these are several options
+    boot 1 --epc 32M --state "$folder/state" $(launch_release 2) --igvm "$folder/next.igvm" --sim tcb=4.0.25.219
+    await 1 && here=1 && equip 1 && start_server 1 $pid small.enclave && [[ $(keys) == "$after" ]]
+}
+
 certify_agents
 make_next_firmware && sign_releases "$firmware" "$folder/next.igvm" || exit
 # shellcheck disable=SC2046 # these are several options
-boot 1 --epc 32M $(launch_release 1)
+boot 1 --epc 32M --state "$folder/state" $(launch_release 1)
 # shellcheck disable=SC2046
 boot 2 --epc 32M $(launch_release 2) --igvm "$folder/next.igvm"
 await 1
@@ -144,5 +160,6 @@ run_cases stop_copy_sends_every_page_in_the_pause pre_copy_sends_most_pages_befo
     an_open_connection_is_refused_and_moves_with_its_address \
     processes_that_are_killed_before_they_run_are_restored_again_and_no_secret_shows \
     the_metrics_count_what_happened the_unit_is_well_formed a_signal_before_the_commit_cancels \
-    a_killed_command_is_resumed_after_the_commit a_family_moves_in_its_own_pid_namespace
+    a_killed_command_is_resumed_after_the_commit a_family_moves_in_its_own_pid_namespace \
+    a_rotation_reaches_the_other_member_and_outlives_the_first
 conclude_cases

@@ -1,6 +1,5 @@
 #!/bin/bash
 # peers.sh PROGRAMS: cases that each boot machine 2 anew, as a destination of another kind.
-# EARLIER_NESTEDSGX may name the installed command of an earlier release.
 # shellcheck disable=SC2317 # run_cases calls the functions
 set -uo pipefail
 programs=$1
@@ -29,8 +28,7 @@ another_owner_is_refused() {
 }
 
 a_lower_tcb_is_refused() {
-    refuses_destination 'TCB is lower' "${policy[@]}" --sim tcb=4.0.23.219 \
-        --cpusvn 04000000000018db00000000aabbccdd
+    refuses_destination 'TCB is lower' "${policy[@]}" --sim tcb=4.0.23.219
 }
 
 other_firmware_is_refused() {
@@ -43,15 +41,25 @@ a_debug_guest_is_refused() {
 }
 
 restart_agent() {
-    on 2 "kill \$agent; wait \$agent; start_agent --state $folder/keys $*"
+    on 2 "kill \$agent; wait \$agent; start_agent $*"
 }
 
-# No enclave has its key on machine 2 before that.
+# A replica on machine 2 has sealed, so its twin arrives only once the operator has had 2 join.
+a_machine_that_has_sealed_in_another_fleet_is_refused_until_it_joins() {
+    local own
+    reboot 2 "${policy[@]}" --state "$folder/chip" --cpus 4 && on 2 "save_certificates $folder/certs" &&
+        key=$(ask 1 KEY) && here=2 && prepare small.enclave && own=$(ask 2 KEY) && [[ $own != "$key" ]] &&
+        here=1 && refused 'different fleets.*--leave-fleet' "nestedsgx migrate $(to_there) --close-tcp" &&
+        ! grep pausing "$folder/refused.err" && [[ $(ask 2 KEY) == "$own" ]] &&
+        here=2 && refused 'stop them first' 'nestedsgx fleet join 10.0.3.1:7447 --leave-fleet' &&
+        on 2 "kill $pid; await_end $pid; nestedsgx fleet join 10.0.3.1:7447 --leave-fleet"
+    local status=$?
+    here=1
+    return $status
+}
+
 an_enclave_under_load_moves_to_and_from_four_vcpus() {
-    reboot 2 "${policy[@]}" --state "$folder/chip" --cpus 4 && restart_agent &&
-        on 2 "save_certificates $folder/certs" && key=$(ask 1 KEY) &&
-        here=2 && prepare small.enclave && [[ $(ask 2 KEY) != "$key" ]] && on 2 "kill $pid; await_end $pid" &&
-        here=1 && restart store.enclave --watch && with_client there_and_back && restart small.enclave
+    restart store.enclave --watch && with_client there_and_back && restart small.enclave
 }
 
 there_and_back() {
@@ -59,10 +67,9 @@ there_and_back() {
 }
 
 # The enclave that asks is another build than the one that moved, and stores no CPUSVN.
-the_keyring_outlives_a_reboot() {
+the_fleet_outlives_a_reboot() {
     reboot 2 "${policy[@]}" --state "$folder/chip" --sim certificates=empty && here=2 &&
-        prepare small.enclave && [[ $(ask 2 KEY) != "$key" ]] && restart_agent &&
-        on 2 "kill $pid; await_end $pid" && prepare small.enclave && [[ $(ask 2 KEY) == "$key" ]]
+        prepare small.enclave && [[ $(ask 2 KEY) == "$key" ]]
     local status=$?
     here=1
     on 2 "kill $pid; await_end $pid" && ((status == 0))
@@ -90,21 +97,6 @@ the_operator_supplies_the_certificates() {
         move --mode post-copy --streams 1 --certs "$folder/chain.pem"
 }
 
-# Machine 1 is wholly the earlier release: its firmware, driver, command and agent.
-an_enclave_moves_from_an_earlier_release_and_back() {
-    sign_releases "${EARLIER_NESTEDSGX%/*}/../lib/nestedsgx/svsm.igvm" "$firmware" || return
-    rm "$sockets/cable"
-    # shellcheck disable=SC2046 # these are several options
-    NESTEDSGX=$EARLIER_NESTEDSGX reboot 1 $(launch_release 1) && reboot 2 $(launch_release 2) &&
-        here=1 && prepare store.enclave --watch && key=$(ask 1 KEY) &&
-        with_client upgrade_and_back
-}
-
-upgrade_and_back() {
-    move && [[ $(ask 2 KEY) == "$key" ]] &&
-        refused 'too old for --keep-tcp' "nestedsgx migrate $(to_there) --keep-tcp" && move
-}
-
 certify_agents
 sign_policy both owner
 policy=(--policy "$folder/both.policy")
@@ -112,12 +104,8 @@ reboot 1 "${policy[@]}" && start_server 1 $pid small.enclave && [[ $(ask 1 'SET 
 run_cases a_destination_without_a_policy_is_refused another_owner_is_refused a_lower_tcb_is_refused \
     other_firmware_is_refused a_debug_guest_is_refused
 # Each of these goes on where the one before has ended.
-run_cases an_enclave_under_load_moves_to_and_from_four_vcpus the_keyring_outlives_a_reboot \
+run_cases a_machine_that_has_sealed_in_another_fleet_is_refused_until_it_joins \
+    an_enclave_under_load_moves_to_and_from_four_vcpus the_fleet_outlives_a_reboot \
     a_host_without_certificates_is_refused_with_the_cure an_unknown_root_is_refused \
     the_operator_supplies_the_certificates
-if [[ -v EARLIER_NESTEDSGX ]]; then
-    run_cases an_enclave_moves_from_an_earlier_release_and_back
-else
-    echo 'SKIP: moving from an earlier release: EARLIER_NESTEDSGX is not set'
-fi
 conclude_cases

@@ -113,14 +113,15 @@ boot_after_a_tcb_update() {
 }
 
 boot_on_another_chip() {
-    refused "wrong key" sign "$holder" sealed
+    # edgelesssys/ego#166.
+    refused SGX_INVALID_CPUSVN sign "$holder" sealed
     # coconut-svsm/svsm#69: the quote comes, without the table that the host says is too large.
     refused "VCEK" provision none "measurement=$firmware"
 }
 
 # With confidential-containers/trustee#456: the host has no certificates, and the operator does.
 boot_under_altered_firmware() {
-    refused "wrong key" sign "$holder" sealed
+    opens "$holder" sealed
     refused "secret stays here" provision none "certs=$work/certificates" "measurement=$firmware"
     [[ ! -e $work/none ]]
     provision its-own "certs=$work/certificates" "measurement=$altered"
@@ -139,8 +140,9 @@ sealed_data_follows_the_chip_the_firmware_and_the_signer() {
     guest boot_after_a_tcb_update --state "$work/state" --sim tcb=$later_tcb
     guest boot_on_another_chip --sim certificates=oversized
     # As on a real chip, which cannot derive from the measurement that the folder records.
+    refused "stored under the firmware $firmware.*launch that firmware" \
+        guest true --state "$work/state" --igvm "$work/altered.igvm" --sim "key-measurement=$altered"
     guest boot_under_altered_firmware --state "$work/state" --igvm "$work/altered.igvm" \
-        --sim "key-measurement=$altered" \
         --sim certificates=empty --sim throttle=5 --sim dropped-requests=3
 }
 
@@ -156,11 +158,7 @@ boot_upgraded() {
     opens "$holder" first
     "$example/program.app" "$holder" reseal "$work/first" "$work/second"
     opens "$holder" second
-}
-
-boot_rolled_back() {
-    opens "$holder" first
-    refused SGX_INVALID_CPUSVN sign "$holder" second
+    ! cmp -s -i 4 -n 16 "$work/first" "$work/second" || die "the CPUSVN was not advanced"
 }
 
 # With virtee/snpguest#156.
@@ -177,8 +175,8 @@ sealed_data_outlives_a_signed_upgrade_a_tcb_update_and_a_new_policy() {
     refused BAD_MEASUREMENT guest true "${old[@]}" --igvm "$work/altered.igvm"
     guest boot_upgraded "${new[@]}" --sim tcb=$later_tcb --advance-cpusvn
     # First the TCB alone goes back, then the firmware alone.
-    guest boot_rolled_back "${new[@]}"
-    guest boot_rolled_back "${old[@]}" --sim tcb=$later_tcb
+    refused "later TCB or firmware" guest true "${new[@]}"
+    refused "later TCB or firmware" guest true "${old[@]}" --sim tcb=$later_tcb
 }
 
 files_that_are_no_policy_or_id_block_are_refused_before_the_boot() {
