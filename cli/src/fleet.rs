@@ -28,16 +28,16 @@ impl State {
 
 #[derive(clap::Args)]
 pub struct Consent {
-    /// Join even if this machine has sealed data in a fleet of its own. Data that stores its CPUSVN
+    /// Take another fleet's keys although this machine has sealed data. Data that stores its CPUSVN
     /// still opens. The keys of enclaves that store none, such as Gramine's, change
     #[arg(long)]
-    leave_fleet: bool,
+    allow_key_change: bool,
 }
 
 impl Consent {
     pub fn join(&self) -> Join {
-        if self.leave_fleet {
-            Join::LeavingFleet
+        if self.allow_key_change {
+            Join::ChangingKeys
         } else {
             Join::IfUnused
         }

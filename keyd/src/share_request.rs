@@ -125,6 +125,14 @@ impl<'a> ShareRequest<'a> {
                 request.own.policy_number,
                 policy.number()
             );
+            // A restore believes the floors in a file as far as this number, which a broken machine could raise.
+            let is_stored = matches!(request.own.role, role::BACKUP | role::ESCROW);
+            ensure!(
+                !is_stored || request.own.policy_number == policy.number(),
+                "{who} has policy {}, and the service has {}: run `nestedsgx keyd policy` with the new one",
+                request.own.policy_number,
+                policy.number()
+            );
             ensure!(
                 PublicKey::from_sec1_bytes(&request.enrolment.encryption).is_ok(),
                 "{who} has no key to encrypt to"

@@ -49,10 +49,10 @@ a_machine_that_has_sealed_in_another_fleet_is_refused_until_it_joins() {
     local own
     reboot 2 "${policy[@]}" --state "$folder/chip" --cpus 4 && on 2 "save_certificates $folder/certs" &&
         key=$(ask 1 KEY) && here=2 && prepare small.enclave && own=$(ask 2 KEY) && [[ $own != "$key" ]] &&
-        here=1 && refused 'different fleets.*--leave-fleet' "nestedsgx migrate $(to_there) --close-tcp" &&
+        here=1 && refused 'another fleet.*--allow-key-change' "nestedsgx migrate $(to_there) --close-tcp" &&
         ! grep pausing "$folder/refused.err" && [[ $(ask 2 KEY) == "$own" ]] &&
-        here=2 && refused 'stop them first' 'nestedsgx fleet join 10.0.3.1:7447 --leave-fleet' &&
-        on 2 "kill $pid; await_end $pid; nestedsgx fleet join 10.0.3.1:7447 --leave-fleet"
+        here=2 && refused 'stop them first' 'nestedsgx fleet join 10.0.3.1:7447 --allow-key-change' &&
+        on 2 "kill $pid; await_end $pid; nestedsgx fleet join 10.0.3.1:7447 --allow-key-change"
     local status=$?
     here=1
     return $status

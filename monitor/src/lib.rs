@@ -186,8 +186,10 @@ impl<P: Platform> Machine<'_, P> {
             LOAD_POLICY => self.monitor.sessions.while_none(|| key_call(arguments)),
             fleet::call::INFO.. => {
                 let (keys, buffer) = (&self.monitor.keys, (GuestAddress(rcx), rdx));
-                let size = keys.fleet_call(self.platform, number, buffer, &|| self.is_idle());
-                size.map(|size| arguments.rcx = size)
+                let call = |sends| {
+                    keys.fleet_call(self.platform, number, buffer, &|| self.is_idle(), sends)
+                };
+                (self.monitor.sessions.while_none_opens(call)).map(|size| arguments.rcx = size)
             }
             call::FIRST_KEY_CALL.. => key_call(arguments),
             _ => Err(Refusal::UnsupportedCall),

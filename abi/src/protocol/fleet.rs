@@ -18,6 +18,7 @@ pub mod call {
     /// root, the current one first.
     pub const INFO: u32 = 0x110;
     /// Reads a record, and puts it in force. One that is merely behind the fleet's changes nothing.
+    /// Any other gives migration's `MIGRATING` while a source's session has not frozen.
     pub const LOAD: u32 = 0x111;
     /// Proposes a fleet of one. A machine that sealed under format version 1 gives its CPUSVNs, the
     /// current one last, and gets the roots that it had.
@@ -28,7 +29,8 @@ pub mod call {
     pub const IMPORT_KEYRING: u32 = 0x114;
 }
 
-/// What `TAKE_ROOTS` does with the roots of another fleet.
+/// What `TAKE_ROOTS` does with the roots of another fleet. Any but `NEVER` also takes inherited keys
+/// that change what enclaves get.
 pub mod join {
     pub const NEVER: u64 = 0;
     /// Joins it, and drops this machine's own roots.
@@ -44,17 +46,17 @@ pub mod refusal {
     pub const NO_RECORD: u32 = 0x8000_3200;
     /// A root was made under a later policy than the one in force.
     pub const BELOW_FLOOR: u32 = 0x8000_3201;
-    /// The roots are another fleet's, and the guest did not ask to join it.
-    pub const OTHER_FLEET: u32 = 0x8000_3202;
+    /// The roots are another fleet's, or come with keys that displace this one's, and the mode is `NEVER`.
+    pub const CHANGES_KEYS: u32 = 0x8000_3202;
     /// The record lacks a root, and keys have been given out.
     pub const LOSES_KEYS: u32 = 0x8000_3203;
     /// The record would change the keys of running enclaves, or make them seal under a weaker root.
     pub const ENCLAVES_RUN: u32 = 0x8000_3204;
     /// No root of the fleet is as strong as all the others, in versions and in floor.
     pub const NEEDS_ROTATION: u32 = 0x8000_3205;
-    /// Two different roots have one name.
+    /// Two different roots, or inherited keys, have one name.
     pub const NAME_TAKEN: u32 = 0x8000_3206;
-    /// The session's two machines do not have the same roots, or no longer do.
+    /// The session's two machines do not have the same roots.
     pub const OTHER_ROOTS: u32 = 0x8000_3207;
 }
 

@@ -4,7 +4,7 @@ use std::fmt;
 
 use anyhow::{Context, Result};
 use nestedsgx_abi::protocol::fleet::{FleetInfo, RootInfo, call, refusal};
-use nestedsgx_abi::protocol::migration::refusal::{NOT_AUTHENTIC, OTHER_VERSION};
+use nestedsgx_abi::protocol::migration::refusal::{MIGRATING, NOT_AUTHENTIC, OTHER_VERSION};
 use nestedsgx_abi::protocol::status::{NO_MEMORY, SGX_ERROR};
 use nestedsgx_abi::sgx::ErrorCode;
 use nestedsgx_quoting::Device;
@@ -28,12 +28,13 @@ impl fmt::Display for Refused {
         out.write_str(match self.0 {
             refusal::NO_RECORD => "no fleet record is in force: run `nestedsgx fleet load`",
             refusal::BELOW_FLOOR => "a sealing root was made under a later policy than the one in force: load the owner's latest policy first",
-            refusal::OTHER_FLEET => "the machine is in another fleet",
+            refusal::CHANGES_KEYS => "that would change this machine's keys",
             refusal::LOSES_KEYS => "that would drop a sealing root whose keys are in use",
             refusal::ENCLAVES_RUN => "that would change the keys of the enclaves on this machine, or have them seal under a weaker root: stop them first",
             refusal::NEEDS_ROTATION => "this machine has a sealing root of a later TCB, firmware or policy than the fleet's current one: bring a member up to date, and run `nestedsgx fleet rotate` there",
             refusal::NAME_TAKEN => "two different sealing roots have one CPUSVN, so no machine can have both: take the data out of one machine, and give it a new state folder",
-            refusal::OTHER_ROOTS => "the two machines' sealing roots differ, or changed meanwhile: try again",
+            refusal::OTHER_ROOTS => "the two machines' sealing roots changed meanwhile: try again",
+            MIGRATING => "a migration, a backup or a join is under way from this machine: try again once it has ended",
             BEYOND_PLATFORM => "the CPUSVN is not one that this machine can seal to: it must lie between the current root's and the platform's, which `nestedsgx fleet show` prints",
             NO_CHIP_KEY => "the host has disabled the chip's own key (the VCEK)",
             NOT_AUTHENTIC => "it is damaged, or belongs to another chip, firmware or owner",

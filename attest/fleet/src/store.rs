@@ -20,18 +20,20 @@ const MOST_V1_CPUSVNS: usize = 32;
 /// After this many boots that did not end well, the machine counts as used, and no more are noted.
 const MOST_OPEN_BOOTS: usize = 16;
 
-const OTHER_FLEET: &str = "the two are in different fleets, and this machine may have sealed data in its own. \
-    After a join, data that stores its CPUSVN, as Intel's SDK does, still opens here. The keys of enclaves that \
-    store none, such as Gramine's, change: take their data out first. Then stop this machine's enclaves, and give \
-    --leave-fleet to `nestedsgx fleet join` or `nestedsgx restore`";
+const CHANGES_KEYS: &str = "the sealing keys that arrive are another fleet's, or displace this one's, and this \
+    machine may have sealed data. Data that stores its CPUSVN, as Intel's SDK does, would still open here. The keys \
+    of enclaves that store none, such as Gramine's, or that ask with zeros, would change: take their data out first. \
+    Then stop this machine's enclaves, and give --allow-key-change to `nestedsgx fleet join` or `nestedsgx restore`";
+const NO_LABEL: &str = "this machine's CPUSVN has no label, so none of its sealed data would open in another \
+    fleet: run `nestedsgx fleet rotate`, and seal the data again first";
 
-/// What to do if roots that arrive are another fleet's.
+/// What to do if the roots that arrive would change a key of this machine's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Join {
-    /// Join it only if this machine has never given out a key.
+    /// Take them only if this machine has never given out a key.
     IfUnused,
-    /// Join it, and keep this machine's own roots for the data that names them.
-    LeavingFleet,
+    /// Take them, and keep this machine's own roots for the data that names them.
+    ChangingKeys,
 }
 
 /// A machine's fleet record, on its disk and in its monitor.
@@ -60,7 +62,8 @@ impl Store {
 impl<M: Monitor> Store<M> {
     /// `boot` is a name that no other boot has.
     pub fn new(monitor: M, usual: &Path, state: &Path, boot: &str) -> Self {
-        let has_both = usual != state && usual.join(RECORD).exists();
+        let has_both = usual.join(RECORD).exists()
+            && fs::canonicalize(usual).ok() != fs::canonicalize(state).ok();
         Self {
             monitor,
             folder: Folder(if has_both { usual } else { state }.into()),
@@ -79,28 +82,25 @@ impl<M: Monitor> Store<M> {
         if !self.load_from(&self.folder)? {
             self.found()?;
         }
-        if let Some(other) = &self.other {
-            // The usual folder may not outlive a boot. Its fleet is then a new one, and this is the true one.
-            if let (true, Some(bytes)) = (self.is_unused()?, other.read(RECORD)?) {
-                self.load_from(other)?;
-                self.folder.set_used(true)?;
-                self.folder.write(RECORD, &bytes)?;
+        self.reconcile()?;
+        if self.is_unused()? {
+            // Nothing depends on the root yet, so it may as well be today's, or that of version 1.
+            let (status, cpusvns) = (self.monitor.status()?, self.v1_cpusvns()?);
+            if !cpusvns.is_empty() || status.is_behind_policy() || status.is_behind_platform() {
+                self.commit(self.monitor.call(call::FOUND, cpusvns.as_flattened())?)?;
+                self.folder.set_used(!cpusvns.is_empty())?;
             }
         }
         for folder in [&self.folder].into_iter().chain(&self.other) {
             self.import_keyring(folder)?;
         }
         let status = self.monitor.status()?;
-        if self.is_unused()? && (status.is_behind_policy() || status.is_behind_platform()) {
-            // Nothing depends on the root yet, so it may as well be today's.
-            self.commit(self.monitor.call(call::FOUND, &[])?)?;
-        }
         let given = status.info.launch_cpusvn;
         ensure!(
             status.info.has_launch_cpusvn == 0
                 || status.roots.iter().any(|root| root.cpusvn == given),
             "the machine was launched with --cpusvn {}, and its fleet has no such root: leave the option out. \
-             It counts only in the first boot, on a machine that has no fleet record",
+             If the machine did seal to that CPUSVN before it had a fleet record, launch it with an empty state folder to read that data",
             hex::encode(given)
         );
         Ok(())
@@ -132,16 +132,16 @@ impl<M: Monitor> Store<M> {
         let record = self
             .monitor
             .call(call::ROTATE, cpusvn.as_slice().as_flattened())?;
-        self.folder.set_used(true)?;
-        self.commit(record)
+        self.commit(record)?;
+        self.folder.set_used(true)
     }
 
     /// Fails as [`take`](Self::take) would for the roots of this fleet, as far as its ID shows.
     pub fn check_join(&self, fleet: &[u8], join: Join) -> Result<()> {
         let is_own = self.monitor.status()?.current()?.fleet == fleet;
         ensure!(
-            is_own || join == Join::LeavingFleet || self.is_unused()?,
-            OTHER_FLEET
+            is_own || join == Join::ChangingKeys || self.is_unused()?,
+            CHANGES_KEYS
         );
         Ok(())
     }
@@ -156,20 +156,26 @@ impl<M: Monitor> Store<M> {
     ) -> Result<bool> {
         let _lock = self.lock_loaded()?;
         let record = match step(join::NEVER) {
-            Err(error) if Refused::is(&error, refusal::OTHER_FLEET) => {
+            Err(error) if Refused::is(&error, refusal::CHANGES_KEYS) => {
                 match (self.is_unused()?, join) {
                     (true, _) => step(join::REPLACE)?,
-                    (false, Join::LeavingFleet) => step(join::KEEP)?,
-                    (false, Join::IfUnused) => bail!(OTHER_FLEET),
+                    (false, Join::ChangingKeys) => {
+                        ensure!(
+                            self.monitor.status()?.current()?.cpusvn[12..] != [0; 4],
+                            NO_LABEL
+                        );
+                        step(join::KEEP)?
+                    }
+                    (false, Join::IfUnused) => bail!(CHANGES_KEYS),
                 }
             }
             record => record?,
         };
         let is_new = !record.is_empty();
         let store = || {
-            // From here on other machines depend on these roots, as a key would.
-            self.folder.set_used(true)?;
             self.commit(record)?;
+            // A member stays in its fleet, although it may never have given out a key.
+            self.folder.set_used(true)?;
             ensure!(step(join::NEVER)?.is_empty(), Refused(refusal::OTHER_ROOTS));
             Ok(())
         };
@@ -186,7 +192,38 @@ impl<M: Monitor> Store<M> {
     fn lock_loaded(&self) -> Result<fs::File> {
         let lock = self.folder.lock()?;
         ensure!(self.load_from(&self.folder)?, Refused(refusal::NO_RECORD));
-        Ok(lock)
+        self.reconcile().map(|()| lock)
+    }
+
+    /// Makes sure that the second folder has no record that the first does not know.
+    fn reconcile(&self) -> Result<()> {
+        let Some((other, theirs)) = self.other_record()? else {
+            return Ok(());
+        };
+        let is_known = self.folder.read(RECORD)?.as_ref() == Some(&theirs)
+            || self.folder.read(&replaced(&theirs))?.is_some();
+        if is_known {
+            return Ok(());
+        }
+        ensure!(
+            self.is_unused()?,
+            "{} and {} have different fleet records: move the wrong one's folder away, and start the machine again",
+            self.folder.0.display(),
+            other.0.display()
+        );
+        // The usual folder does not outlive a boot, so its fleet is a new one.
+        self.load_from(other)?;
+        self.folder.write(RECORD, &theirs)?;
+        self.folder.set_used(true)
+    }
+
+    fn other_record(&self) -> Result<Option<(&Folder, Vec<u8>)>> {
+        let record = self
+            .other
+            .as_ref()
+            .map(|other| other.read(RECORD))
+            .transpose()?;
+        Ok(self.other.as_ref().zip(record.flatten()))
     }
 
     /// Gives whether the folder has a record.
@@ -258,7 +295,11 @@ impl<M: Monitor> Store<M> {
             })?;
         let info = self.monitor.status()?.info;
         cpusvns.extend((info.has_launch_cpusvn != 0).then_some(info.launch_cpusvn));
-        if let (None, Some(keyring)) = (cpusvns.last(), self.folder.read(V1_KEYRING)?) {
+        for folder in [&self.folder].into_iter().chain(&self.other) {
+            let keyring = folder
+                .read(V1_KEYRING)?
+                .filter(|_| cpusvns.is_empty())
+                .unwrap_or_default();
             // Its header has the CPUSVN under which it was stored.
             cpusvns.extend(keyring.get(32..).and_then(<[u8]>::first_chunk));
         }
@@ -307,8 +348,7 @@ impl<M: Monitor> Store<M> {
         }
         let old = self.folder.read(RECORD)?.unwrap_or_default();
         let store = || {
-            self.folder
-                .write(&format!("{RECORD}.replaced-{}", short_digest(&old)), &old)?;
+            self.folder.write(&replaced(&old), &old)?;
             self.write(wrapped)?;
             self.load_from(&self.folder)
         };
@@ -325,6 +365,11 @@ impl<M: Monitor> Store<M> {
         };
         self.other.as_ref().map_or(Ok(()), copy)
     }
+}
+
+/// The name under which a record is kept once another has replaced it.
+fn replaced(record: &[u8]) -> String {
+    format!("{RECORD}.replaced-{}", short_digest(record))
 }
 
 fn short_digest(bytes: &[u8]) -> String {

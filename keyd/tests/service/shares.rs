@@ -143,4 +143,15 @@ fn a_newer_policy_of_the_owners_takes_effect() {
     assert_refused(rig.share_for(&a.stores(role::BACKUP)), "does not allow");
     b.policy_number = 3;
     rig.share(&a.sends_to(&b)).unwrap();
+
+    // A restore would believe floors up to the number that the machine claims.
+    rig.give_policy(3, "'backup', 'escrow'").unwrap();
+    a.policy_number = 4;
+    for role in [role::BACKUP, role::ESCROW] {
+        assert_refused(
+            rig.share_for(&a.stores(role)),
+            "run `nestedsgx keyd policy`",
+        );
+        rig.share_for(&b.stores(role)).unwrap();
+    }
 }

@@ -102,9 +102,16 @@ fn unpack(
     const UNKNOWN: &str = "the backup has pages of an enclave that is not in it";
     let (mut enclaves, mut batch) = (Vec::new(), Batch::default());
     let images = Run(journal).images()?;
+    // A file of format version 1 has its keys after its manifests, and those need a machine with no enclave.
+    let mut manifests: Vec<Vec<u8>> = Vec::new();
     while let Some((part, bytes)) = archive.next_part()? {
+        if !matches!(part, Part::Manifest | Part::SealKeys) {
+            for manifest in manifests.drain(..) {
+                enclaves.push(session.adopt(&manifest)?);
+            }
+        }
         match part {
-            Part::Manifest if kind == Kind::Backup => enclaves.push(session.adopt(&bytes)?),
+            Part::Manifest if kind == Kind::Backup => manifests.push(bytes),
             Part::Manifest | Part::End => {}
             Part::SealKeys => take_roots(&bytes)?,
             Part::Needs(needs) => {

@@ -71,7 +71,7 @@ impl<'a> Arrival<'a> {
             Request::GiveRoots => {
                 let roots = self
                     .joining
-                    .as_ref()
+                    .take()
                     .context("no machine is joining")?
                     .give_roots()?;
                 self.log(&format!("gave the fleet's sealing roots to {}", self.peer));

@@ -1,5 +1,5 @@
 //! The keys by which a key service knows this machine. They come from its own chip, so they outlive a
-//! reboot, a signed upgrade and a join. They change when this machine rotates after an update.
+//! reboot, a signed upgrade and a join. They change when a root is beyond the version that they have.
 
 use nestedsgx_abi::protocol::key_service::{AttestedEnrolment, Enrolment};
 use nestedsgx_abi::snp_report::AttestationReport;
@@ -31,8 +31,11 @@ pub(crate) fn vouch_for(
 
 impl Keys {
     pub(crate) fn enrolled<P: Platform>(&self, platform: &P) -> Result<Enrolled, Refusal> {
-        let member = self.with_fleet(|fleet| Ok(fleet.member))?;
-        let source @ (version, is_v1) = (CpuSvn(member.enrolled_at), member.has_v1_enrolment != 0);
+        let source @ (version, is_v1) = self.with_fleet(|fleet| {
+            // Other members have the root behind the keys of version 1, so those guard no later root.
+            let is_v1 = fleet.member.has_v1_roots != 0 && fleet.current().is_v1 != 0;
+            Ok((CpuSvn(fleet.member.enrolled_at), is_v1))
+        })?;
         let mut enrolled = self.enrolled.lock();
         if let Some(known) = enrolled.as_ref().filter(|known| known.source == source) {
             return Ok(known.clone());

@@ -27,8 +27,8 @@ const GO: &[u8; 8] = b"go      ";
 
 const OF_MEMORY: &[Transfer] = &[Transfer::Migration, Transfer::Backup];
 
-/// Enclaves join a session only between its verification and its freeze.
-fn check_unfrozen(session: &Session) -> Result<(), Refusal> {
+/// Enclaves join a session, and roots leave by it, only between its verification and its freeze.
+pub(super) fn check_unfrozen(session: &Session) -> Result<(), Refusal> {
     let open = session.commit.stage() == Stage::Verified;
     require(open, Refusal::Migration(WRONG_STATE))
 }
@@ -134,13 +134,12 @@ impl<P: Platform> Machine<'_, P> {
         if session.transfer == Transfer::Backup {
             History::mark_restored(&mut enclave.identity);
         }
-        // The source's word on the floor is worth no more than the policy that admitted the source.
-        let floor = if session.is_v1() {
-            0
-        } else {
-            session.hello.policy_number
-        };
-        History::lower_floor(&mut enclave.identity, floor);
+        // The source's word on the floor is worth no more than its policy. Version 1 kept no floor.
+        let peer = session.peer();
+        History::lower_floor(
+            &mut enclave.identity,
+            peer.policy_number * u64::from(peer.version != 1),
+        );
         enclave.inbound = Some(Inbound {
             secret,
             started: false,
@@ -178,9 +177,6 @@ impl<P: Platform> Machine<'_, P> {
             frozen.count += 1;
         }
         require(still, ErrorCode::EnclaveAct)?;
-        if session.commit.stage() == Stage::Verified {
-            self.check_roots_unchanged(session)?;
-        }
         session.commit.freeze()?;
         frozen.mac = session.secret()?.mac(FROZEN, &frozen);
         Ok(self.platform.write_guest(output, frozen.as_bytes())?)

@@ -142,7 +142,7 @@ impl<P: Platform> Machine<'_, P> {
                 let secret = exchange(session, key, &peer)?;
                 session.exchange = Exchange::Done { peer, secret };
                 // A backup of version 1 has no roots, and no floor to keep.
-                session.has_roots = session.is_v1() || peer.fleet == session.hello.fleet;
+                session.has_roots = peer.version == 1 || peer.fleet == session.hello.fleet;
             }
         }
         let report = match session.transfer {

@@ -14,7 +14,7 @@ use crate::error::require;
 use crate::keys::CpuSvn;
 use crate::platform::{Arguments, GuestAddress, Platform};
 use crate::{Machine, Refusal};
-use commit::Commit;
+use commit::{Commit, Role, Stage};
 use core::sync::atomic::{AtomicU64, Ordering};
 use nestedsgx_abi::protocol::fleet::RootInfo;
 use nestedsgx_abi::protocol::migration::refusal::{MIGRATING, WRONG_STATE};
@@ -67,9 +67,7 @@ enum Exchange {
 impl Session {
     fn secret(&self) -> Result<&Secret, Refusal> {
         match &self.exchange {
-            Exchange::Done { secret, .. } if self.commit.stage() > commit::Stage::Opened => {
-                Ok(secret)
-            }
+            Exchange::Done { secret, .. } if self.commit.stage() > Stage::Opened => Ok(secret),
             _ => Err(Refusal::Migration(WRONG_STATE)),
         }
     }
@@ -87,6 +85,14 @@ impl Session {
             transfers.contains(&self.transfer),
             Refusal::Migration(WRONG_STATE),
         )
+    }
+
+    /// The hello that `ATTEST` read, or zeros.
+    fn peer(&self) -> Hello {
+        match self.exchange {
+            Exchange::Done { peer, .. } => peer,
+            Exchange::Begun(_) => zerocopy::FromZeros::new_zeroed(),
+        }
     }
 
     /// Each one's index and number.
@@ -114,6 +120,15 @@ impl Sessions {
         let none = self.slots.iter().all(|slot| slot.lock().is_none());
         require(none, Refusal::Migration(MIGRATING))?;
         action()
+    }
+
+    /// Runs `action` while no session opens, and tells it whether a source has yet to freeze. Until then
+    /// its enclaves could get keys from a later root, and send them to a peer that is below that.
+    pub fn while_none_opens<T>(&self, action: impl FnOnce(bool) -> T) -> T {
+        let _admission = self.admission.lock();
+        let sends =
+            |it: &Session| it.commit.role() == Role::Source && it.commit.stage() < Stage::Frozen;
+        action((self.slots.iter()).any(|slot| slot.lock().as_ref().is_some_and(sends)))
     }
 
     fn insert(&self, session: Session) -> Result<u64, Refusal> {

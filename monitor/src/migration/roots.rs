@@ -1,7 +1,8 @@
 //! The steps in which a session's destination gets the roots that it lacks.
 
+use super::Session;
 use super::commit::{Role, Stage};
-use super::{Exchange, Session};
+use super::handover::check_unfrozen;
 use crate::error::require;
 use crate::keys::{Incoming, is_as_strong};
 use crate::platform::{GuestAddress, Platform};
@@ -10,20 +11,12 @@ use nestedsgx_abi::protocol::fleet::refusal::OTHER_ROOTS;
 
 const SEAL_KEYS: &[u8; 8] = b"sealkeys";
 
-impl Session {
-    /// Whether it reads a backup or an escrow of format version 1.
-    pub(super) fn is_v1(&self) -> bool {
-        matches!(self.exchange, Exchange::Done { peer, .. } if peer.version == 1)
-    }
-}
-
 impl<P: Platform> Machine<'_, P> {
     pub(super) fn give_roots(self, session: &Session, to: GuestAddress) -> Result<u64, Refusal> {
         session.commit.expect(Role::Source, Stage::Verified)?;
+        check_unfrozen(session)?;
         let key = session.secret()?.derive(SEAL_KEYS, 0);
-        self.monitor
-            .keys
-            .give_roots(self.platform, key.bytes(), session.hello.fleet, to)
+        self.monitor.keys.give_roots(self.platform, key.bytes(), to)
     }
 
     pub(super) fn take_roots(
@@ -37,7 +30,8 @@ impl<P: Platform> Machine<'_, P> {
         let incoming = Incoming {
             buffer,
             key: key.bytes(),
-            is_v1: session.is_v1(),
+            is_v1: session.peer().version == 1,
+            policy: session.peer().policy_number,
             limit: session.peer_reaches,
             join,
         };
@@ -49,12 +43,6 @@ impl<P: Platform> Machine<'_, P> {
             (session.root, session.has_roots) = (current, true);
         }
         Ok(size)
-    }
-
-    /// Refuses to freeze enclaves that may have keys from a root which the hello did not announce.
-    pub(super) fn check_roots_unchanged(self, session: &Session) -> Result<(), Refusal> {
-        let unchanged = self.monitor.keys.roots()?.1 == session.hello.fleet;
-        require(unchanged, Refusal::Migration(OTHER_ROOTS))
     }
 
     /// Refuses to take in enclaves that would find other keys here, or seal under a weaker root. Once

@@ -3,11 +3,9 @@
 
 use core::sync::atomic::Ordering;
 
-use nestedsgx_abi::protocol::fleet::refusal::{
-    BELOW_FLOOR, ENCLAVES_RUN, OTHER_FLEET, OTHER_ROOTS,
-};
+use nestedsgx_abi::protocol::fleet::refusal::{BELOW_FLOOR, CHANGES_KEYS, ENCLAVES_RUN};
 use nestedsgx_abi::protocol::fleet::{FleetInfo, MAX_ROOTS, RootInfo, call, join};
-use nestedsgx_abi::protocol::migration::refusal::{NOT_AUTHENTIC, PEER_CPUSVN};
+use nestedsgx_abi::protocol::migration::refusal::{MIGRATING, NOT_AUTHENTIC, PEER_CPUSVN};
 use nestedsgx_abi::sgx::ErrorCode;
 use zerocopy::IntoBytes;
 use zeroize::Zeroizing;
@@ -32,22 +30,26 @@ pub(crate) struct Incoming<'a> {
     pub is_v1: bool,
     /// The latest versions that the sender's platform reaches.
     pub limit: CpuSvn,
+    /// The number of the sender's policy.
+    pub policy: u64,
     /// One of [`join`].
     pub join: u64,
 }
 
 impl Keys {
+    /// `is_sending` says that a session may still send to a peer that was judged by the roots in force.
     pub(crate) fn fleet_call<P: Platform>(
         &self,
         platform: &P,
         number: u32,
         buffer: Buffer,
         is_idle: IsIdle,
+        is_sending: bool,
     ) -> Result<u64, Refusal> {
         let _change = self.change.lock();
         let proposal = match number {
             call::INFO => return self.info(platform, buffer.0),
-            call::LOAD => return self.load(platform, buffer, is_idle).map(|()| 0),
+            call::LOAD => return self.load(platform, buffer, is_idle, is_sending).map(|()| 0),
             call::FOUND if buffer.1 == 0 => self.found(platform)?,
             call::FOUND => self.found_v1(platform, buffer)?,
             call::ROTATE => self.rotate(platform, buffer)?,
@@ -110,9 +112,9 @@ impl Keys {
         let Some(InForce { fleet: old, .. }) = old else {
             return Ok(true);
         };
-        let (before, after) = (old.current(), new.current());
-        let same_keys = after.fleet == before.fleet || *self.usage.lock() != Usage::InUse;
-        let harmless = same_keys && is_as_strong(&after, &before) || is_idle();
+        let is_fresh = new.inherited.is_empty() && *self.usage.lock() != Usage::InUse;
+        let same_keys = is_fresh || new.answers_as(old);
+        let harmless = same_keys && is_as_strong(&new.current(), &old.current()) || is_idle();
         require(harmless, Refusal::Migration(ENCLAVES_RUN))?;
         Ok(new.keeps(old))
     }
@@ -133,14 +135,16 @@ impl Keys {
             return Ok(0);
         }
         let latest = self.launch(platform)?.latest;
-        require(
-            !CpuSvn(new.current().cpusvn).is_beyond(latest),
-            ErrorCode::InvalidCpuSvn,
-        )?;
+        let (current, mut member) = (CpuSvn(new.current().cpusvn), new.member);
+        require(!current.is_beyond(latest), ErrorCode::InvalidCpuSvn)?;
+        // A backup is as safe as the enrolment keys, which must be no weaker than the roots in it.
+        if current.is_beyond(CpuSvn(member.enrolled_at)) {
+            member.enrolled_at = latest.0;
+        }
         let key = self.record_key(platform, latest)?;
         let keeps_roots = self.check_successor(in_force.as_ref(), new, is_idle)?;
         self.usage.lock().propose(keeps_roots)?;
-        new.wrap(platform, &key, latest, new.member, to)
+        new.wrap(platform, &key, latest, member, to)
     }
 
     fn load<P: Platform>(
@@ -148,6 +152,7 @@ impl Keys {
         platform: &P,
         buffer: Buffer,
         is_idle: IsIdle,
+        is_sending: bool,
     ) -> Result<(), Refusal> {
         let key = |version| self.record_key(platform, version);
         let (fleet, version) = Fleet::unwrap(platform, buffer, wrapped::MAGIC, key)?;
@@ -157,6 +162,10 @@ impl Keys {
             .iter()
             .all(|root| !root.name().is_beyond(version));
         require(sound, Refusal::Migration(NOT_AUTHENTIC))?;
+        fleet
+            .inherited
+            .iter()
+            .try_for_each(|key| fleet.check(key))?;
         let mut in_force = self.fleet.write();
         let is_ahead = |old: &InForce| {
             old.fleet.current().fleet == fleet.current().fleet && old.fleet.keeps(&fleet)
@@ -164,6 +173,7 @@ impl Keys {
         if in_force.as_ref().is_some_and(is_ahead) {
             return self.usage.lock().load(true);
         }
+        require(!is_sending, Refusal::Migration(MIGRATING))?;
         let keeps_roots = self.check_successor(in_force.as_ref(), &fleet, is_idle)?;
         self.usage.lock().load(keeps_roots)?;
         let digest = fleet.digest();
@@ -241,7 +251,6 @@ impl Keys {
         );
         let mut fleet = Fleet::empty(Member {
             enrolled_at: current,
-            has_v1_enrolment: 1,
             has_v1_roots: 1,
         })?;
         fleet.add(&self.v1_root(platform, current, id, 1)?)?;
@@ -256,9 +265,8 @@ impl Keys {
     }
 
     fn rotate<P: Platform>(&self, platform: &P, (from, size): Buffer) -> Result<Fleet, Refusal> {
-        let latest = self.launch(platform)?.latest;
         let version = match size {
-            0 => latest,
+            0 => self.launch(platform)?.latest,
             _ => CpuSvn(platform.guest_value(from)?),
         };
         // So that a former member, or an earlier boot, cannot make it too.
@@ -271,7 +279,6 @@ impl Keys {
         let old = fleet.current();
         (root.info.fleet, root.info.generation) = (old.fleet, old.generation.saturating_add(1));
         require(is_as_strong(&root.info, &old), ErrorCode::InvalidCpuSvn)?;
-        (fleet.member.enrolled_at, fleet.member.has_v1_enrolment) = (latest.0, 0);
         fleet.add(&root)?;
         fleet.elect(old.fleet).map(|()| fleet)
     }
@@ -304,12 +311,9 @@ impl Keys {
         &self,
         platform: &P,
         key: &[u8; 32],
-        digest: [u8; 12],
         to: GuestAddress,
     ) -> Result<u64, Refusal> {
         let _change = self.change.lock();
-        // The peer's platform was judged by the roots of the hello.
-        require(self.roots()?.1 == digest, Refusal::Migration(OTHER_ROOTS))?;
         self.use_roots()?;
         self.with_fleet(|fleet| fleet.wrap(platform, key, CpuSvn::default(), Member::default(), to))
     }
@@ -345,12 +349,16 @@ impl Keys {
             _ if id == own.fleet => old.copy(false),
             join::REPLACE => Fleet::empty(old.member),
             join::KEEP => old.copy(true),
-            _ => Err(Refusal::Migration(OTHER_FLEET)),
+            _ => Err(Refusal::Migration(CHANGES_KEYS)),
         })?;
         for root in &theirs.roots {
             require(
                 !root.name().is_beyond(incoming.limit),
                 Refusal::Migration(PEER_CPUSVN),
+            )?;
+            require(
+                root.info.floor <= incoming.policy,
+                Refusal::Migration(BELOW_FLOOR),
             )?;
             fleet.add(root)?;
         }
@@ -359,6 +367,9 @@ impl Keys {
             .iter()
             .try_for_each(|key| fleet.inherit(key))?;
         fleet.elect(id)?;
+        let is_wanted =
+            incoming.join != join::NEVER || self.with_fleet(|old| Ok(fleet.answers_as(old)))?;
+        require(is_wanted, Refusal::Migration(CHANGES_KEYS))?;
         Ok((
             self.propose(platform, &fleet, incoming.buffer.0, is_idle)?,
             fleet.current(),

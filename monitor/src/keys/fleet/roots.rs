@@ -62,10 +62,8 @@ pub(crate) fn is_as_strong(root: &RootInfo, other: &RootInfo) -> bool {
 pub(in crate::keys) struct Member {
     /// The version from which the enrolment keys derive.
     pub enrolled_at: [u8; 16],
-    /// 1 while they derive as in format version 1.
-    pub has_v1_enrolment: u32,
     /// 1 if the machine sealed under format version 1, where any CPUSVN had a key.
-    pub has_v1_roots: u32,
+    pub has_v1_roots: u64,
 }
 
 /// The content of a record, or of a message.
@@ -159,9 +157,29 @@ impl Fleet {
         let has_root =
             |root: &Root| goes(root.info.cpusvn) || self.roots.iter().any(|own| own.equals(root));
         let has_key = |key: &Inherited| {
-            goes(key.arrived_at) || self.inherited.iter().any(|own| own.coincides(key))
+            goes(key.arrived_at) || self.inherited.iter().any(|own| own.equals(key))
         };
         other.roots.iter().all(has_root) && other.inherited.iter().all(has_key)
+    }
+
+    /// Whether enclaves that store no CPUSVN, or ask with no label, find the keys that `old` gave them,
+    /// but for a rotation.
+    pub(super) fn answers_as(&self, old: &Self) -> bool {
+        let current = self.current();
+        let is_first = |root: &Root| {
+            !root.is_v1() && (root.info.fleet, root.info.generation) == (current.fleet, 0)
+        };
+        let mut roots = self
+            .roots
+            .iter()
+            .filter(|root| is_first(root) || root.name().label() == NO_LABEL);
+        let mut keys = self
+            .inherited
+            .iter()
+            .filter(|key| key.displaces(current.cpusvn));
+        current.fleet == old.current().fleet
+            && roots.all(|root| old.roots.iter().any(|known| known.equals(root)))
+            && keys.all(|key| old.inherited.iter().any(|known| known.equals(key)))
     }
 
     /// What two members compare, to see whether one has something that the other lacks.

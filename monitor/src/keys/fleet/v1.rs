@@ -1,12 +1,14 @@
 //! The keys of format version 1, in which each chip had its own roots and an enclave took its keys
 //! along. They come from keyrings, backups and escrows. Nothing writes those formats.
 
+use nestedsgx_abi::protocol::fleet::refusal::NAME_TAKEN;
 use nestedsgx_abi::protocol::migration::refusal::{NOT_AUTHENTIC, PEER_CPUSVN};
 use nestedsgx_abi::sgx::{AttributeFlags, ReportBody};
+use p384::elliptic_curve::subtle::ConstantTimeEq;
 use sha2::{Digest, Sha256};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::roots::{Fleet, Root};
+use super::roots::{Fleet, NO_LABEL, Root};
 use crate::Refusal;
 use crate::error::require;
 use crate::keys::CpuSvn;
@@ -33,7 +35,7 @@ pub(super) struct Inherited {
 
 impl Inherited {
     /// Whether the two answer the same requests. It looks at no secret.
-    pub fn coincides(&self, other: &Self) -> bool {
+    fn coincides(&self, other: &Self) -> bool {
         let shape = |it: &Self| {
             (
                 it.subject,
@@ -44,6 +46,16 @@ impl Inherited {
             )
         };
         shape(self) == shape(other)
+    }
+
+    pub fn equals(&self, other: &Self) -> bool {
+        self.coincides(other) && self.as_bytes().ct_eq(other.as_bytes()).into()
+    }
+
+    /// Whether it changes what an enclave gets that does not name a root, while `current` is current.
+    pub fn displaces(&self, current: [u8; 16]) -> bool {
+        CpuSvn(self.cpusvn).label() == NO_LABEL
+            || self.arrived_at == current && self.cpusvn != current
     }
 }
 
@@ -58,8 +70,7 @@ fn identities(enclave: &ReportBody) -> [[u8; 32]; 2] {
 }
 
 impl Fleet {
-    /// Adds `key` last, unless the fleet answers those requests already: no key that is in use changes.
-    pub(super) fn inherit(&mut self, key: &Inherited) -> Result<(), Refusal> {
+    pub(super) fn check(&self, key: &Inherited) -> Result<(), Refusal> {
         // Else it could lie in wait for a stronger root, and have enclaves seal under itself instead.
         let is_its_root = |root: &Root| root.info.cpusvn == key.arrived_at;
         require(
@@ -67,11 +78,17 @@ impl Fleet {
             Refusal::Migration(NOT_AUTHENTIC),
         )?;
         let in_range = !CpuSvn(key.cpusvn).is_beyond(CpuSvn(key.arrived_at));
-        require(in_range, Refusal::Migration(PEER_CPUSVN))?;
-        if !self.inherited.iter().any(|known| known.coincides(key)) {
-            require(self.inherited.len() < MAX_INHERITED, Refusal::NoMemory)?;
-            self.inherited.push(key.clone());
+        require(in_range, Refusal::Migration(PEER_CPUSVN))
+    }
+
+    /// Adds `key` last, unless the fleet has it.
+    pub(super) fn inherit(&mut self, key: &Inherited) -> Result<(), Refusal> {
+        self.check(key)?;
+        if let Some(known) = self.inherited.iter().find(|known| known.coincides(key)) {
+            return require(known.equals(key), Refusal::Migration(NAME_TAKEN));
         }
+        require(self.inherited.len() < MAX_INHERITED, Refusal::NoMemory)?;
+        self.inherited.push(key.clone());
         Ok(())
     }
 

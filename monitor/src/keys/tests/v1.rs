@@ -3,7 +3,9 @@
 
 use alloc::{format, string::String, vec::Vec};
 
-use nestedsgx_abi::protocol::fleet::refusal::{NAME_TAKEN, NEEDS_ROTATION};
+use nestedsgx_abi::protocol::fleet::refusal::{
+    CHANGES_KEYS, ENCLAVES_RUN, NAME_TAKEN, NEEDS_ROTATION,
+};
 use nestedsgx_abi::protocol::fleet::{call, join};
 use nestedsgx_abi::protocol::migration::refusal::{NOT_AUTHENTIC, PEER_CPUSVN};
 use nestedsgx_abi::sgx::{KeyRequest, ReportBody, TargetInfo};
@@ -77,26 +79,28 @@ fn key_for(vm: &Vm, cpusvn: [u8; 16]) -> [u8; 16] {
 }
 
 fn take(vm: &Vm, bytes: &[u8], is_v1: bool) -> Result<(), Refusal> {
+    take_as(vm, bytes, is_v1, join::KEEP, true)
+}
+
+fn take_as(vm: &Vm, bytes: &[u8], is_v1: bool, join: u64, is_idle: bool) -> Result<(), Refusal> {
     vm.write_guest(GuestAddress(0), bytes)?;
     let incoming = Incoming {
         buffer: (GuestAddress(0), bytes.len() as u64),
         key: &SESSION_KEY,
         is_v1,
         limit: cpusvn(LATER_TCB, 0),
-        join: join::KEEP,
+        policy: 0,
+        join,
     };
-    let (size, _) = vm.keys.take_roots(vm, &incoming, &|| true)?;
+    let (size, _) = vm.keys.take_roots(vm, &incoming, &|| is_idle)?;
     let record = vm.memory.lock()[..size as usize].to_vec();
     vm.fleet_call(call::LOAD, &record).map(drop)
 }
 
 fn join(vm: &Vm, member: &Vm) -> Result<(), Refusal> {
-    let size = member.keys.give_roots(
-        member,
-        &SESSION_KEY,
-        member.keys.roots()?.1,
-        GuestAddress(0),
-    )?;
+    let size = member
+        .keys
+        .give_roots(member, &SESSION_KEY, GuestAddress(0))?;
     let roots = member.memory.lock()[..size as usize].to_vec();
     take(vm, &roots, false)
 }
@@ -378,4 +382,53 @@ fn a_list_of_cpusvns_must_be_whole_and_short_and_end_with_the_latest() {
     let names = [LATER_TCB, Tcb::DEFAULT].map(|tcb| labelled(tcb, 1).0);
     let record = vm.change(call::FOUND, names.as_flattened());
     assert_eq!(record, Err(Refusal::InvalidParameter));
+}
+
+#[test]
+fn keys_that_displace_an_enclaves_own_come_only_when_asked_for_and_with_no_enclave_running() {
+    let message =
+        |entry: Vec<u8>| wrapped(b"NSGXKEYS", &SESSION_KEY, CpuSvn::default(), [0, 1], &entry);
+    let (vm, zeros) = (upgraded(4, Tcb::DEFAULT), CpuSvn::default());
+    let own = message(entry(0, labelled(Tcb::DEFAULT, 4), zeros));
+    assert_eq!(take_as(&vm, &own, true, join::NEVER, false), Ok(()));
+    for keys in [ESCROW, &message(entry(0, zeros, zeros))] {
+        assert_eq!(
+            take_as(&vm, keys, true, join::NEVER, true),
+            Err(Refusal::Migration(CHANGES_KEYS))
+        );
+        assert_eq!(
+            take_as(&vm, keys, true, join::KEEP, false),
+            Err(Refusal::Migration(ENCLAVES_RUN))
+        );
+        assert_eq!(take_as(&vm, keys, true, join::KEEP, true), Ok(()));
+    }
+    // The same requests, with another secret.
+    let mut other = entry(0, zeros, zeros);
+    other[143] = 1;
+    assert_eq!(
+        take(&vm, &message(other), true),
+        Err(Refusal::Migration(NAME_TAKEN))
+    );
+}
+
+#[test]
+fn a_record_of_an_old_version_plants_no_key_for_a_root_that_is_yet_to_come() {
+    let (vm, old) = (blank(2, LATER_TCB), labelled(Tcb::DEFAULT, 2));
+    let key = expand(
+        &vm.keys.chip.secret(&vm, old).unwrap(),
+        &[b"NestedSGX record"],
+    );
+    for (arrived_at, expected) in [
+        (
+            labelled(LATER_TCB, 9),
+            Err(Refusal::Migration(NOT_AUTHENTIC)),
+        ),
+        (old, Ok(Vec::new())),
+    ] {
+        let body = [&[0; 24][..], &old.0, &[0; 72], &entry(0, old, arrived_at)].concat();
+        assert_eq!(
+            vm.fleet_call(call::LOAD, &wrapped(b"NSGXFLET", &key, old, [1, 1], &body)),
+            expected
+        );
+    }
 }

@@ -111,7 +111,9 @@ impl Vm {
     pub fn fleet_call(&self, number: u32, input: &[u8]) -> Result<Vec<u8>, Refusal> {
         self.write_guest(GuestAddress(0), input)?;
         let buffer = (GuestAddress(0), input.len() as u64);
-        let size = self.keys.fleet_call(self, number, buffer, &|| true)?;
+        let size = self
+            .keys
+            .fleet_call(self, number, buffer, &|| true, false)?;
         Ok(self.memory.lock()[..size as usize].into())
     }
 

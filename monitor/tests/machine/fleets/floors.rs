@@ -131,7 +131,11 @@ fn a_later_root_of_a_lower_floor_does_not_become_current() {
 
 #[test]
 fn a_peers_word_on_a_floor_is_worth_no_more_than_the_policy_that_admitted_it() {
-    for (role, version, expected) in [(role::DESTINATION, 2, 5), (role::RESTORE, 1, 0)] {
+    for (role, version, expected) in [
+        (role::DESTINATION, 2, 5),
+        (role::RESTORE, 2, 4),
+        (role::RESTORE, 1, 0),
+    ] {
         let rig = host(1).boot();
         let source = Side::open(&rig, role::BACKUP).unwrap();
         unlock(&source, SHARE);
@@ -139,6 +143,7 @@ fn a_peers_word_on_a_floor_is_worth_no_more_than_the_policy_that_admitted_it() {
         manifest.identity.reportdata.fill(0);
         let side = Side::open(&rig, role).unwrap();
         let forger = Forger::meet(&side, |hello| {
+            hello.policy_number -= u64::from(role == role::RESTORE);
             if version == 1 {
                 (hello.version, hello.fleet) = (version, [0; 12]);
             }

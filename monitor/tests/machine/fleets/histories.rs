@@ -158,7 +158,7 @@ fn transfer(
 
     let after = current(to.rig());
     assert_eq!(after.fleet, theirs.fleet);
-    if before.fleet != after.fleet && join == Join::LeavingFleet {
+    if before.fleet != after.fleet && join == Join::ChangingKeys {
         // The operator has given up the data that names no root.
         (_, to.shown) = (to.keys.remove(&ZEROS), None);
     } else if before.fleet == after.fleet && after.generation > 0 && before != after {
@@ -182,7 +182,7 @@ fn run(seed: u64) -> BTreeSet<&'static str> {
         members.swap(1, 1 + below(2) as usize);
         let [member, other, _] = &mut members;
         let join = if below(3) == 0 {
-            Join::LeavingFleet
+            Join::ChangingKeys
         } else {
             Join::IfUnused
         };

@@ -61,19 +61,19 @@ fn a_used_machine_joins_only_when_told_and_keeps_its_root() {
             .unwrap_err()
             .to_string()
     };
-    assert!(refusal(Join::IfUnused).contains("--leave-fleet"));
+    assert!(refusal(Join::IfUnused).contains("--allow-key-change"));
     assert!(
         store
             .check_join(&current(&member).fleet, Join::IfUnused)
             .is_err()
     );
-    assert!(refusal(Join::LeavingFleet).contains("stop them first"));
+    assert!(refusal(Join::ChangingKeys).contains("stop them first"));
     assert_eq!(rig.destroy(replica), OK);
     assert_eq!(fetch(rig, &member, join::REPLACE), Err(LOSES_KEYS));
-    assert_eq!(fetch(rig, &member, join::NEVER), Err(OTHER_FLEET));
+    assert_eq!(fetch(rig, &member, join::NEVER), Err(CHANGES_KEYS));
     assert_eq!(current(rig), own);
 
-    join_fleet(&store, &member, Join::LeavingFleet, false).unwrap();
+    join_fleet(&store, &member, Join::ChangingKeys, false).unwrap();
     assert_eq!(current(rig), current(&member));
     assert_eq!(key(rig, [0; 16]), key(&member, [0; 16]));
     // The old root reaches the others with the first enclave that might need it.
@@ -99,11 +99,12 @@ fn a_check_changes_nothing_and_holds_no_key_back() {
 fn no_key_comes_from_a_root_that_the_guest_may_have_dropped() {
     let (a, b) = (Host::new(1).boot(), Host::new(2).boot());
     let (source, destination) = connect(&a, &b).unwrap();
-    let (onward, _) = connect(&b, &a).unwrap();
+    let (onward, back) = connect(&b, &a).unwrap();
     let record = destination
         .take_roots(&source.give_roots().unwrap(), join::REPLACE)
         .unwrap();
     assert_eq!(onward.give_roots(), Err(status::UNAVAILABLE));
+    close([&onward, &back]);
     let mut cpu = b.eenter(b.load(&Image::new())).unwrap();
     let request = KeyRequest {
         keyname: key_name::SEAL,
@@ -198,15 +199,14 @@ fn an_enclave_does_not_arrive_without_the_roots_that_it_had() {
 }
 
 #[test]
-fn an_enclave_does_not_leave_with_keys_of_a_root_that_came_after_the_hello() {
+fn a_sources_roots_stay_those_that_its_peer_was_judged_by_until_it_freezes() {
     let (a, b) = pair();
     let moved = Move::begin(&a, a.load(&Image::new()), &b);
-    a.change(ROTATE, &[]).unwrap();
-    assert_eq!(moved.source.status(step::FREEZE, &()), OTHER_ROOTS);
-
-    let moved = Move::begin(&a, a.load(&Image::new()), &b);
+    assert_eq!(a.change(ROTATE, &[]), Err(MIGRATING));
+    b.change(ROTATE, &[]).unwrap();
     moved.freeze();
     a.change(ROTATE, &[]).unwrap();
+    assert_eq!(moved.source.give_roots(), Err(WRONG_STATE));
     moved.hand_over();
 }
 
@@ -228,7 +228,10 @@ fn roots_go_only_to_the_verified_peer_of_their_session() {
 #[test]
 fn no_root_goes_to_a_platform_below_it_and_no_stronger_root_hides_under_a_weaker() {
     let (old, new) = (Host::new(1).boot(), at_snp(Host::new(2), 25).boot());
-    assert_eq!(connect(&new, &old).err(), Some(PEER_CPUSVN));
+    assert_eq!(
+        connect(&at_snp(Host::new(2), 25).boot(), &old).err(),
+        Some(PEER_CPUSVN)
+    );
     assert_eq!(fetch(&new, &old, join::KEEP), Err(NEEDS_ROTATION));
     // It may have attested to the stronger root.
     let running = new.load(&Image::new());
@@ -295,14 +298,32 @@ fn a_peer_cannot_send_more_than_its_report_and_the_policy_bear_out() {
     }
 }
 
-/// The peer was judged by the root of the hello, and may not reach a later one.
 #[test]
-fn no_root_is_given_that_came_after_the_hello() {
-    let (a, b) = (at_snp(Host::new(1), 25).launch(), Host::new(2).boot());
-    a.change(FOUND, &[0; 16]).unwrap();
-    let (source, _) = connect(&a, &b).unwrap();
-    a.change(ROTATE, &[]).unwrap();
-    assert_eq!(source.give_roots(), Err(OTHER_ROOTS));
+fn a_file_brings_no_floor_above_its_own_policy_and_no_second_first_root() {
+    let rig = crate::migration::service::host(1).boot();
+    let own = current(&rig);
+    let side = Side::open(&rig, role::RECOVER).unwrap();
+    let forger = Forger::meet(&side, |hello| hello.policy_number = 4).unwrap();
+    let send = |floor, generation, label| {
+        let mut info = RootInfo {
+            floor,
+            generation,
+            ..own
+        };
+        info.cpusvn[12..].fill(label);
+        info.is_v1 = (label == 0).into();
+        let body = [&[0; 24], info.as_bytes(), &[9; 32]].concat();
+        let key = forger.derive(b"sealkeys", 0).secret();
+        side.take_roots(
+            &wrapped(b"NSGXFLET", &key, CpuSvn::default(), [1, 0], &body),
+            join::NEVER,
+        )
+        .map(drop)
+    };
+    assert_eq!(send(4, 9, 1), Ok(()));
+    assert_eq!(send(5, 9, 1), Err(BELOW_FLOOR));
+    // Either would answer for zeros.
+    assert_eq!([send(4, 0, 1), send(0, 9, 0)], [Err(CHANGES_KEYS); 2]);
 }
 
 #[test]

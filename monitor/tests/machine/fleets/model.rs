@@ -15,8 +15,8 @@ enum Agent {
     Idle,
     Decided(Roots),
     Proposed(Roots),
-    Noted(Roots),
     Stored(Roots),
+    Loaded,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -81,29 +81,29 @@ impl Joining {
                 Ok(()) => Agent::Proposed(roots),
                 Err(_) => Agent::Idle,
             },
-            (Agent::Proposed(roots), _) => {
-                world.is_noted = true;
-                Agent::Noted(roots)
-            }
-            (Agent::Noted(roots), Flaw::LoadBeforeStore) => {
+            (Agent::Proposed(roots), Flaw::LoadBeforeStore) => {
                 world.load(roots).then_some(Agent::Stored(roots))?
             }
-            (Agent::Noted(roots), _) => {
+            (Agent::Proposed(roots), _) => {
                 world.disk = roots;
                 Agent::Stored(roots)
             }
-            (Agent::Stored(roots), _) => {
-                world.disk = if world.load(roots) {
-                    roots
-                } else {
-                    world.in_force
-                };
+            (Agent::Stored(roots), _) if world.load(roots) => {
+                world.disk = roots;
+                Agent::Loaded
+            }
+            (Agent::Stored(_), _) => {
+                world.disk = world.in_force;
+                Agent::Idle
+            }
+            (Agent::Loaded, _) => {
+                world.is_noted = true;
                 Agent::Idle
             }
         })
     }
 
-    /// Whether the operator gets a member that gives keys by running `fleet join --leave-fleet` again.
+    /// Whether the operator gets a member that gives keys by running `fleet join --allow-key-change` again.
     fn recovers(&self, world: &World) -> bool {
         let start = [Step::AgentDies, Step::Load, Step::Decide { is_told: true }];
         let steps = start.into_iter().chain([Step::Advance; 4]);

@@ -265,6 +265,26 @@ fn a_second_folder_gets_a_copy_which_outlives_the_usual_one() {
     let store = boot_with_both(empty.path());
     store.load().unwrap();
     assert_eq!(current(store.monitor()), current(&member));
+
+    // A key was given out before the second folder was named.
+    let (late, record) = (tempdir().unwrap(), || {
+        fs::read(kept.path().join("fleet")).unwrap()
+    });
+    let (rig, before) = (host.launch(), record());
+    Store::new(rig.clone(), late.path(), late.path(), "boot")
+        .load()
+        .unwrap();
+    key(&rig, [0; 16]).unwrap();
+    let store = Store::new(rig, late.path(), kept.path(), "boot");
+    for outcome in [store.load(), store.rotate(None)] {
+        assert!(
+            outcome
+                .unwrap_err()
+                .to_string()
+                .contains("different fleet records")
+        );
+    }
+    assert_eq!(record(), before);
 }
 
 #[test]
@@ -284,4 +304,15 @@ fn a_folder_of_version_1_becomes_a_used_fleet_of_one_with_the_cpusvn_that_it_had
         .collect();
     assert_eq!(names, [(25, 4, 0), (0, 0, 0), (24, 4, 0)]);
     assert!(!store.is_unused().unwrap());
+}
+
+#[test]
+fn a_machine_that_names_its_past_late_gets_it_and_does_not_join_with_no_label() {
+    let (host, folder) = (Host::new(1), tempdir().unwrap());
+    boot(&host, folder.path()).unwrap().close().unwrap();
+    fs::write(folder.path().join("cpusvn"), "0".repeat(32)).unwrap();
+    let store = boot(&host, folder.path()).unwrap();
+    assert_eq!(current(store.monitor()).cpusvn, [0; 16]);
+    let refusal = join_fleet(&store, &Host::new(2).boot(), Join::ChangingKeys, false);
+    assert!(refusal.unwrap_err().to_string().contains("has no label"));
 }

@@ -8,6 +8,7 @@ fn the_arguments_of_a_session_are_checked() {
     let (rig, session) = (moved.from(), moved.source.session);
     moved.freeze();
     let (page, last) = (rig.page(), EPC - AttestationReport::SIZE as u64);
+    let unfrozen = connect(rig, moved.to()).unwrap().0.session;
     let too_many = MAX_CERTIFICATES as u64 + 1;
     for (number, [rcx, rdx, r8], expected) in [
         (step::OPEN, [1, 0, EPC], status::INVALID_ADDRESS),
@@ -17,7 +18,11 @@ fn the_arguments_of_a_session_are_checked() {
             [session, page, too_many],
             status::INVALID_PARAMETER,
         ),
-        (step::GIVE_ROOTS, [session, EPC, 0], status::INVALID_ADDRESS),
+        (
+            step::GIVE_ROOTS,
+            [unfrozen, EPC, 0],
+            status::INVALID_ADDRESS,
+        ),
         (
             step::DESCRIBE,
             [moved.old, 2, page],

@@ -4,7 +4,7 @@ use super::forger::Forger;
 use super::service::{SERVICE, SHARE, grant_by, host, key, petition, unlock};
 use super::*;
 use crate::fleets::seal_key;
-use nestedsgx_abi::protocol::key_service::{ArchiveKey, AttestedEnrolment};
+use nestedsgx_abi::protocol::key_service::{ArchiveKey, AttestedEnrolment, Enrolment};
 use nestedsgx_abi::sgx::Report;
 use nestedsgx_attest_core::key_service as service;
 use nestedsgx_attest_core::policy::Policy;
@@ -51,6 +51,12 @@ pub fn quote_report(rig: &Rig, mut report: Report) -> [u8; quote::MAX_SIZE] {
     assert_eq!(quote(&report), sgx(ErrorCode::MacCompareFail));
     Quote::parse(&bytes).unwrap().check_signature().unwrap();
     bytes
+}
+
+fn enrolment(rig: &Rig) -> Enrolment {
+    let at = rig.page();
+    assert_eq!(rig.call(keys::call::ENROLMENT, [at, 0, 0, 0]).0, OK);
+    rig.get(at)
 }
 
 fn quotes_as_restored(rig: &Rig, id: u64) -> bool {
@@ -356,43 +362,34 @@ fn a_backup_of_the_first_version_restores() {
 }
 
 #[test]
-fn a_machine_of_version_1_keeps_its_enrolment_until_it_rotates() {
+fn a_machine_of_version_1_keeps_its_enrolment_until_it_has_a_later_root() {
     let rig = host(1).launch();
     rig.change(fleet::call::FOUND, &[0; 16]).unwrap();
-    let enrolment = || {
-        petition(&Side::open(&rig, role::BACKUP).unwrap())
-            .request
-            .enrolment
-    };
-    assert_eq!(enrolment().as_bytes(), include_bytes!("enrolment-v1.bin"));
-    rig.change(fleet::call::ROTATE, &[]).unwrap();
     assert_eq!(
-        enrolment(),
-        petition(&Side::open(&host(1).boot(), role::BACKUP).unwrap())
-            .request
-            .enrolment
+        enrolment(&rig).as_bytes(),
+        include_bytes!("enrolment-v1.bin")
+    );
+    rig.change(fleet::call::ROTATE, &[0; 16]).unwrap();
+    assert_ne!(
+        enrolment(&rig).as_bytes(),
+        include_bytes!("enrolment-v1.bin")
     );
 }
 
 #[test]
-fn a_machine_keeps_its_own_enrolment_when_it_joins_or_founds_again() {
-    let enrolment = |rig: &Rig| {
-        petition(&Side::open(rig, role::BACKUP).unwrap())
-            .request
-            .enrolment
-    };
+fn a_machine_keeps_its_own_enrolment_until_a_root_is_beyond_it() {
     let restore = backup_and_restore();
+    let first = enrolment(&host(2).boot());
+    assert_eq!(enrolment(restore.to()), first);
+    assert_ne!(enrolment(restore.from()), first);
     let record = host(2).launch().change(fleet::call::FOUND, &[]).unwrap();
     let updated = host(2)
         .with(|it| (it.settings.tcb.snp, it.settings.committed_tcb.snp) = (25, 25))
         .launch();
     updated.fleet_call(fleet::call::LOAD, &record).unwrap();
-    updated.change(fleet::call::FOUND, &[]).unwrap();
-    assert_eq!(
-        [restore.to(), &updated].map(enrolment),
-        [enrolment(&host(2).boot()); 2]
-    );
-    assert_ne!(enrolment(restore.to()), enrolment(restore.from()));
+    let same_versions = crate::fleets::current(&updated).cpusvn;
+    updated.change(fleet::call::ROTATE, &same_versions).unwrap();
+    assert_eq!(enrolment(&updated), first);
     updated.change(fleet::call::ROTATE, &[]).unwrap();
-    assert_ne!(enrolment(&updated), enrolment(restore.to()));
+    assert_ne!(enrolment(&updated), first);
 }
