@@ -84,7 +84,7 @@ static FIXED: LazyLock<Fixed> = LazyLock::new(|| {
     let mut settings = nestedsgx_amd_sp::Settings::new([1; 32]);
     settings.host_data = policy::key_digest(&public);
     let mut table = [0; 0x4000];
-    let peer = chip::Chip::new(settings, &chip::LAUNCH, Default::default());
+    let peer = chip::Chip::new(settings, &chip::LAUNCH);
     let report = peer.report(&[0; 64], Some(&mut table)).unwrap();
     let draft = Draft {
         number: 1,
