@@ -83,7 +83,7 @@ struct Expected {
     /// The policy owner that you trust to move enclaves (HOST_DATA)
     #[arg(long, value_name = "HEX")]
     owner: Vec<String>,
-    /// The least number of the owner's policy
+    /// The least number of the owner's policy, and of the quote's two floors
     #[arg(long, value_name = "N")]
     min_policy: Vec<String>,
     /// A least TCB besides the built-in one, such as snp=30,microcode=91

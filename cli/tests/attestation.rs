@@ -133,6 +133,7 @@ fn each_flag_replaces_the_files_expectation() {
         ("--min-guest-svn 2".into(), "svn_too_old"),
         (format!("--owner {short}"), "untrusted_owner"),
         ("--min-policy 3".into(), "policy_too_old"),
+        ("--min-policy 1".into(), "policy_too_old"),
         ("--min-tcb snp=25".into(), "tcb_too_old"),
         (
             "--require-platform ciphertext-hiding".into(),

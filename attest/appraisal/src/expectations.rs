@@ -32,6 +32,7 @@ pub struct Expectations {
     pub min_guest_svn: Option<u32>,
     /// `HOST_DATA`: the digest of the policy owner's key.
     pub owner: Vec<[u8; 32]>,
+    /// The least number of the policy in force, and of both floors.
     pub min_policy: Option<u64>,
     /// It adds to the built-in levels, and never lowers them.
     pub min_tcb: Option<Tcb>,

@@ -4,7 +4,7 @@ use alloc::format;
 use alloc::vec::Vec;
 
 use nestedsgx_attest_core::policy::{Permissions, Policy};
-use nestedsgx_attest_core::quote::Quote;
+use nestedsgx_attest_core::quote::{Floors, Quote};
 use nestedsgx_attest_core::verify::{Cause, Check, Link};
 
 use crate::expectations::{mismatch, shortfall};
@@ -30,6 +30,7 @@ impl Expectations {
             self.check_owner(host_data, policy.map(|policy| policy.number()))
         }]);
         if let Some(policy) = policy {
+            checks.extend(self.check_floors(quote.floors()));
             checks.extend(self.check_permissions(policy.permissions()));
         }
         checks
@@ -51,6 +52,33 @@ impl Expectations {
             None if *host_data == [0; 32] => link.pass("no owner"),
             None => link.pass(format!("{owner}, with no policy")),
         }
+    }
+
+    /// A host can load the newest policy after it has taken secrets out under an older one, so the
+    /// number in force proves nothing alone.
+    fn check_floors(&self, floors: Floors) -> Vec<Check> {
+        let root = shortfall(
+            "the sealing root's floor",
+            floors.root.get(),
+            self.min_policy,
+        )
+        .map(|low| {
+            format!(
+                "{low}, so its keys may have left under an older policy; run `nestedsgx fleet \
+                 rotate` under the new policy, and restart the enclave"
+            )
+        });
+        let enclave =
+            shortfall("the enclave's floor", floors.enclave.get(), self.min_policy).map(|low| {
+                format!(
+                    "{low}, so its memory may have left under an older policy; restart the enclave \
+                 under the new policy"
+                )
+            });
+        let details = root.into_iter().chain(enclave);
+        details
+            .map(|detail| Link::Owner.fail(Cause::PolicyTooOld, detail))
+            .collect()
     }
 
     fn check_permissions(&self, permissions: Permissions) -> Vec<Check> {

@@ -9,6 +9,7 @@ use crate::{assert_refused, assert_verified};
 #[test]
 fn a_machine_with_an_owner_needs_that_owner_named() {
     let mut machine = Machine::new(Product::Milan).owned(5);
+    (machine.floors.root, machine.floors.enclave) = (5.into(), 5.into());
     let owner = machine.owner();
     assert_refused(&machine.verify(""), Link::Owner, Cause::UntrustedOwner);
     assert_refused(
@@ -109,6 +110,24 @@ fn both_floors_are_shown() {
             .to_string()
             .contains("3 for the sealing root and 4 for the enclave")
     );
+}
+
+#[test]
+fn min_policy_holds_for_the_number_and_both_floors_each_with_its_cure() {
+    let verify = |number, root: u64, enclave: u64| {
+        let mut machine = Machine::new(Product::Milan).owned(number);
+        (machine.floors.root, machine.floors.enclave) = (root.into(), enclave.into());
+        machine.verify(&(machine.owner() + "min-policy = 2"))
+    };
+    assert_verified(&verify(2, 2, 2));
+    for (verdict, reason) in [
+        (verify(1, 2, 2), "the policy's number is 1"),
+        (verify(3, 1, 2), "nestedsgx fleet rotate"),
+        (verify(3, 2, 1), "policy; restart the enclave"),
+    ] {
+        let message = assert_refused(&verdict, Link::Owner, Cause::PolicyTooOld);
+        assert!(message.contains(reason), "{message}");
+    }
 }
 
 #[test]
