@@ -21,7 +21,9 @@ use super::Kind;
 use crate::link;
 use crate::message::Needs;
 
-const MAGIC: &[u8; 8] = b"NSGXbkp1";
+const MAGIC: &[u8; 8] = b"NSGXbkp2";
+/// Such a file has its enclaves' own keys in place of the fleet's roots. Its hello tells the monitor so.
+const MAGIC_V1: &[u8; 8] = b"NSGXbkp1";
 /// Every chunk but the last has this many bytes before its tag.
 const CHUNK: usize = 64 << 10;
 const TAG: usize = 16;
@@ -174,7 +176,7 @@ impl<R: Read> Locked<R> {
         let mut start = Recording(from, Vec::new());
         io::copy(&mut (&mut start).take(MAGIC.len() as u64), &mut io::sink())?;
         match start.1.split_last() {
-            _ if start.1 == MAGIC => {}
+            _ if start.1 == MAGIC || start.1 == MAGIC_V1 => {}
             Some((_, name)) if name == &MAGIC[..7] => bail!("a later release of nestedsgx made it"),
             _ => bail!("it is not what `nestedsgx backup` writes"),
         }
@@ -278,6 +280,7 @@ mod tests {
             made: 1_700_000_000,
             ids: vec![7],
             log: None,
+            fleet: None,
         };
         let mut writer = Writer::begin(Vec::new(), &header, hello.as_bytes(), &KEY).unwrap();
         for (part, bytes) in parts(image_bytes) {
@@ -314,7 +317,7 @@ mod tests {
 
     #[test]
     fn content_may_end_at_a_chunks_edge() {
-        let start = Locked::read(FIXTURE).unwrap().start.1.len();
+        let start = Locked::read(&write(0)[..]).unwrap().start.1.len();
         let room = CHUNK - (write(0).len() - start - TAG);
         for size in [room - 1, room, room + 1] {
             assert!(holds(&write(size), size));
@@ -336,6 +339,7 @@ mod tests {
         assert!(open(&[FIXTURE, b"\n"].concat(), &KEY).is_err());
         assert!(open(FIXTURE, &[0; 32]).is_err());
         let mut long = write(3 * CHUNK);
+        let edge = Locked::read(&long[..]).unwrap().start.1.len() + CHUNK + TAG;
         long[edge..][..2 * (CHUNK + TAG)].rotate_left(CHUNK + TAG);
         let error = open(&long, &KEY).unwrap_err();
         assert!(format!("{error:#}").contains("altered"), "{error:#}");
@@ -345,7 +349,7 @@ mod tests {
     fn another_file_or_version_is_named() {
         let cause = |file: &[u8]| open(file, &KEY).unwrap_err().to_string();
         assert!(cause(b"").contains("not what"));
-        assert!(cause(b"NSGXbkp2").contains("later release"));
+        assert!(cause(b"NSGXbkp3").contains("later release"));
         assert!(cause(&FIXTURE[..20]).contains("damaged"));
     }
 }

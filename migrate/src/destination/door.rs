@@ -98,7 +98,6 @@ impl Door {
 mod tests {
     use super::*;
     use crate::link::Route;
-    use crate::message::feature;
     use crate::tls::tests::self_signed;
     use rustls::ClientConnection;
     use std::io::{Read, Write};
