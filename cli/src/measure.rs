@@ -14,7 +14,7 @@ use crate::fields;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// An IGVM file, an enclave signed by Intel's SDK, a SIGSTRUCT or an SGXS stream
+    /// An IGVM file, a signed enclave, a SIGSTRUCT or an SGXS stream
     /// [default: the installed svsm.igvm]
     file: Option<PathBuf>,
     /// The SIGSTRUCT of an SGXS stream [default: the .sig file beside it]

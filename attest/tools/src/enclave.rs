@@ -15,6 +15,9 @@ use zerocopy::FromBytes;
 const SDK_SECTION: &str = ".note.sgxmeta";
 const SDK_MAGIC: [u8; 8] = 0x86a8_0294_635d_0e4c_u64.to_le_bytes();
 const SDK_SIGSTRUCT_AT: usize = 64;
+/// The section that Open Enclave's `oesign`, and so EGo, fills in.
+const OE_SECTION: &str = ".oeinfo";
+const OE_SIGSTRUCT_AT: usize = 144;
 
 /// Reads the SIGSTRUCT at the start of `bytes`, and checks its signature.
 pub fn sigstruct(bytes: &[u8]) -> Result<SigStruct> {
@@ -41,13 +44,22 @@ pub fn mrsigner(sigstruct: &SigStruct) -> [u8; 32] {
     Sha256::digest(sigstruct.modulus).into()
 }
 
-/// The SIGSTRUCT of an enclave that Intel's SDK signed.
-pub fn from_sdk_elf(file: impl Read + Seek) -> Result<SigStruct> {
+/// The SIGSTRUCT of an enclave that Intel's SDK or Open Enclave signed.
+pub fn from_elf(file: impl Read + Seek) -> Result<SigStruct> {
     let cache = ReadCache::new(file);
     let elf = ElfFile64::<LittleEndian, _>::parse(&cache).context("the ELF file is damaged")?;
+    if let Some(section) = elf.section_by_name(OE_SECTION) {
+        let properties = section.data().context("the ELF file is damaged")?;
+        let signed = properties.get(OE_SIGSTRUCT_AT..).unwrap_or_default();
+        ensure!(
+            !signed.starts_with(&[0; 16]),
+            "the enclave is not signed; run oesign or ego sign on it"
+        );
+        return sigstruct(signed);
+    }
     let note = elf
         .section_by_name(SDK_SECTION)
-        .context("this ELF file is not an enclave of Intel's SDK; give its SIGSTRUCT file")?
+        .context("this ELF file is not an enclave of Intel's SDK or Open Enclave; give its SIGSTRUCT file")?
         .data()
         .context("the ELF file is damaged")?;
     // The SDK does not pad the note's name as ELF asks, so no note reader finds what follows it.

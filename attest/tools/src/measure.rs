@@ -62,7 +62,7 @@ fn identify(path: &Path, sigstruct: Option<&Path>) -> Result<Measured> {
         );
         return Ok(Measured::Firmware(firmware::measure(&bytes)?));
     } else if start.starts_with(b"\x7fELF") {
-        enclave::from_sdk_elf(file)?
+        enclave::from_elf(file)?
     } else if start.starts_with(&SigStruct::HEADER) {
         enclave::sigstruct(start)?
     } else if in_kit_image.starts_with(&SigStruct::HEADER) {

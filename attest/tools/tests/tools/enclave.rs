@@ -110,6 +110,16 @@ fn each_form_of_a_signed_enclave_gives_its_identity() {
     .concat();
     assert_eq!(values(&elf(&metadata)).unwrap(), identity);
     assert_error(values(&elf(&[0; 4096])), "not signed");
+    let open_enclave = |sigstruct: &[u8]| {
+        write("info", &[&[1; 144], sigstruct, &[0xec; 8]].concat());
+        shell(
+            folder.path(),
+            "objcopy --add-section .oeinfo=info /bin/true enclave.signed",
+        );
+        values(&folder.path().join("enclave.signed"))
+    };
+    assert_eq!(open_enclave(sigstruct.as_bytes()).unwrap(), identity);
+    assert_error(open_enclave(&[0; 1808]), "run oesign");
     assert_error(values(Path::new("/bin/true")), "not an enclave");
 
     assert_error(
