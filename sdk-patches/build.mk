@@ -53,6 +53,17 @@ $(ADDONS)/quotes/quotes.app: | $(DCAP_LIBRARIES)
 $(ADDONS)/quotes/quotes.app: LDLIBS := -L$(LIB)/dcap -Wl,-rpath,$(abspath $(LIB)/dcap) -lsgx_dcap_ql \
 	-lsgx_dcap_quoteverify
 
+UNIT_TARGETS += unit-dcap
+.PHONY: unit-dcap
+
+$(ADDONS)/quotes/symbols: sdk-patches/tests/quotes/symbols.c tests/cases/case.c | $(DCAP_LIBRARIES)
+	@mkdir -p $(@D)
+	$(CC) $(KIT_CFLAGS) -Itests/cases -pthread -o $@ $^ -L$(LIB)/dcap -Wl,-rpath,$(abspath $(LIB)/dcap) \
+		-lsgx_dcap_quoteverify
+
+unit-dcap: $(BUILD)/tests/run-cases $(ADDONS)/quotes/symbols
+	$< --on-host $(ADDONS)/quotes/symbols
+
 include tests/sqlite/sqlite.mk
 
 test-addons bench-hotcalls: export HOTCALLS_ENCLAVE := $(HOT_ENCLAVE)

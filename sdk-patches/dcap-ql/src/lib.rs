@@ -3,6 +3,7 @@
 
 use std::ffi::{c_char, c_void};
 use std::io::{self, ErrorKind, Write};
+use std::sync::atomic::{AtomicI32, AtomicPtr};
 
 use nestedsgx_quoting::{Device, MAX_QUOTE_SIZE};
 
@@ -16,6 +17,12 @@ pub enum Status {
     InvalidReport = 0xe015,
     InvalidPrivilege = 0xe035,
 }
+
+/// Intel's library exports these settings of its trace. This one does not read them.
+#[unsafe(export_name = "sgx_trace_loglevel")]
+pub static TRACE_LEVEL: AtomicI32 = AtomicI32::new(0);
+#[unsafe(export_name = "sgx_trace_logger_callback")]
+pub static TRACE_CALLBACK: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
 
 /// The code loses the cause, so that goes to standard error, as Intel's own log does.
 fn status(result: io::Result<()>) -> Status {

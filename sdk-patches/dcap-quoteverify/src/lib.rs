@@ -5,6 +5,7 @@
 mod judge;
 #[cfg(test)]
 mod tests;
+mod unsupported;
 
 use std::ffi::{c_char, c_void};
 use std::io::{self, Write};
@@ -19,11 +20,13 @@ pub enum Status {
     InvalidParameter = 0xe002,
     FileAccessError = 0xe006,
     NoCollateral = 0xe01b,
+    CertificationDataUnsupported = 0xe01c,
     QuoteFormatUnsupported = 0xe01d,
     InvalidSignature = 0xe01f,
     TcbMismatch = 0xe024,
     ChainExpired = 0xe02d,
     Revoked = 0xe031,
+    NoQveIdentity = 0xe037,
     UnsupportedMode = 0xe03e,
 }
 
