@@ -4,17 +4,22 @@ use std::env;
 use std::io::{Write, stdout};
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::error::ErrorKind;
 use nestedsgx_attest::kds::{AMD_URL, KeyServer};
+use nestedsgx_attest::tls::ServerCertificate;
 use nestedsgx_attest::{Collateral, Verdict, Verifier, input, is_quote};
 use nestedsgx_attest_tools::measure::{Measured, measure};
 use nestedsgx_vm::Installation;
 
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
+
 #[derive(clap::Args)]
 pub struct Args {
-    /// A quote or an SNP report: binary, hex or base64 (- for standard input)
+    /// A quote or an SNP report, bare or wrapped, or an RA-TLS certificate (- for standard input,
+    /// tls://HOST:PORT for a running server's)
     file: PathBuf,
     /// A directory or file of certificates and revocation lists (repeatable)
     #[arg(long, value_name = "DIR")]
@@ -191,18 +196,30 @@ pub fn run(args: Args) -> Result<ExitCode> {
 }
 
 fn judge(mut verifier: Verifier, args: &Args) -> Result<Verdict> {
-    let evidence = input::read(&args.file).with_context(|| args.file.display().to_string())?;
     for path in &args.certs {
         verifier.collateral.extend(Collateral::load(path)?);
     }
+    let name = args.file.display().to_string();
+    if let Some(address) = name.strip_prefix("tls://") {
+        let certificate =
+            ServerCertificate::fetch(address.trim_end_matches('/'), HANDSHAKE_TIMEOUT);
+        let certificate = certificate.context(name)?;
+        default_firmware(&mut verifier, certificate.der());
+        return Ok(verifier.verify_server(&certificate));
+    }
+    let evidence = input::read(&args.file).context(name)?;
+    default_firmware(&mut verifier, &evidence);
+    Ok(verifier.verify(&evidence))
+}
+
+fn default_firmware(verifier: &mut Verifier, evidence: &[u8]) {
     let expected = &mut verifier.expectations;
-    if is_quote(&evidence) && !expected.names_firmware() {
+    if is_quote(evidence) && !expected.names_firmware() {
         if let Some(measurement) = installed_measurement() {
             crate::log::note("expecting the installed firmware; --measurement names another");
             expected.measurement.push(measurement);
         }
     }
-    Ok(verifier.verify(&evidence))
 }
 
 /// Without it, the verifier asks for the firmware to be named.

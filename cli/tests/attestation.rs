@@ -236,6 +236,19 @@ fn a_missing_vcek_is_fetched_only_on_request() {
 }
 
 #[test]
+fn a_tls_address_is_connected_to_and_a_failed_handshake_is_a_refusal() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap();
+    std::thread::spawn(move || {
+        let (mut stream, _) = listener.accept().unwrap();
+        stream.write_all(b"SSH-2.0-Server\r\n").unwrap();
+        std::io::copy(&mut stream, &mut std::io::sink())
+    });
+    let message = Desk::new().run(&format!("verify tls://{address}"), 1);
+    assert!(message.contains("the TLS handshake failed"), "{message}");
+}
+
+#[test]
 fn a_policy_is_made_signed_and_shown() {
     let desk = Desk::new();
     let owner = desk.run("policy keygen owner.pem", 0);

@@ -243,7 +243,9 @@ fn seeds() -> Vec<Vec<u8>> {
         chip.revocation_list(1, NOW),
     ];
     let pem = x509_cert::der::pem::encode_string("CERTIFICATE", Default::default(), &der[1]);
-    let seeds: [(Form, &[u8]); 10] = [
+    let open_enclave = [&[1, 0, 0, 0, 2, 0, 0, 0], &QUOTE.len().to_le_bytes(), QUOTE].concat();
+    let seeds: [(Form, &[u8]); 11] = [
+        (Form::Evidence, &open_enclave),
         (Form::Evidence, QUOTE),
         (Form::Evidence, &hex.concat().into_bytes()),
         (Form::Collateral, &der.concat()),

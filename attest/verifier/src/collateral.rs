@@ -7,7 +7,7 @@ use nestedsgx_attest_core::cert_table::{self, CertTable};
 use nestedsgx_attest_core::verify::{Certificate, RevocationList};
 use x509_cert::der::{Reader, SliceReader};
 
-use crate::input;
+use crate::{input, wrappers};
 
 /// The names of files in a directory that must hold certificates. Others may hold anything.
 const EXTENSIONS: [&str; 6] = ["pem", "der", "crt", "cer", "cert", "crl"];
@@ -38,11 +38,13 @@ pub struct Collateral {
 }
 
 impl Collateral {
-    /// Reads PEM, DER or the certificate table of an extended report, with any number of items.
+    /// Reads PEM, DER, Azure's JSON or the certificate table of an extended report, with any number
+    /// of items.
     pub fn parse(bytes: &[u8]) -> Result<Self, CollateralError> {
         let names_an_entry = |slot: &[u8]| cert_table::KNOWN.iter().any(|id| slot.starts_with(id));
         let mut collateral = Self::default();
-        match collateral.add_pem_or_der(bytes) {
+        let azures = wrappers::azure_certificates(bytes);
+        match collateral.add_pem_or_der(azures.as_ref().map_or(bytes, String::as_bytes)) {
             Err(_) if bytes.chunks(24).any(names_an_entry) => {
                 Self::from_table(&CertTable::parse(bytes)?)
             }
@@ -107,7 +109,11 @@ impl Collateral {
         }
         let text = input::text(bytes);
         let begun = text.matches("-----BEGIN").count();
-        if begun == 0 || text.trim_end_matches('\0').contains('\0') {
+        // JSON may quote PEM, as evidence that lies beside the certificates does.
+        if begun == 0
+            || text.trim_start().starts_with('{')
+            || text.trim_end_matches('\0').contains('\0')
+        {
             return Err(CollateralError::Unrecognised);
         }
         let blocks = pem::parse_many(&*text).map_err(damaged)?;

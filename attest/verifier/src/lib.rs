@@ -21,8 +21,11 @@ pub mod input;
 #[cfg(feature = "kds")]
 pub mod kds;
 mod settings;
+#[cfg(feature = "tls")]
+pub mod tls;
 mod verdict;
 mod verifier;
+pub mod wrappers;
 
 pub use collateral::{Collateral, CollateralError};
 pub use nestedsgx_abi::snp_report::PlatformFeatures;

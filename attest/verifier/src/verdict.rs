@@ -12,6 +12,8 @@ use nestedsgx_attest_core::quote::Floors;
 use nestedsgx_attest_core::verify::{Cause, Check, Link, Outcome, key_name};
 use serde_json::{Value, json};
 
+use crate::wrappers::Bound;
+
 /// What the evidence says. It is true only if the verdict is [`Verdict::verified`].
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -30,6 +32,8 @@ pub struct Claims {
     pub outdated: Option<bool>,
     /// Whether the enclave was restored from a backup, which rolls it back.
     pub restored: bool,
+    /// What the report data vouches for in the evidence's wrapper.
+    pub bound: Option<Bound>,
 }
 
 /// Each link that was checked, with its outcome.
@@ -134,6 +138,7 @@ impl Claims {
             floors: quote.map(|quote| quote.floors()),
             outdated: product.map(|one| check_safe(one, &report, Tcb::default()).is_err()),
             restored: quote.is_some_and(|quote| quote.is_restored()),
+            bound: None,
         }
     }
 
@@ -174,6 +179,11 @@ impl Claims {
                 "extended_product_id": hex::encode(body.isvextprodid),
             })
         });
+        let (public_key, claims) = match &self.bound {
+            Some(Bound::Key(key)) => (Some(hex::encode(key)), None),
+            Some(Bound::Claims(claims)) => (None, Some(hex::encode(claims))),
+            None => (None, None),
+        };
         json!({
             "kind": if enclave.is_some() { "quote" } else { "snp_report" },
             "product": self.product.map(Product::name),
@@ -207,6 +217,8 @@ impl Claims {
             "permissions": self.permissions.map(flag_names),
             "floors": floors,
             "enclave": enclave,
+            "public_key": public_key,
+            "claims": claims,
         })
     }
 }

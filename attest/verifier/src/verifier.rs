@@ -7,7 +7,8 @@ use nestedsgx_attest_core::quote::{self, Quote};
 use nestedsgx_attest_core::verify::{self, Anchors, Cause, Certificate, Findings, Link, roots};
 use zerocopy::FromBytes;
 
-use crate::{Claims, Collateral, Verdict, currency, input};
+use crate::wrappers::{self, Opened};
+use crate::{Claims, Collateral, Verdict, currency};
 
 /// How the answer to Linux's `SNP_GET_REPORT` begins: no error, and the size of a report.
 const RESPONSE_START: [u8; 8] = [0, 0, 0, 0, 0xa0, 4, 0, 0];
@@ -55,22 +56,59 @@ impl Verifier {
         }
     }
 
-    /// Verifies a quote, or an SNP report that a certificate table may follow, given as it is or
-    /// in hex or base64.
+    /// Verifies a quote, or an SNP report that a certificate table may follow. It may be in hex or
+    /// base64, and in one of the [`wrappers`].
     pub fn verify(&self, evidence: &[u8]) -> Verdict {
-        if evidence.len() > input::MAX_SIZE {
-            return Verdict::unreadable("the evidence is too large: the limit is 1 MiB");
+        wrappers::open(evidence)
+            .map_or_else(Verdict::unreadable, |opened| self.verify_opened(opened))
+    }
+
+    /// Verifies the RA-TLS certificate of a server that has just used its key.
+    #[cfg(feature = "tls")]
+    pub fn verify_server(&self, certificate: &crate::tls::ServerCertificate) -> Verdict {
+        let opened = wrappers::open_certificate(certificate.der());
+        let mut verdict =
+            opened.map_or_else(Verdict::unreadable, |opened| self.verify_opened(opened));
+        if verdict.verified() {
+            // The handshake is fresh, so the quote needs no nonce.
+            let asked = self.expectations.report_data.is_some();
+            verdict
+                .checks
+                .retain(|check| asked || check.link != Link::ReportData);
+            verdict
+                .checks
+                .push(Link::Handshake.pass("the server holds the certificate's key"));
         }
-        match input::binary(evidence) {
-            Ok(bytes) if Quote::is_ours(&bytes) => self.verify_quote(&bytes),
-            Ok(bytes) => self.verify_report(&bytes),
-            Err(reason) => Verdict::unreadable(reason),
+        verdict
+    }
+
+    fn verify_opened(&self, opened: Opened) -> Verdict {
+        let (bytes, more) = (&opened.evidence[..], &opened.certificates[..]);
+        let mut verdict = match bytes {
+            _ if Quote::is_ours(bytes) => self.verify_quote(bytes),
+            [3..=5, 0, 2 | 3, 0, ..] => {
+                Verdict::unreadable("this is an Intel quote; verify it with Intel's library")
+            }
+            _ if opened.needs_quote => Verdict::unreadable("the wrapper holds no NestedSGX quote"),
+            _ => self.verify_report(bytes, more),
+        };
+        if let (Some(claims), Some(binding)) = (&mut verdict.claims, opened.binding) {
+            verdict.checks.push(binding.check(claims.report_data()));
+            claims.bound = Some(binding.bound);
         }
+        if let Some(wrapper) = opened.wrapper {
+            let check = match opened.unchecked {
+                Some(part) => Link::Wrapper.warn(format!("{wrapper}; not checked: {part}")),
+                None => Link::Wrapper.pass(wrapper),
+            };
+            verdict.checks.insert(0, check);
+        }
+        verdict
     }
 
     fn verify_quote(&self, bytes: &[u8]) -> Verdict {
         match Quote::parse(bytes) {
-            Ok(quote) => self.judge(&Evidence::Quote(quote), &quote.certificates()),
+            Ok(quote) => self.judge(&Evidence::Quote(quote), &quote.certificates(), &[]),
             Err(error @ (quote::Error::Version(_) | quote::Error::UnknownRecord(_))) => Verdict {
                 checks: vec![Link::Format.fail(Cause::UnsupportedVersion, error.to_string())],
                 claims: None,
@@ -79,10 +117,8 @@ impl Verifier {
         }
     }
 
-    fn verify_report(&self, bytes: &[u8]) -> Verdict {
-        if let [3..=5, 0, 2 | 3, 0, ..] = bytes {
-            return Verdict::unreadable("this is an Intel quote; verify it with Intel's library");
-        }
+    /// `more` are the certificates of the report's wrapper.
+    fn verify_report(&self, bytes: &[u8], more: &[Vec<u8>]) -> Verdict {
         let bytes = match bytes.get(RESPONSE_HEADER_SIZE..) {
             Some(report) if bytes.starts_with(&RESPONSE_START) => report,
             _ => bytes,
@@ -96,7 +132,7 @@ impl Verifier {
         };
         let only_padding = rest.iter().all(|&byte| byte == 0);
         match CertTable::parse(if only_padding { &[] } else { rest }) {
-            Ok(table) => self.judge(&Evidence::Report(&report), &table),
+            Ok(table) => self.judge(&Evidence::Report(&report), &table, more),
             Err(_) => Verdict::unreadable(format!(
                 "these {have} bytes are not a quote, nor an SNP report of {need} bytes, alone or \
                  followed by a whole certificate table"
@@ -104,14 +140,18 @@ impl Verifier {
         }
     }
 
-    fn judge(&self, evidence: &Evidence<'_>, table: &CertTable<'_>) -> Verdict {
+    fn judge(&self, evidence: &Evidence<'_>, table: &CertTable<'_>, more: &[Vec<u8>]) -> Verdict {
         let (report, now) = (evidence.snp_report(), self.at.unwrap_or_else(crate::now));
         let mut collateral = self.collateral.clone();
         let has_entries = cert_table::KNOWN.iter().any(|id| table.get(id).is_some());
         // The operator's certificates are the cure for a host that supplies bad ones.
-        if has_entries && !has_signer(&collateral, &report) {
-            match Collateral::from_table(table) {
-                Ok(more) => collateral.extend(more),
+        if (has_entries || !more.is_empty()) && !has_signer(&collateral, &report) {
+            let wrapped = more.iter().map(|bytes| Collateral::parse(bytes));
+            match wrapped
+                .chain([Collateral::from_table(table)])
+                .collect::<Result<Vec<_>, _>>()
+            {
+                Ok(all) => all.into_iter().for_each(|one| collateral.extend(one)),
                 Err(error) => {
                     return Verdict::unreadable(format!("in the evidence's certificates: {error}"));
                 }
@@ -235,7 +275,7 @@ impl Verifier {
 
 /// Whether `evidence` is a quote, in any form that [`Verifier::verify`] takes.
 pub fn is_quote(evidence: &[u8]) -> bool {
-    input::binary(evidence).is_ok_and(|bytes| Quote::is_ours(&bytes))
+    wrappers::open(evidence).is_ok_and(|opened| Quote::is_ours(&opened.evidence))
 }
 
 fn has_signer(collateral: &Collateral, report: &AttestationReport) -> bool {

@@ -19,11 +19,12 @@ use suite::Test;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
-const CHECKED: [&str; 7] = [
+const CHECKED: [&str; 8] = [
     "attest/appraisal/src/",
     "attest/core/src/",
     "attest/verifier/src/currency.rs",
     "attest/verifier/src/verifier.rs",
+    "attest/verifier/src/wrappers/mod.rs",
     "monitor/src/",
     "svsm/core/src/",
     "svsm/guest-message/src/",

@@ -8,6 +8,7 @@ use serde::Serialize;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Link {
+    Wrapper,
     Format,
     Root,
     Intermediate,
@@ -29,11 +30,14 @@ pub enum Link {
     Enclave,
     Identity,
     ReportData,
+    Binding,
+    Handshake,
 }
 
 impl Link {
     pub const fn title(self) -> &'static str {
         match self {
+            Self::Wrapper => "wrapper",
             Self::Format => "format",
             Self::Root => "root (ARK)",
             Self::Intermediate => "ARK -> ASK",
@@ -55,6 +59,8 @@ impl Link {
             Self::Enclave => "enclave",
             Self::Identity => "enclave identity",
             Self::ReportData => "report data",
+            Self::Binding => "binding",
+            Self::Handshake => "TLS handshake",
         }
     }
 }
@@ -101,6 +107,7 @@ pub enum Cause {
     IdentityMismatch,
     SvnTooOld,
     ReportDataMismatch,
+    BindingMismatch,
     Restored,
 }
 

@@ -105,6 +105,22 @@ fn issue(
     certificate.to_der().unwrap()
 }
 
+/// A certificate on the key with this seed, with one extension, as an RA-TLS server has.
+pub fn extended_certificate(seed: u8, (id, value): &(&str, Vec<u8>)) -> Vec<u8> {
+    let extension = Extension {
+        extn_id: id.parse().unwrap(),
+        critical: false,
+        extn_value: OctetString::new(value.clone()).unwrap(),
+    };
+    let key = p384::PublicKey::from(ec_key(seed).verifying_key());
+    issue(
+        ("RATLS", &KEYS[1]),
+        ("RATLS", &key),
+        1,
+        Some(vec![extension]),
+    )
+}
+
 /// A chip with its report and its certificate's extensions, which a test may change.
 pub struct Chip {
     pub product: Product,

@@ -174,7 +174,8 @@ fn truncated_huge_and_foreign_input_is_refused_with_the_reason() {
             &hex::encode(report).as_bytes()[..2001],
             "the hex is cut short",
         ),
-        (b"{\"report\": 1}", "neither hex nor"),
+        (b"<report>", "neither hex nor"),
+        (b"{\"report\": 1}", "this JSON is not"),
         (&[&[3, 0, 2, 0], report].concat(), "Intel quote"),
         (&vec![0; input::MAX_SIZE + 1], "too large"),
     ] {

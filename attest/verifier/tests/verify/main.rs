@@ -12,8 +12,10 @@ mod owners;
 mod peers;
 mod platforms;
 mod quotes;
+mod ra_tls;
 mod real;
 mod samples;
+mod wrapped;
 
 use nestedsgx_attest::{Cause, Link, Outcome, Verdict};
 

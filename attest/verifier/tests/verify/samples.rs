@@ -22,11 +22,22 @@ pub struct Sample {
 
 impl Samples {
     pub fn find() -> Option<Self> {
-        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/snp-reports");
+        Self::in_shared("snp-reports")
+    }
+
+    /// Public files in other software's wrappers.
+    pub fn wrapped() -> Option<Self> {
+        Self::in_shared("wrapped-evidence")
+    }
+
+    fn in_shared(name: &str) -> Option<Self> {
+        let folder = Path::new(env!("CARGO_MANIFEST_DIR"))
+            .join("../../../shared")
+            .join(name);
         if !folder.is_dir() {
             // The test harness would hide `eprintln!`.
-            let notice = b"SKIP: there are no real reports in ../shared/snp-reports\n";
-            std::io::stderr().write_all(notice).unwrap();
+            let notice = format!("SKIP: there are no real reports in ../shared/{name}\n");
+            std::io::stderr().write_all(notice.as_bytes()).unwrap();
             return None;
         }
         Some(Self(folder))
