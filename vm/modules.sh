@@ -6,7 +6,7 @@ set -euo pipefail
 PATH=$PATH:/usr/sbin:/sbin
 
 # sev-guest asks for its cipher by name, so no dependency names those modules.
-boot=('files 9pnet_virtio 9p overlay configfs' 'snp ghash-generic gcm sev-guest' 'network virtio_net')
+boot=('files overlay configfs' 'snp ghash-generic gcm sev-guest' 'network virtio_net')
 on_demand='zram loop fuse tun veth macvlan sch_tbf unix_diag tcp_diag'
 # For `nestedsgx bundle install`.
 on_demand+=' qemu_fw_cfg'

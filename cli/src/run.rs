@@ -33,6 +33,9 @@ pub struct Args {
     /// Memory set aside for enclaves
     #[arg(long, value_name = "SIZE", default_value = "64M", value_parser = parse_size)]
     epc: u64,
+    /// Let writes under this folder reach the host, as in the working directory, home and /tmp
+    #[arg(long, value_name = "DIR")]
+    share: Vec<PathBuf>,
     /// Make a TCP port of the guest reachable, on 127.0.0.1 unless ADDRESS is given
     #[arg(long, value_name = "[[ADDRESS:]HOST_PORT:]PORT")]
     publish: Vec<Publish>,
@@ -96,6 +99,7 @@ fn request(mut args: Args) -> Result<Run> {
             memory: args.memory,
             epc: args.epc,
             guest_state: None,
+            shared: args.share,
             published: args.publish,
             sim_options: args.sim,
             firmware_files: Vec::new(),

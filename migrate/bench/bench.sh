@@ -22,7 +22,7 @@ start() {
     start_machines --epc "$(($1 + 16))M" --memory "$(($1 * 9 / 4 + 512))M" --watchdog 0 \
         --kernel-arg accept_memory=eager "${@:2}"
     for machine in 1 2; do
-        # A real machine has its programs on a local disk, not across 9p.
+        # A real machine has its programs on a local disk, not on its host.
         on $machine "mkdir /run/bench && cp $programs/probe.so $programs/workloads/{server.app,*.enclave} /run/bench"
         on $machine "source migrate/bench/link.sh && hold_link eth1 $LINK_MBIT"
     done

@@ -5,13 +5,8 @@ set -eu
 PATH=$PATH:/usr/sbin
 number=$1 folder=$2
 
-# CRIU remembers what it has learned about the kernel only in a tmpfs. Occlum and Gramine need the
-# socket that this would hide.
-mkdir -p /run/aesmd /dev/shm/aesmd
-mount --bind /run/aesmd /dev/shm/aesmd
-mount -t tmpfs tmpfs /run
-mount --mkdir --bind /dev/shm/aesmd /run/aesmd
-mkdir -p /etc/nestedsgx
+# Otherwise the credentials would be saved on the host when the machine stops.
+mount --mkdir -t tmpfs tmpfs /etc/nestedsgx
 cp "$folder/ca.crt" /etc/nestedsgx/
 cp "$folder/$number.crt" /etc/nestedsgx/agent.crt
 cp "$folder/$number.key" /etc/nestedsgx/agent.key

@@ -22,8 +22,8 @@ case_fork_with_edmm() { probe edmm fork; }
 
 case_encrypted_files() {
 	probe static store /sealed/compat-secret
-	[[ -s /var/tmp/compat-secret ]] || fail 'no file was stored'
-	! grep -q 'in plain text' /var/tmp/compat-secret || fail 'the file is not encrypted'
+	[[ -s /dev/shm/compat-secret ]] || fail 'no file was stored'
+	! grep -q 'in plain text' /dev/shm/compat-secret || fail 'the file is not encrypted'
 	probe static load /sealed/compat-secret
 	# Another MRENCLAVE has another key.
 	run bash -c "! env -C build/compat/gramine '$GRAMINE/bin/gramine-sgx' edmm load /sealed/compat-secret"
@@ -34,7 +34,7 @@ case_quote() {
 	probe static quote /plain/compat-quote
 	local mrenclave
 	mrenclave=$(od -An -v -tx1 -j960 -N32 build/compat/gramine/static.sig | tr -d ' \n')
-	run "$NESTEDSGX" verify /tmp/compat-quote --allow-simulated --measurement "$FIRMWARE_MEASUREMENT" \
+	run "$NESTEDSGX" verify /run/compat-quote --allow-simulated --measurement "$FIRMWARE_MEASUREMENT" \
 		--mrenclave "$mrenclave" --report-data c0de
 }
 

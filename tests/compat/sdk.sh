@@ -69,7 +69,7 @@ case_RemoteAttestation_is_refused() {
 }
 
 trust_firmware() {
-	export NESTEDSGX_VERIFY_SETTINGS=/tmp/compat-verify.toml
+	export NESTEDSGX_VERIFY_SETTINGS=/run/compat-verify.toml
 	printf 'allow-simulated = true\nallow-debug = true\nmeasurement = "%s"\n' "$1" >$NESTEDSGX_VERIFY_SETTINGS
 }
 

@@ -56,7 +56,7 @@ await_line() {
 # provision SEALED EXPECTATION..., with the server in the guest too.
 provision() {
     local log status=0
-    log=$(mktemp)
+    log=$(mktemp -p /run)
     "$example/program.app" "$holder" receive 7000 "$work/$1" >"$log" 2>&1 &
     await_line waiting "$log"
     server 7000 "${@:2}" || status=$?

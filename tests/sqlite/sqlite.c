@@ -93,7 +93,7 @@ CASE(a_database_in_the_enclave_gives_the_same_answers_as_outside)
 
 CASE(a_database_written_by_ocalls_opens_outside_and_in_a_new_enclave)
 {
-	file = mkstemp(strcpy(database, "/tmp/sqlite-XXXXXX"));
+	file = mkstemp(strcpy(database, "/run/sqlite-XXXXXX"));
 	CHECK(file >= 0);
 	load();
 	CHECK_EQ(execute(FILL(2000)), SQLITE_OK);

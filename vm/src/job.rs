@@ -11,15 +11,8 @@ use rustix::fs::{Mode, fstat};
 use rustix::process::{Resource, getrlimit, umask};
 use rustix::stdio::{stderr, stdout};
 
+use crate::files::Places;
 use crate::{Installation, Machine};
-
-/// Whether writes under this working directory reach the host. Sharing `/` would leave nothing
-/// to discard, and the guest has a /dev, /proc and /sys of its own.
-fn is_shareable(directory: &Path) -> bool {
-    let under = |top: &str| directory.starts_with(top);
-    directory.parent().is_some()
-        && (under("/dev/shm") || !["/dev", "/proc", "/sys"].into_iter().any(under))
-}
 
 fn sink(stream: BorrowedFd) -> Sink {
     rustix::termios::tcgetwinsize(stream).map_or(Sink::Pipe, |size| Sink::Terminal {
@@ -45,7 +38,7 @@ pub fn describe(
     installation: &Installation,
     machine: &Machine,
     command: &[OsString],
-) -> Result<Job> {
+) -> Result<(Job, Places)> {
     let (program, arguments) = command.split_first().context("no program to run")?;
     let directory = std::env::current_dir().context("cannot find the working directory")?;
     let identity = |stream| fstat(stream).map(|status| (status.st_dev, status.st_ino));
@@ -53,11 +46,12 @@ pub fn describe(
     umask(mask);
     let open_files = getrlimit(Resource::Nofile);
     let aesm = installation.directory.join("nestedsgx-aesm");
-    Ok(Job {
+    let places = Places::choose(machine, &directory)?;
+    let job = Job {
         program: program.clone(),
         arguments: arguments.to_vec(),
         environment: environment(),
-        directory_is_shared: is_shareable(&directory),
+        shares: places.mounts().into_iter().map(|it| it.1.into()).collect(),
         directory: directory.into(),
         hostname: OsStr::from_bytes(rustix::system::uname().nodename().to_bytes()).into(),
         umask: mask.as_raw_mode(),
@@ -69,22 +63,7 @@ pub fn describe(
         command: installation.command.clone().into(),
         aesm: aesm.exists().then(|| aesm.into()),
         keys: machine.has_firmware.then(|| machine.keys.clone()),
-        state_is_shared: machine.guest_state.is_some(),
         has_network: !machine.published.is_empty(),
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_root_and_the_kernels_folders_are_never_shared() {
-        for directory in ["/", "/dev", "/dev/pts", "/proc/1", "/sys"] {
-            assert!(!is_shareable(directory.as_ref()), "{directory}");
-        }
-        for directory in ["/tmp", "/device", "/dev/shm/x", "/home/a/proc"] {
-            assert!(is_shareable(directory.as_ref()), "{directory}");
-        }
-    }
+    };
+    Ok((job, places))
 }

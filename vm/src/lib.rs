@@ -7,6 +7,7 @@ pub mod binding;
 pub mod doctor;
 pub mod durable;
 pub mod enclaves;
+mod files;
 mod initramfs;
 mod installation;
 mod job;

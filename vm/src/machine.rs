@@ -19,6 +19,8 @@ pub struct Machine {
     /// The host's folder that the guest has as its state folder, where it keeps the fleet record.
     /// Without one, that folder is in the guest's memory.
     pub guest_state: Option<PathBuf>,
+    /// Folders that are the host's, beside the working directory, home and the temporary ones.
+    pub shared: Vec<PathBuf>,
     pub published: Vec<Publish>,
     /// Where names repeat, the last one counts.
     pub sim_options: Vec<SimOption>,

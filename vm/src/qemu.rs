@@ -9,7 +9,8 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use nestedsgx_init::{Job, Port, ROOT_TAG, STATE_TAG, WORK_TAG};
+use nestedsgx_files::QUEUE_SIZE;
+use nestedsgx_init::{Job, Port};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io::{FdFlags, fcntl_setfd, retry_on_intr};
 use rustix::process::{
@@ -17,7 +18,7 @@ use rustix::process::{
 };
 
 use crate::installation::{FIRMWARE, KERNEL, SIMULATOR};
-use crate::{Installation, Machine, tsc};
+use crate::{Installation, Machine, files, tsc};
 
 pub const CURE: &str = "install Debian's package qemu-system-x86";
 const PROGRAM: &str = "qemu-system-x86_64";
@@ -39,6 +40,8 @@ const KERNEL_ARGUMENTS: &[&str] = &[
     "cryptomgr.notests",
     "pci=lastbus=0",
     "noreplace-smp",
+    // So do a source of entropy for FIPS mode, a keyboard, and TCP algorithms written in BPF.
+    "initcall_blacklist=jent_mod_init,i8042_init,bpf_tcp_ca_kfunc_init,bpf_dummy_struct_ops_init",
 ];
 
 // The options of the simulator that need QEMU's help.
@@ -169,15 +172,12 @@ impl Builder {
         )
     }
 
-    fn share(&mut self, tag: &str, options: &str) {
-        self.option(
-            "-fsdev",
-            format!("local,id={tag},security_model=none,multidevs=remap,{options}"),
-        );
-        self.option(
-            "-device",
-            format!("virtio-9p-pci,fsdev={tag},mount_tag={tag},{VIRTIO}"),
-        );
+    fn file_system(&mut self, (tag, server): files::Device) {
+        let fd = self.inherit(server);
+        self.option("-chardev", format!("socket,id={tag},fd={fd}"));
+        // It has no legacy mode to disable.
+        let options = format!("chardev={tag},tag={tag},queue-size={QUEUE_SIZE},iommu_platform=on");
+        self.option("-device", format!("vhost-user-fs-pci,{options}"));
     }
 
     fn network(&mut self, machine: &Machine) {
@@ -239,6 +239,11 @@ impl Builder {
             arguments.push("accept_memory=eager");
         } else {
             arguments.push(&tsc);
+        }
+        if !machine.has_firmware {
+            // QEMU does not see the file server's writes, and would go on running the code that a
+            // page held before. Bounce buffers, which an SNP guest always uses, never hold code.
+            arguments.push("swiotlb=force");
         }
         arguments.extend(machine.kernel_arguments.iter().map(String::as_str));
         let arguments = arguments.join(" ");
@@ -304,6 +309,7 @@ pub fn start(
     machine: &Machine,
     job: &Job,
     initramfs: &[u8],
+    file_systems: [files::Device; 2],
     verbose: bool,
 ) -> Result<(Qemu, Channels)> {
     let mut qemu = Builder {
@@ -325,19 +331,17 @@ pub fn start(
         );
         qemu.option("-icount", "shift=0");
     }
-    qemu.option("-machine", "q35");
+    // The file server maps the machine's memory.
+    let memory = format!("memory-backend-memfd,id=ram,size={}B", machine.memory);
+    qemu.option("-object", memory + ",share=on");
+    qemu.option("-machine", "q35,memory-backend=ram");
     qemu.option("-cpu", "max,phys-bits=48,la57=off");
     let processors = u16::from(machine.cpus) + u16::from(parallel);
     qemu.option("-smp", processors.to_string());
     qemu.option("-m", format!("{}B", machine.memory));
     qemu.boot(installation, machine, initramfs, verbose)?;
-    qemu.share(ROOT_TAG, "path=/,readonly=on");
-    if job.directory_is_shared {
-        qemu.share(WORK_TAG, "path=.");
-    }
-    if let Some(folder) = &machine.guest_state {
-        let path = qemu.path_of(File::open(folder)?);
-        qemu.share(STATE_TAG, &format!("path={path}/."));
+    for device in file_systems {
+        qemu.file_system(device);
     }
     if job.has_network {
         qemu.network(machine);

@@ -12,6 +12,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
+use nestedsgx_files::{Event as FileEvent, Server};
 use nestedsgx_init::{Ending, Port, ToGuest, ToHost, messages, send};
 use rustix::fs::Access;
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
@@ -19,12 +20,13 @@ use rustix::stdio::{stderr, stdout};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::Signals;
 
+use crate::files::Places;
 use crate::logs::{self, Logs, Source};
 use crate::qemu::{self, Channels, Qemu};
-use crate::{Installation, Machine, initramfs, job, streams};
+use crate::{Installation, Machine, files, initramfs, job, streams};
 
 const TICK: Duration = Duration::from_millis(250);
-/// How long a program has to end after a signal, before its machine is switched off.
+/// How long a program has to end after a signal, before it is killed.
 const GRACE: Duration = Duration::from_secs(5);
 const BOOT_TIME_PER_GIB: Duration = Duration::from_secs(20);
 
@@ -51,6 +53,7 @@ pub enum Outcome {
 
 enum Event {
     Guest(ToHost),
+    Files(FileEvent),
     Signal(i32),
     WriteFailed(Port, io::Error),
     OutputEnded,
@@ -68,11 +71,21 @@ struct Supervisor<'a> {
     run: &'a Run,
     qemu: Qemu,
     control: UnixStream,
+    places: Places,
+    file_server: Server,
+    /// Whether the guest has yet to answer [`ToGuest::Waiting`].
+    is_asked: bool,
+    /// What to tell the user once the program's output is over.
+    notices: Vec<String>,
+    has_write_failed: bool,
     has_started: bool,
+    /// Whether the guest is saving the files of a program that has ended.
+    is_finishing: bool,
+    has_killed: bool,
     has_qemu_ended: bool,
     open_outputs: usize,
     ending: Option<Ending>,
-    lost_output: Option<anyhow::Error>,
+    lost_data: Option<anyhow::Error>,
     /// With the time at which the grace is over.
     stop: Option<(Stop, Instant)>,
 }
@@ -96,7 +109,11 @@ impl Supervisor<'_> {
         }
         if let (Some(signal), true, None) = (signal, self.has_started, &self.stop) {
             self.tell(ToGuest::Signal(signal));
+            self.has_killed = signal == SIGKILL;
             deadline += GRACE;
+        } else if self.has_killed {
+            // The user will not wait for the files.
+            self.is_finishing = false;
         }
         self.stop = Some((
             self.stop.take().map_or(reason, |(first, _)| first),
@@ -104,11 +121,73 @@ impl Supervisor<'_> {
         ));
     }
 
+    /// Whether to go on when the grace is over. Switching off at once would lose the files that
+    /// are in the guest's memory, so the program is killed first and they are saved.
+    fn waits_for_files(&mut self) -> bool {
+        let (Some((Stop::Signal(_) | Stop::Timeout, deadline)), true, None) =
+            (&mut self.stop, self.has_started, &self.ending)
+        else {
+            return false;
+        };
+        if self.has_killed {
+            return self.is_finishing;
+        }
+        *deadline = Instant::now() + GRACE;
+        self.has_killed = true;
+        self.tell(ToGuest::Signal(SIGKILL));
+        true
+    }
+
+    fn handle_files(&mut self, event: FileEvent) {
+        match event {
+            FileEvent::WriteFailed {
+                path,
+                error,
+                is_unnoticed,
+            } => {
+                let cause = format!("the host could not write to {path:?}: {error}");
+                if is_unnoticed {
+                    self.lost_data = Some(anyhow!("{cause}; changes to its mapping are lost"));
+                } else if !std::mem::replace(&mut self.has_write_failed, true) {
+                    self.notices.push(cause);
+                }
+            }
+            // One question at a time, or a guest that hangs would block us.
+            FileEvent::Waiting(requests) => {
+                if !std::mem::replace(&mut self.is_asked, true) {
+                    self.tell(ToGuest::Waiting(requests));
+                }
+            }
+            FileEvent::Stopped(_) if self.is_complete() => {}
+            FileEvent::Stopped(cause) => {
+                let cause = anyhow!("the file server stopped: {cause}");
+                self.stop(Stop::Failure(cause), None)
+            }
+        }
+    }
+
     fn handle(&mut self, event: Event) {
         let was_complete = self.is_complete();
         match event {
             Event::Guest(ToHost::Alive) => {}
             Event::Guest(ToHost::Started) => self.has_started = true,
+            Event::Guest(ToHost::Interrupted(requests)) => {
+                self.is_asked = false;
+                (requests.into_iter()).for_each(|it| self.file_server.interrupt(it));
+            }
+            Event::Guest(ToHost::Finishing) => self.is_finishing = true,
+            Event::Guest(ToHost::Saved(count, first)) => {
+                let others = match count {
+                    ..=1 => String::new(),
+                    _ => format!(" and {} more", count - 1),
+                };
+                self.notices.push(format!(
+                    "the program wrote {first:?}{others} outside the shared folders (see --share): \
+                     saved in {}",
+                    self.places.saved.display()
+                ));
+            }
+            Event::Files(event) => self.handle_files(event),
             Event::Guest(ToHost::Ended(ending)) => self.ending = Some(ending),
             Event::Guest(ToHost::Failed(cause)) => {
                 self.stop(Stop::Failure(anyhow!("in the guest: {cause}")), None)
@@ -120,7 +199,7 @@ impl Supervisor<'_> {
             Event::WriteFailed(port, error) => {
                 self.tell(ToGuest::Close(port));
                 if error.kind() != ErrorKind::BrokenPipe {
-                    self.lost_output = Some(anyhow!("cannot write the program's output: {error}"));
+                    self.lost_data = Some(anyhow!("cannot write the program's output: {error}"));
                 }
             }
             Event::OutputEnded => self.open_outputs -= 1,
@@ -150,19 +229,24 @@ impl Supervisor<'_> {
     fn watch(&mut self, events: &Receiver<Event>) {
         let start = Instant::now();
         // Counted in ticks, so that time for which we were suspended is not held against the guest.
-        let mut silence = Duration::ZERO;
+        let (mut silence, mut last_tick) = (Duration::ZERO, start);
         while !(self.has_qemu_ended && self.open_outputs == 0) {
-            match events.recv_timeout(TICK) {
-                Ok(event) => {
-                    if matches!(event, Event::Guest(_)) && !self.is_complete() {
-                        silence = Duration::ZERO;
-                    }
-                    self.handle(event);
+            if let Ok(event) = events.recv_timeout(TICK) {
+                if matches!(event, Event::Guest(_)) && !self.is_complete() {
+                    silence = Duration::ZERO;
                 }
-                Err(_) => silence += TICK,
+                self.handle(event);
+            }
+            if last_tick.elapsed() >= TICK {
+                (silence, last_tick) = (silence + TICK, Instant::now());
             }
             match self.stop {
-                Some((_, deadline)) if Instant::now() >= deadline => return,
+                Some((_, deadline)) if Instant::now() >= deadline => {
+                    let goes_on = silence < self.patience() && self.waits_for_files();
+                    if !goes_on {
+                        return;
+                    }
+                }
                 Some(_) => {}
                 None if self
                     .run
@@ -188,7 +272,13 @@ impl Supervisor<'_> {
         }
     }
 
-    fn conclude(mut self, logs: &Logs) -> Result<Outcome> {
+    fn conclude(mut self, logs: &Logs, notify: impl Fn(&str)) -> Result<Outcome> {
+        self.notices.iter().for_each(|notice| notify(notice));
+        for folder in self.places.missing() {
+            notify(&format!(
+                "the shared folder {folder:?} disappeared during the run"
+            ));
+        }
         let failure = match (
             self.stop.map(|(reason, _)| reason),
             self.ending,
@@ -196,10 +286,12 @@ impl Supervisor<'_> {
         ) {
             (Some(Stop::Timeout), ..) => return Ok(Outcome::TimedOut),
             (Some(Stop::Signal(signal)), ending, _) => {
+                let ending =
+                    ending.filter(|it| !self.has_killed || *it != Ending::Signalled(SIGKILL));
                 return Ok(Outcome::Ended(ending.unwrap_or(Ending::Signalled(signal))));
             }
             (None, Some(ending), None) => {
-                return self.lost_output.map_or(Ok(Outcome::Ended(ending)), Err);
+                return self.lost_data.map_or(Ok(Outcome::Ended(ending)), Err);
             }
             (Some(Stop::Failure(cause)), _, None) => cause,
             _ => anyhow!(logs.cause_of_end(self.qemu.wait()?)),
@@ -279,18 +371,23 @@ pub fn run(run: &Run, notify: impl Fn(&str)) -> Result<Outcome> {
         check_writable(path).with_context(|| stats_error(path))?;
     }
     let installation = Installation::locate()?;
-    let mut job = job::describe(&installation, &run.machine, &run.command)?;
+    let (mut job, places) = job::describe(&installation, &run.machine, &run.command)?;
     let initramfs = initramfs::build(&installation, &run.machine, &mut job)?;
     let mut signals = catch_signals()?;
-    let (qemu, channels) = qemu::start(&installation, &run.machine, &job, &initramfs, run.verbose)?;
+    let (sender, events) = mpsc::channel();
+    let to_loop = sender.clone();
+    let (file_server, devices) =
+        files::serve(&places, move |event| _ = to_loop.send(Event::Files(event)))?;
+    let (qemu, channels) = qemu::start(
+        &installation,
+        &run.machine,
+        &job,
+        &initramfs,
+        devices,
+        run.verbose,
+    )?;
     drop(initramfs);
     notify("this is a simulated SEV-SNP machine, which gives enclaves no protection");
-    if !job.directory_is_shared {
-        let directory = Path::new(&job.directory).display();
-        notify(&format!(
-            "the working directory is {directory}, so every write is discarded"
-        ));
-    }
 
     let Channels {
         console,
@@ -301,7 +398,6 @@ pub fn run(run: &Run, notify: impl Fn(&str)) -> Result<Outcome> {
         stdout: out,
         stderr: err,
     } = channels;
-    let (sender, events) = mpsc::channel();
     let logs = Arc::default();
     let readers: [JoinHandle<()>; 3] = [
         (console, Source::Console),
@@ -334,11 +430,18 @@ pub fn run(run: &Run, notify: impl Fn(&str)) -> Result<Outcome> {
         run,
         qemu,
         control,
+        places,
+        file_server,
+        is_asked: false,
+        notices: Vec::new(),
+        has_write_failed: false,
         has_started: false,
+        is_finishing: false,
+        has_killed: false,
         has_qemu_ended: false,
         open_outputs: 1 + usize::from(job.stderr.is_some()),
         ending: None,
-        lost_output: None,
+        lost_data: None,
         stop: None,
     };
     supervisor.watch(&events);
@@ -354,7 +457,7 @@ pub fn run(run: &Run, notify: impl Fn(&str)) -> Result<Outcome> {
             None => notify("the simulator gave no counts, so --stats was not written"),
         }
     }
-    supervisor.conclude(&logs)
+    supervisor.conclude(&logs, notify)
 }
 
 /// Ends this process as `signal` ended the program, but without a core dump of our own.

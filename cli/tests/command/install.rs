@@ -30,7 +30,11 @@ fn an_installation_works_moved_and_without_root_or_a_home_in_vm() {
         .unwrap();
     assert_eq!(stdout_of(links), "");
 
-    let script = "nestedsgx doctor >/dev/null && mkdir made && id -u >made/here";
+    let script = r#"set -e; nestedsgx doctor >/dev/null; mkdir made; id -u >made/here
+        cp -p /etc/passwd copy; git init -q repository; git -C repository status -s
+        tar c --owner 7 --group 8 copy | tar x -C made; test "$(stat -c %u:%g made/copy)" = 7:8
+        setpriv --reuid 9 --regid 9 --clear-groups sh -ec 'touch own; chmod 600 own; echo >own'
+        test "$(stat -c %u own)" = 9; ln own link; if cat /etc/shadow; then exit 1; fi"#;
     let mut command = shell_with(
         &moved.join("bin/nestedsgx"),
         &["--cpus", "2", "--state", "state"],

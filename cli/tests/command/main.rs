@@ -7,11 +7,13 @@ mod init;
 mod install;
 mod launch;
 mod list;
+mod posix;
 mod refusals;
 mod surroundings;
 mod tally;
 mod upgrades;
 mod version_1;
+mod writes;
 
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};

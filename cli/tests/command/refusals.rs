@@ -36,7 +36,7 @@ fn each_missing_part_is_named() {
 fn an_impossible_machine_is_refused_with_its_cause() {
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = taken.local_addr().unwrap().port().to_string();
-    let cases: [(&[&str], &str); 8] = [
+    let cases: [(&[&str], &str); 11] = [
         (
             &["--epc", "2G"],
             "an EPC of 2048 MiB does not fit in 1024 MiB",
@@ -52,6 +52,9 @@ fn an_impossible_machine_is_refused_with_its_cause() {
             &["--state", "/dev/null/state"],
             "/dev/null/state for --state",
         ),
+        (&["--share", "/absent"], "share /absent: No such file"),
+        (&["--share", "/etc/passwd"], "Not a directory"),
+        (&["--share", "/"], "name another folder"),
         (&["--igvm", "/absent.igvm"], "/absent.igvm"),
         (&["--igvm", "/"], "not a regular file"),
     ];

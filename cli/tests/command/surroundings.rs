@@ -7,6 +7,7 @@ use std::net::{TcpListener, TcpStream};
 use std::os::unix::ffi::OsStrExt;
 use std::process::{Command, Stdio};
 
+use crate::writes::saved_folder;
 use crate::{nestedsgx, shell, start, stdout_of, text};
 
 #[test]
@@ -21,7 +22,7 @@ fn arguments_environment_and_files_are_the_hosts_in_vm() {
         rm doomed
         cat ../outside; echo guest >../outside; cat ../outside; touch ../new
         id -u; umask
-        awk '$2 ~ "^/(dev|dev/pts|dev/shm|proc|sys|sys/fs/cgroup)$" && $4 !~ /noexec/' /proc/mounts | wc -l
+        awk '$2 ~ "^/(dev|dev/pts|dev/shm|run|proc|sys|sys/fs/cgroup)$" && $4 !~ /noexec/' /proc/mounts | wc -l
         ls /sys/class/net; cat /sys/class/net/lo/flags
         ls -d /dev/sev-guest /dev/sgx_enclave
         PATH=$PATH:/sbin; modprobe zram; echo 16M >/sys/block/zram0/disksize
@@ -43,7 +44,7 @@ fn arguments_environment_and_files_are_the_hosts_in_vm() {
     assert_eq!(
         stdout,
         format!(
-            "hostguest\n0\n{umask}6\nlo\n0x9\n/dev/sev-guest\n/dev/sgx_enclave\n1\nnestedsgx\n"
+            "hostguest\n0\n{umask}7\nlo\n0x9\n/dev/sev-guest\n/dev/sgx_enclave\n1\nnestedsgx\n"
         )
     );
     let place = work.canonicalize().unwrap();
@@ -55,11 +56,8 @@ fn arguments_environment_and_files_are_the_hosts_in_vm() {
         b"]",
     ];
     assert!(fs::read(work.join("seen")).unwrap() == seen.concat());
-    assert_eq!(
-        fs::read_to_string(top.path().join("outside")).unwrap(),
-        "host"
-    );
-    assert!(!top.path().join("new").exists() && !work.join("doomed").exists());
+    assert_eq!(fs::read(top.path().join("outside")).unwrap(), b"guest\n");
+    assert!(top.path().join("new").exists() && !work.join("doomed").exists());
     assert_eq!(fs::read(work.join("s,t/chip")).unwrap().len(), 32);
     let stats: serde_json::Value =
         serde_json::from_slice(&fs::read(work.join("c,d.json")).unwrap()).unwrap();
@@ -89,10 +87,10 @@ fn streams_are_binary_clean_and_separate_and_the_status_is_ours_in_vm() {
 }
 
 #[test]
-fn a_terminal_stays_one_and_from_the_root_folder_nothing_is_written_in_vm() {
+fn a_terminal_stays_one_and_the_root_folder_is_not_shared_in_vm() {
     let top = tempfile::tempdir().unwrap();
     let inner =
-        r#"test -t 1 && pwd && for i in 1 2 3; do echo o$i; echo e$i >&2; done; touch "$TOP/new""#;
+        r#"test -t 1 && pwd && for i in 1 2 3; do echo o$i; echo e$i >&2; done; touch /guests-own"#;
     let mut command = Command::new("script");
     command.args([
         "-qec",
@@ -102,14 +100,15 @@ fn a_terminal_stays_one_and_from_the_root_folder_nothing_is_written_in_vm() {
     command
         .env("NESTEDSGX", nestedsgx())
         .env("INNER", inner)
-        .env("TOP", top.path())
+        .env("XDG_STATE_HOME", top.path())
         .env("SHELL", "/bin/sh");
     let shown = stdout_of(command.current_dir("/").output().unwrap());
     assert!(
-        shown.ends_with("every write is discarded\r\n/\r\no1\r\ne1\r\no2\r\ne2\r\no3\r\ne3\r\n"),
+        shown.contains("\r\n/\r\no1\r\ne1\r\no2\r\ne2\r\no3\r\ne3\r\n"),
         "{shown:?}"
     );
-    assert!(!top.path().join("new").exists());
+    assert!(!fs::exists("/guests-own").unwrap());
+    assert!(saved_folder(&shown).join("guests-own").exists());
 }
 
 #[test]

@@ -38,9 +38,9 @@ static void make_report(void)
 
 static void trust(const char *measurement)
 {
-	FILE *file = fopen("/tmp/verify.toml", "w");
+	FILE *file = fopen("/run/verify.toml", "w");
 
-	CHECK(file && measurement && !setenv("NESTEDSGX_VERIFY_SETTINGS", "/tmp/verify.toml", 1));
+	CHECK(file && measurement && !setenv("NESTEDSGX_VERIFY_SETTINGS", "/run/verify.toml", 1));
 	fprintf(file, "allow-simulated = true\nmeasurement = \"%s\"\n", measurement);
 	CHECK(!fclose(file));
 }
@@ -106,9 +106,9 @@ CASE(verification_refuses_other_firmware_a_changed_quote_and_no_settings)
 	snprintf(other, sizeof(other), "%096d", 1);
 	trust(other);
 	CHECK(!verifies(quote, size));
-	write_file("/tmp/verify.toml", "allow-simulated = true\n");
+	write_file("/run/verify.toml", "allow-simulated = true\n");
 	CHECK(!verifies(quote, size));
-	CHECK(!unlink("/tmp/verify.toml") && !verifies(quote, size));
+	CHECK(!unlink("/run/verify.toml") && !verifies(quote, size));
 }
 
 CASE(verification_says_that_it_has_not_checked_revocation)

@@ -13,12 +13,10 @@ use serde::{Deserialize, Serialize};
 
 /// Where the job is in the initramfs.
 pub const JOB_FILE: &str = "job";
-/// The 9p tag of the host's root, which is read-only.
-pub const ROOT_TAG: &str = "root";
-/// The 9p tag of the working directory.
-pub const WORK_TAG: &str = "work";
-/// The 9p tag of the guest's state folder.
-pub const STATE_TAG: &str = "state";
+/// The virtio-fs tag of the host's root, which is read-only.
+pub const SYSTEM_TAG: &str = "system";
+/// The virtio-fs tag of the folders that the guest writes to.
+pub const SHARES_TAG: &str = "shares";
 /// Where the guest has its state folder.
 pub const STATE_DIR: &str = "/var/lib/nestedsgx";
 /// Where the guest has the `nestedsgx` command.
@@ -62,8 +60,9 @@ pub struct Job {
     pub arguments: Vec<OsString>,
     pub environment: Vec<(OsString, OsString)>,
     pub directory: OsString,
-    /// Whether the host offers [`WORK_TAG`].
-    pub directory_is_shared: bool,
+    /// Where to mount each folder of [`SHARES_TAG`]. One more follows them, for what the program
+    /// leaves elsewhere.
+    pub shares: Vec<OsString>,
     pub hostname: OsString,
     pub umask: u32,
     /// The soft and hard limits on open files.
@@ -81,8 +80,6 @@ pub struct Job {
     pub aesm: Option<OsString>,
     /// `None` on a machine without the firmware.
     pub keys: Option<Keys>,
-    /// Whether the host offers [`STATE_TAG`].
-    pub state_is_shared: bool,
     pub has_network: bool,
 }
 
@@ -99,6 +96,12 @@ pub enum Ending {
 pub enum ToHost {
     Started,
     Alive,
+    /// The requests of [`ToGuest::Waiting`] whose threads have a signal to take.
+    Interrupted(Vec<u64>),
+    /// The program is over, and its files are being written back.
+    Finishing,
+    /// It left this many files in system folders, of which this is the first, and they are saved.
+    Saved(usize, OsString),
     /// The program is over, and its files are written back.
     Ended(Ending),
     /// Init could not do its work.
@@ -108,6 +111,8 @@ pub enum ToHost {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToGuest {
     Signal(i32),
+    /// Requests that wait for locks on the host, each with its thread.
+    Waiting(Vec<(u64, u32)>),
     /// Nobody reads this stream any more.
     Close(Port),
     /// The host has all the output.

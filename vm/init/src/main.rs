@@ -4,6 +4,7 @@ mod aesm;
 mod devices;
 mod filesystems;
 mod keys;
+mod leftovers;
 mod network;
 mod program;
 
@@ -65,17 +66,30 @@ fn run_job(report: &dyn Fn(ToHost)) -> Result<Ending> {
     for name in &job.modules {
         load_module(name).with_context(|| format!("cannot load {name}"))?;
     }
-    filesystems::enter_host_root(&job)?;
+    let layers = filesystems::enter_host_root(&job)?;
     let fleet = job.keys.as_ref().map(keys::load).transpose()?;
     devices::assign_groups().context("cannot give the SGX devices to their groups")?;
     sethostname(job.hostname.as_bytes())?;
     network::configure(job.has_network).context("cannot set up the network")?;
-    let ending = program::run(&job, || report(ToHost::Started))?;
+    let baseline = leftovers::Baseline::take(&layers)?;
+    let ending = program::run(&job, report)?;
     if let Some(Err(error)) = fleet.map(|store| store.close()) {
         // The machine then counts as having given out a key, which loses nothing.
         eprintln!("init: {error:#}");
     }
+    let saved = baseline.save_changes(&layers)?;
+    if let Some(first) = saved.first() {
+        report(ToHost::Saved(saved.len(), first.into()));
+    }
     Ok(ending)
+}
+
+/// Whether a thread that waits for a FUSE request has been sent a signal. Linux then goes on
+/// waiting, but no longer interruptibly.
+fn is_interrupted(thread: u32) -> bool {
+    let status = fs::read(format!("/proc/{thread}/stat")).unwrap_or_default();
+    let mut after_name = status.rsplit(|&byte| byte == b')');
+    after_name.next().is_some_and(|it| it.starts_with(b" D"))
 }
 
 /// An error from here ends process 1, so the kernel panics and the host shows the console.
@@ -102,6 +116,10 @@ fn main() -> Result<()> {
             for message in messages(&control) {
                 match message {
                     ToGuest::Signal(signal) => program::signal(signal),
+                    ToGuest::Waiting(requests) => {
+                        let interrupted = requests.into_iter().filter(|it| is_interrupted(it.1));
+                        report(ToHost::Interrupted(interrupted.map(|it| it.0).collect()))
+                    }
                     ToGuest::Close(port) => program::close(port),
                     ToGuest::PowerOff => {
                         reboot(RebootCommand::PowerOff).expect("init may power off")

@@ -8,9 +8,10 @@ use std::process::{Command, Stdio};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use nestedsgx_init::{CHUNK, Ending, Job, Port, Sink, chunks, send_chunk};
+use nestedsgx_init::{CHUNK, Ending, Job, Port, Sink, ToHost, chunks, send_chunk};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::fs::Mode;
 use rustix::pipe::{PipeFlags, pipe_with};
@@ -19,6 +20,9 @@ use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::{OptionalActions, Winsize, tcgetattr, tcsetattr, tcsetwinsize};
 
 use crate::open_port;
+
+/// How long killed processes have to end. One that is stuck in a driver never does.
+const DYING: Duration = Duration::from_secs(20);
 
 static PROGRAM: OnceLock<Pid> = OnceLock::new();
 /// By port number: whether the host has lost that stream's reader.
@@ -155,19 +159,33 @@ fn wait_for(program: Pid) -> Result<Ending> {
     }
 }
 
+/// Kills every process, and waits until they are gone: only then are their mappings written back.
+fn kill_all() {
+    kill(-1, libc::SIGKILL);
+    let start = Instant::now();
+    while start.elapsed() < DYING {
+        match wait(WaitOptions::NOHANG) {
+            Ok(Some(_)) => {}
+            Ok(None) => thread::sleep(Duration::from_millis(5)),
+            Err(_) => break,
+        }
+    }
+}
+
 /// Runs the program to its end. What it leaves running is killed.
-pub fn run(job: &Job, started: impl FnOnce()) -> Result<Ending> {
+pub fn run(job: &Job, report: &dyn Fn(ToHost)) -> Result<Ending> {
     let over = eventfd(0, EventfdFlags::CLOEXEC)?;
     let child = command(job, &over)?.spawn();
     let ending = match child {
         Ok(child) => {
             let pid = *PROGRAM.get_or_init(|| Pid::from_child(&child));
-            started();
+            report(ToHost::Started);
             wait_for(pid)?
         }
         Err(error) => Ending::NotStarted(error.raw_os_error().ok_or(error)?),
     };
-    kill(-1, libc::SIGKILL);
+    report(ToHost::Finishing);
+    kill_all();
     rustix::io::write(&over, &1u64.to_ne_bytes())?;
     rustix::fs::sync();
     Ok(ending)

@@ -40,7 +40,7 @@ pub fn check() -> anyhow::Result<Vec<Check>> {
         version.map_err(|error| problem(error, qemu::CURE)),
     )];
     if has_qemu {
-        let files = qemu_feature("-device", "virtio-9p-pci", "share files");
+        let files = qemu_feature("-device", "vhost-user-fs-pci", "share files");
         let network = qemu_feature("-netdev", "user", "publish ports");
         checks.push(Check::new("qemu-9p", Status::Failed, files));
         checks.push(Check::new("qemu-network", Status::Warning, network));

@@ -1,0 +1,581 @@
+//! Each FUSE operation, as system calls of the host.
+
+use std::ffi::CStr;
+use std::io::{self, IoSlice, Result};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, IntoRawFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, MutexGuard};
+use std::time::Duration;
+
+use fuse_backend_rs::abi::fuse_abi::{
+    CreateIn, LK_FLOCK, OpenOptions, ROOT_ID, SetattrValid, WRITE_KILL_PRIV, stat64, statvfs64,
+};
+use fuse_backend_rs::api::filesystem::{
+    Context, DirEntry, Entry, FileLock, FileSystem, GetxattrReply, ListxattrReply, ZeroCopyReader,
+    ZeroCopyWriter,
+};
+use rustix::fs::{
+    self, AtFlags, CWD, FallocateFlags, FileType, FlockOperation, Mode, OFlags, RawDir,
+    RenameFlags, SeekFrom, Timespec, Timestamps, XattrFlags,
+};
+use rustix::io::{Errno, ReadWriteFlags, pwritev2};
+
+use crate::Access;
+use crate::nodes::{component, find, path_of, reopen, status};
+use crate::protocol::LONGEST_TRANSFER;
+use crate::tree::Tree;
+
+pub struct Operations {
+    tree: Mutex<Tree>,
+    /// Set by a request for a lock that is to be tried again, and not answered yet.
+    pub must_wait: AtomicBool,
+}
+
+fn buffer(size: u32) -> Vec<u8> {
+    vec![0; size.min(LONGEST_TRANSFER) as usize]
+}
+
+fn time(valid: SetattrValid, [given, now]: [SetattrValid; 2], time: (i64, i64)) -> Timespec {
+    let (tv_sec, tv_nsec) = match (valid.contains(now), valid.contains(given)) {
+        (true, _) => (0, fs::UTIME_NOW),
+        (false, true) => time,
+        (false, false) => (0, fs::UTIME_OMIT),
+    };
+    Timespec { tv_sec, tv_nsec }
+}
+
+/// Takes away set-user-ID and set-group-ID, which the host would leave for a server that is root.
+fn drop_privileges(file: impl AsFd) -> rustix::io::Result<()> {
+    let mode = Mode::from_raw_mode(status(&file)?.stx_mode.into());
+    let mut kept = mode - Mode::SUID;
+    kept.set(Mode::SGID, mode & (Mode::SGID | Mode::XGRP) == Mode::SGID);
+    if kept != mode {
+        // If the file is another user's, the host does it as we write.
+        let _ = fs::fchmod(file, kept);
+    }
+    Ok(())
+}
+
+impl Operations {
+    pub fn new(tree: Tree) -> Self {
+        Self {
+            tree: Mutex::new(tree),
+            must_wait: AtomicBool::new(false),
+        }
+    }
+
+    pub fn tree(&self) -> MutexGuard<'_, Tree> {
+        self.tree.lock().expect("a panic stops the server")
+    }
+
+    /// Makes a file that is not opened.
+    fn make(
+        &self,
+        creator: &Context,
+        place: (u64, &CStr),
+        mode: u32,
+        make: impl FnOnce(&OwnedFd, &CStr) -> rustix::io::Result<()>,
+    ) -> Result<Entry> {
+        let made = self.tree().make(creator, place, mode, |folder, name| {
+            make(folder, name).and_then(|()| find(folder, name))
+        });
+        Ok(made?.0)
+    }
+
+    /// Makes and opens a file. Without a name, it is one of `O_TMPFILE`.
+    pub fn create_new(
+        &self,
+        creator: &Context,
+        folder: u64,
+        name: Option<&CStr>,
+        request: CreateIn,
+    ) -> rustix::io::Result<(Entry, u64, OpenOptions)> {
+        let flags = OFlags::from_bits_retain(request.flags) & OFlags::RWMODE | OFlags::CLOEXEC;
+        let (path, flags) = match name {
+            Some(name) => (name, flags | OFlags::CREATE | OFlags::EXCL),
+            None => (c".", flags | OFlags::TMPFILE),
+        };
+        let (place, mode) = ((folder, name.unwrap_or(c"#")), request.mode);
+        let mut tree = self.tree();
+        let (entry, file) = tree.make(creator, place, mode, |folder, _| {
+            fs::openat(folder, path, flags, Mode::from_raw_mode(mode))
+        })?;
+        let handle = tree.add_handle(entry.inode, file)?;
+        Ok((entry, handle, OpenOptions::DIRECT_IO))
+    }
+
+    /// The path for calls on a node's extended attributes, and what keeps that path valid.
+    fn attributed(&self, node: u64) -> Result<(String, impl AsFd + use<>)> {
+        let mut tree = self.tree();
+        // After this answer the guest stops asking, which saves a request for each file.
+        if tree.access == Access::Cached {
+            return Err(Errno::NOSYS.into());
+        }
+        let fd = tree.writable(node)?;
+        Ok((path_of(&fd), fd))
+    }
+}
+
+impl FileSystem for Operations {
+    type Inode = u64;
+    type Handle = u64;
+
+    fn lookup(&self, _: &Context, folder: u64, name: &CStr) -> Result<Entry> {
+        self.tree().look_up(folder, name)
+    }
+
+    fn forget(&self, _: &Context, node: u64, count: u64) {
+        self.tree().nodes.forget(node, count);
+    }
+
+    fn getattr(&self, _: &Context, node: u64, _: Option<u64>) -> Result<(stat64, Duration)> {
+        if node == ROOT_ID {
+            return Ok(Tree::root_attributes());
+        }
+        let mut tree = self.tree();
+        let file = status(tree.nodes.fd(node)?)?;
+        Ok(tree.attributes(&file))
+    }
+
+    fn setattr(
+        &self,
+        _: &Context,
+        node: u64,
+        new: stat64,
+        handle: Option<u64>,
+        valid: SetattrValid,
+    ) -> Result<(stat64, Duration)> {
+        use SetattrValid as Set;
+        let mut tree = self.tree();
+        let fd = tree.writable(node)?;
+        if valid.intersects(Set::UID | Set::GID) {
+            let user = valid.contains(Set::UID).then_some(new.st_uid);
+            tree.owners
+                .set(&fd, user, valid.contains(Set::GID).then_some(new.st_gid))?;
+        }
+        if valid.contains(Set::MODE) {
+            fs::chmod(path_of(&fd), Mode::from_raw_mode(new.st_mode))?;
+        }
+        if valid.contains(Set::SIZE) {
+            let size = new.st_size as u64;
+            let result = match handle {
+                Some(handle) => fs::ftruncate(&tree.handle(handle)?.file, size),
+                None if !tree.nodes.get(node)?.identity.kind().is_file() => Err(Errno::INVAL),
+                None => fs::ftruncate(reopen(&fd, OFlags::WRONLY)?, size),
+            };
+            tree.stored(&fd, result)?;
+        }
+        if valid.intersects(Set::ATIME | Set::MTIME) {
+            let (accessed, modified) = ([Set::ATIME, Set::ATIME_NOW], [Set::MTIME, Set::MTIME_NOW]);
+            let times = Timestamps {
+                last_access: time(valid, accessed, (new.st_atime, new.st_atime_nsec)),
+                last_modification: time(valid, modified, (new.st_mtime, new.st_mtime_nsec)),
+            };
+            fs::utimensat(CWD, path_of(&fd), &times, AtFlags::empty())?;
+        }
+        Ok(tree.attributes(&status(&fd)?))
+    }
+
+    fn readlink(&self, _: &Context, node: u64) -> Result<Vec<u8>> {
+        Ok(fs::readlinkat(self.tree().nodes.fd(node)?, c"", [])?.into_bytes())
+    }
+
+    fn symlink(&self, by: &Context, target: &CStr, folder: u64, name: &CStr) -> Result<Entry> {
+        self.make(by, (folder, name), 0, |folder, name| {
+            fs::symlinkat(target, folder, name)
+        })
+    }
+
+    fn mknod(
+        &self,
+        by: &Context,
+        folder: u64,
+        name: &CStr,
+        mode: u32,
+        device: u32,
+        _: u32,
+    ) -> Result<Entry> {
+        self.make(by, (folder, name), mode, |folder, name| {
+            let kind = FileType::from_raw_mode(mode);
+            fs::mknodat(folder, name, kind, Mode::from_raw_mode(mode), device.into())
+        })
+    }
+
+    fn mkdir(&self, by: &Context, folder: u64, name: &CStr, mode: u32, _: u32) -> Result<Entry> {
+        self.make(by, (folder, name), mode, |folder, name| {
+            fs::mkdirat(folder, name, Mode::from_raw_mode(mode))
+        })
+    }
+
+    fn unlink(&self, _: &Context, folder: u64, name: &CStr) -> Result<()> {
+        Ok(fs::unlinkat(
+            self.tree().writable(folder)?,
+            component(name)?,
+            AtFlags::empty(),
+        )?)
+    }
+
+    fn rmdir(&self, _: &Context, folder: u64, name: &CStr) -> Result<()> {
+        Ok(fs::unlinkat(
+            self.tree().writable(folder)?,
+            component(name)?,
+            AtFlags::REMOVEDIR,
+        )?)
+    }
+
+    fn rename(
+        &self,
+        _: &Context,
+        from: u64,
+        old: &CStr,
+        to: u64,
+        new: &CStr,
+        flags: u32,
+    ) -> Result<()> {
+        let mut tree = self.tree();
+        let (source, target) = (tree.writable(from)?, tree.writable(to)?);
+        let flags = RenameFlags::from_bits_retain(flags);
+        let result = fs::renameat_with(source, component(old)?, &target, component(new)?, flags);
+        tree.stored(target, result)?;
+        // The rename is done, whatever the host has done to these names since.
+        let _ = tree.nodes.renamed(to, new);
+        if flags.contains(RenameFlags::EXCHANGE) {
+            let _ = tree.nodes.renamed(from, old);
+        }
+        Ok(())
+    }
+
+    fn link(&self, _: &Context, node: u64, folder: u64, name: &CStr) -> Result<Entry> {
+        let mut tree = self.tree();
+        let (file, target) = (tree.writable(node)?, tree.writable(folder)?);
+        let follow = AtFlags::SYMLINK_FOLLOW;
+        tree.stored(
+            &target,
+            fs::linkat(CWD, path_of(&file), &target, component(name)?, follow),
+        )?;
+        Ok(tree.child(folder, name, file.try_clone()?)?)
+    }
+
+    fn open(
+        &self,
+        _: &Context,
+        node: u64,
+        flags: u32,
+        _: u32,
+    ) -> Result<(Option<u64>, OpenOptions, Option<u32>)> {
+        let (handle, caching) = self.tree().open(node, OFlags::from_bits_retain(flags))?;
+        Ok((Some(handle), caching, None))
+    }
+
+    fn create(
+        &self,
+        by: &Context,
+        folder: u64,
+        name: &CStr,
+        request: CreateIn,
+    ) -> Result<(Entry, Option<u64>, OpenOptions, Option<u32>)> {
+        let flags = OFlags::from_bits_retain(request.flags);
+        let (entry, handle, caching) = match self.create_new(by, folder, Some(name), request) {
+            // The host or another run has made it since the guest looked.
+            Err(Errno::EXIST) if !flags.contains(OFlags::EXCL) => {
+                let mut tree = self.tree();
+                let entry = tree.look_up(folder, name).or(Err(Errno::STALE))?;
+                let opened = match FileType::from_raw_mode(entry.attr.st_mode) {
+                    FileType::RegularFile => tree.open(entry.inode, flags),
+                    _ => Err(Errno::STALE),
+                };
+                let (handle, caching) =
+                    opened.inspect_err(|_| tree.nodes.forget(entry.inode, 1))?;
+                (entry, handle, caching)
+            }
+            created => created?,
+        };
+        Ok((entry, Some(handle), caching, None))
+    }
+
+    fn read(
+        &self,
+        _: &Context,
+        _: u64,
+        handle: u64,
+        reply: &mut dyn ZeroCopyWriter,
+        size: u32,
+        offset: u64,
+        _: Option<u64>,
+        _: u32,
+    ) -> Result<usize> {
+        let (handle, mut data) = (self.tree().handle(handle)?, buffer(size));
+        let length = rustix::io::pread(&handle.file, &mut data, offset)?;
+        reply.write_all(&data[..length])?;
+        Ok(length)
+    }
+
+    fn write(
+        &self,
+        _: &Context,
+        _: u64,
+        handle: u64,
+        request: &mut dyn ZeroCopyReader,
+        size: u32,
+        offset: u64,
+        _: Option<u64>,
+        is_mapped: bool,
+        flags: u32,
+        fuse_flags: u32,
+    ) -> Result<usize> {
+        let tree = self.tree();
+        let (file, mut data) = (&tree.handle(handle)?.file, buffer(size));
+        request.read_exact(&mut data)?;
+        if fuse_flags & WRITE_KILL_PRIV != 0 {
+            drop_privileges(file)?;
+        }
+        let has = |flag: i32| flags & flag as u32 == flag as u32;
+        let mut how = ReadWriteFlags::empty();
+        // The host knows where the file ends, and the guest only where it ended.
+        how.set(ReadWriteFlags::APPEND, has(libc::O_APPEND) && !is_mapped);
+        how.set(ReadWriteFlags::DSYNC, has(libc::O_DSYNC));
+        how.set(ReadWriteFlags::SYNC, has(libc::O_SYNC));
+        let mut done = 0;
+        while done < data.len() {
+            let rest = [IoSlice::new(&data[done..])];
+            match pwritev2(file, &rest, offset.saturating_add(done as u64), how) {
+                Ok(length @ 1..) => done += length,
+                failed if is_mapped => {
+                    let error = failed.err().unwrap_or(Errno::IO);
+                    tree.report(file, error, true);
+                    return Err(error.into());
+                }
+                failed => match tree.stored(file, failed) {
+                    Err(error) if done == 0 => return Err(error.into()),
+                    _ => break,
+                },
+            }
+        }
+        Ok(done)
+    }
+
+    fn flush(&self, _: &Context, node: u64, handle: u64, owner: u64) -> Result<()> {
+        let mut tree = self.tree();
+        if tree.access == Access::Cached {
+            return Err(Errno::NOSYS.into());
+        }
+        tree.unlock(node, |locks| locks.release_owner(owner));
+        // A network file system reports failed writes when a descriptor is closed.
+        let file = &tree.handle(handle)?.file;
+        // SAFETY: the descriptor is a new one, which nothing else owns.
+        let result = match unsafe { libc::close(file.try_clone()?.into_raw_fd()) } {
+            0 => Ok(()),
+            _ => Err(Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO)),
+        };
+        Ok(tree.stored(file, result)?)
+    }
+
+    fn fsync(&self, _: &Context, _: u64, data_only: bool, handle: u64) -> Result<()> {
+        let tree = self.tree();
+        let file = &tree.handle(handle)?.file;
+        Ok(tree.stored(
+            file,
+            if data_only {
+                fs::fdatasync(file)
+            } else {
+                fs::fsync(file)
+            },
+        )?)
+    }
+
+    fn fallocate(
+        &self,
+        _: &Context,
+        _: u64,
+        handle: u64,
+        mode: u32,
+        offset: u64,
+        length: u64,
+    ) -> Result<()> {
+        let tree = self.tree();
+        let (file, mode) = (
+            &tree.handle(handle)?.file,
+            FallocateFlags::from_bits_retain(mode),
+        );
+        Ok(tree.stored(file, fs::fallocate(file, mode, offset, length))?)
+    }
+
+    fn lseek(&self, _: &Context, _: u64, handle: u64, offset: u64, whence: u32) -> Result<u64> {
+        let position = match whence as i32 {
+            libc::SEEK_DATA => SeekFrom::Data(offset),
+            libc::SEEK_HOLE => SeekFrom::Hole(offset),
+            _ => return Err(Errno::INVAL.into()),
+        };
+        Ok(fs::seek(&self.tree().handle(handle)?.file, position)?)
+    }
+
+    fn release(
+        &self,
+        _: &Context,
+        _: u64,
+        _: u32,
+        handle: u64,
+        _: bool,
+        _: bool,
+        _: Option<u64>,
+    ) -> Result<()> {
+        Ok(self.tree().close(handle)?)
+    }
+
+    fn statfs(&self, _: &Context, node: u64) -> Result<statvfs64> {
+        let (fd, mut usage) = (self.tree().nodes.fd(node)?, MaybeUninit::uninit());
+        // SAFETY: the call writes only to `usage`, and fills it if it succeeds.
+        unsafe {
+            match libc::fstatvfs64(fd.as_raw_fd(), usage.as_mut_ptr()) {
+                0 => Ok(usage.assume_init()),
+                _ => Err(io::Error::last_os_error()),
+            }
+        }
+    }
+
+    fn setxattr(&self, _: &Context, node: u64, name: &CStr, value: &[u8], how: u32) -> Result<()> {
+        let (path, _fd) = self.attributed(node)?;
+        Ok(fs::setxattr(
+            path,
+            name,
+            value,
+            XattrFlags::from_bits_retain(how),
+        )?)
+    }
+
+    fn getxattr(&self, _: &Context, node: u64, name: &CStr, size: u32) -> Result<GetxattrReply> {
+        let ((path, _fd), mut value) = (self.attributed(node)?, buffer(size));
+        let length = fs::getxattr(path, name, &mut value[..])?;
+        value.truncate(length);
+        Ok(match size {
+            0 => GetxattrReply::Count(length as u32),
+            _ => GetxattrReply::Value(value),
+        })
+    }
+
+    fn listxattr(&self, _: &Context, node: u64, size: u32) -> Result<ListxattrReply> {
+        let ((path, _fd), mut names) = (self.attributed(node)?, buffer(size));
+        let length = fs::listxattr(path, &mut names[..])?;
+        names.truncate(length);
+        Ok(match size {
+            0 => ListxattrReply::Count(length as u32),
+            _ => ListxattrReply::Names(names),
+        })
+    }
+
+    fn removexattr(&self, _: &Context, node: u64, name: &CStr) -> Result<()> {
+        let (path, _fd) = self.attributed(node)?;
+        Ok(fs::removexattr(path, name)?)
+    }
+
+    fn opendir(&self, _: &Context, node: u64, _: u32) -> Result<(Option<u64>, OpenOptions)> {
+        let (handle, caching) = self.tree().open(node, OFlags::RDONLY)?;
+        Ok((Some(handle), caching))
+    }
+
+    fn readdir(
+        &self,
+        _: &Context,
+        node: u64,
+        handle: u64,
+        size: u32,
+        offset: u64,
+        add: &mut dyn FnMut(DirEntry) -> Result<usize>,
+    ) -> Result<()> {
+        let mut tree = self.tree();
+        let (folder, device) = (
+            &tree.handle(handle)?.file,
+            tree.nodes.get(node)?.identity.device,
+        );
+        fs::seek(folder, SeekFrom::Start(offset))?;
+        let mut space = buffer(size);
+        space.clear();
+        let mut entries = RawDir::new(folder, space.spare_capacity_mut());
+        while let Some(entry) = entries.next().transpose()? {
+            let added = add(DirEntry {
+                ino: tree.inode_number(device, entry.ino()),
+                offset: entry.next_entry_cookie(),
+                type_: match entry.file_type() {
+                    FileType::Unknown => libc::DT_UNKNOWN.into(),
+                    known => known.as_raw_mode() >> libc::S_IFMT.trailing_zeros(),
+                },
+                name: entry.file_name().to_bytes(),
+            })?;
+            if added == 0 {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn fsyncdir(&self, by: &Context, node: u64, data_only: bool, handle: u64) -> Result<()> {
+        self.fsync(by, node, data_only, handle)
+    }
+
+    fn releasedir(&self, _: &Context, _: u64, _: u32, handle: u64) -> Result<()> {
+        Ok(self.tree().close(handle)?)
+    }
+
+    fn getlk(
+        &self,
+        _: &Context,
+        node: u64,
+        handle: u64,
+        owner: u64,
+        lock: FileLock,
+        _: u32,
+    ) -> Result<FileLock> {
+        let tree = self.tree();
+        let (file, unlocked) = (&tree.handle(handle)?.file, Default::default());
+        Ok(tree
+            .locks
+            .get(&node)
+            .unwrap_or(&unlocked)
+            .test(file.as_fd(), owner, lock)?)
+    }
+
+    fn setlk(
+        &self,
+        _: &Context,
+        node: u64,
+        handle: u64,
+        owner: u64,
+        lock: FileLock,
+        flags: u32,
+    ) -> Result<()> {
+        let mut tree = self.tree();
+        let file = &tree.handle(handle)?.file;
+        if flags & LK_FLOCK == 0 {
+            return Ok(tree.locks.entry(node).or_default().set(
+                file.as_fd(),
+                handle,
+                owner,
+                lock,
+            )?);
+        }
+        // A handle is one open file of the guest's, which is what `flock` belongs to.
+        let operation = match lock.lock_type as i32 {
+            libc::F_RDLCK => FlockOperation::NonBlockingLockShared,
+            libc::F_WRLCK => FlockOperation::NonBlockingLockExclusive,
+            _ => FlockOperation::Unlock,
+        };
+        Ok(fs::flock(file, operation)?)
+    }
+
+    fn setlkw(
+        &self,
+        by: &Context,
+        node: u64,
+        handle: u64,
+        owner: u64,
+        lock: FileLock,
+        flags: u32,
+    ) -> Result<()> {
+        self.setlk(by, node, handle, owner, lock, flags)
+            .inspect_err(|error| {
+                self.must_wait
+                    .store(error.kind() == io::ErrorKind::WouldBlock, Ordering::Relaxed);
+            })
+    }
+}
