@@ -7,7 +7,9 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
-use nestedsgx_vm::{Ending, Machine, Outcome, Publish, Run, SimOption, parse_size};
+use nestedsgx_vm::{
+    Ending, Label, Machine, Network, Outcome, Publish, Reach, Run, SimOption, parse_size,
+};
 
 use crate::log::note;
 
@@ -39,6 +41,15 @@ pub struct Args {
     /// Make a TCP port of the guest reachable, on 127.0.0.1 unless ADDRESS is given
     #[arg(long, value_name = "[[ADDRESS:]HOST_PORT:]PORT")]
     publish: Vec<Publish>,
+    /// Let the program call this TCP server, by its name or on 127.0.0.1
+    #[arg(long, value_name = "[GUEST_PORT:]HOST:PORT")]
+    reach: Vec<Reach>,
+    /// Join your other runs that name this private network
+    #[arg(long, value_name = "NETWORK")]
+    network: Option<Label>,
+    /// The machine's name on that network [default: node1, node2, ...]
+    #[arg(long, value_name = "NAME", requires = "network")]
+    name: Option<Label>,
     /// Write the simulator's counts here, as JSON
     #[arg(long, value_name = "FILE")]
     stats: Option<PathBuf>,
@@ -101,6 +112,11 @@ fn request(mut args: Args) -> Result<Run> {
             guest_state: None,
             shared: args.share,
             published: args.publish,
+            reached: args.reach,
+            network: args.network.map(|name| Network {
+                name,
+                machine: args.name,
+            }),
             sim_options: args.sim,
             firmware_files: Vec::new(),
             keys: Default::default(),

@@ -26,7 +26,7 @@ pub fn build(installation: &Installation, machine: &Machine, job: &mut Job) -> R
     let list = read_to_string(installation.open(MODULE_LIST)?)?;
     for (group, path) in list.lines().filter_map(|line| line.split_once(' ')) {
         let is_needed = match group {
-            "network" => job.has_network,
+            "network" => job.is_published || job.card.is_some(),
             "snp" => machine.has_firmware,
             _ => true,
         };

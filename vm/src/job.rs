@@ -12,7 +12,8 @@ use rustix::process::{Resource, getrlimit, umask};
 use rustix::stdio::{stderr, stdout};
 
 use crate::files::Places;
-use crate::{Installation, Machine};
+use crate::switch::Member;
+use crate::{Installation, Machine, Reach};
 
 fn sink(stream: BorrowedFd) -> Sink {
     rustix::termios::tcgetwinsize(stream).map_or(Sink::Pipe, |size| Sink::Terminal {
@@ -37,6 +38,7 @@ fn environment() -> Vec<(OsString, OsString)> {
 pub fn describe(
     installation: &Installation,
     machine: &Machine,
+    member: Option<&Member>,
     command: &[OsString],
 ) -> Result<(Job, Places)> {
     let (program, arguments) = command.split_first().context("no program to run")?;
@@ -53,7 +55,10 @@ pub fn describe(
         environment: environment(),
         shares: places.mounts().into_iter().map(|it| it.1.into()).collect(),
         directory: directory.into(),
-        hostname: OsStr::from_bytes(rustix::system::uname().nodename().to_bytes()).into(),
+        hostname: match member {
+            Some(member) => member.name.clone().into(),
+            None => OsStr::from_bytes(rustix::system::uname().nodename().to_bytes()).into(),
+        },
         umask: mask.as_raw_mode(),
         open_files: (open_files.current, open_files.maximum),
         stdout: sink(stdout()),
@@ -63,7 +68,9 @@ pub fn describe(
         command: installation.command.clone().into(),
         aesm: aesm.exists().then(|| aesm.into()),
         keys: machine.has_firmware.then(|| machine.keys.clone()),
-        has_network: !machine.published.is_empty(),
+        is_published: !machine.published.is_empty(),
+        card: member.map(Member::card),
+        reached: machine.reached.iter().map(Reach::in_guest).collect(),
     };
     Ok((job, places))
 }

@@ -1,11 +1,13 @@
 //! The machine that the user asks for.
 
-use std::net::{Ipv4Addr, SocketAddrV4, TcpListener};
+use std::net::{Ipv4Addr, SocketAddrV4};
 use std::num::NonZeroU16;
 use std::path::PathBuf;
 use std::str::FromStr;
 
 use anyhow::{Context, Result, bail, ensure};
+
+use crate::{Network, Reach};
 
 const MIB: u64 = 1 << 20;
 /// What the firmware, Linux and its bounce buffers need beside the EPC.
@@ -22,6 +24,8 @@ pub struct Machine {
     /// Folders that are the host's, beside the working directory, home and the temporary ones.
     pub shared: Vec<PathBuf>,
     pub published: Vec<Publish>,
+    pub reached: Vec<Reach>,
+    pub network: Option<Network>,
     /// Where names repeat, the last one counts.
     pub sim_options: Vec<SimOption>,
     /// Files for the firmware, by their name under `opt/org.nestedsgx/`.
@@ -51,11 +55,7 @@ impl Machine {
             memory <= host,
             "--memory is {memory} MiB, but this host has only {host} MiB"
         );
-        // QEMU's own message does not say why it could not listen.
-        for Publish { host, .. } in &self.published {
-            TcpListener::bind(host).with_context(|| format!("cannot publish on {host}"))?;
-        }
-        Ok(())
+        crate::reach::check(self)
     }
 }
 
@@ -66,6 +66,12 @@ pub fn parse_size(text: &str) -> Result<u64> {
         Ok(size) if size > 0 && size % MIB == 0 => Ok(size),
         _ => bail!("give a whole number of MiB with its unit, such as 512M or 2G"),
     }
+}
+
+pub(crate) fn parse_port(text: &str) -> Result<u16> {
+    text.parse()
+        .map(NonZeroU16::get)
+        .with_context(|| format!("{text:?} is not a port from 1 to 65535"))
 }
 
 /// A TCP port of the guest, and where the host listens for it.
@@ -79,11 +85,6 @@ impl FromStr for Publish {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let port = |text: &str| {
-            text.parse()
-                .map(NonZeroU16::get)
-                .with_context(|| format!("{text:?} is not a port from 1 to 65535"))
-        };
         let (address, host, guest) = match text.split(':').collect::<Vec<_>>()[..] {
             [both] => (Ipv4Addr::LOCALHOST, both, both),
             [host, guest] => (Ipv4Addr::LOCALHOST, host, guest),
@@ -91,8 +92,8 @@ impl FromStr for Publish {
             _ => bail!("give PORT, HOST_PORT:PORT or IPV4_ADDRESS:HOST_PORT:PORT"),
         };
         Ok(Self {
-            host: SocketAddrV4::new(address, port(host)?),
-            guest_port: port(guest)?,
+            host: SocketAddrV4::new(address, parse_port(host)?),
+            guest_port: parse_port(guest)?,
         })
     }
 }

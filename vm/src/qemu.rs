@@ -18,7 +18,7 @@ use rustix::process::{
 };
 
 use crate::installation::{FIRMWARE, KERNEL, SIMULATOR};
-use crate::{Installation, Machine, files, tsc};
+use crate::{Installation, Machine, Publish, files, tsc};
 
 pub const CURE: &str = "install Debian's package qemu-system-x86";
 const PROGRAM: &str = "qemu-system-x86_64";
@@ -89,6 +89,16 @@ pub struct Channels {
     pub stdin: UnixStream,
     pub stdout: UnixStream,
     pub stderr: UnixStream,
+    pub reach: Option<UnixStream>,
+}
+
+/// What the machine's devices are connected to.
+pub struct Backends<'a> {
+    pub file_systems: [files::Device; 2],
+    /// Where QEMU listens for each published port.
+    pub forwards: &'a [Publish],
+    /// The cable to a private network.
+    pub cable: Option<UnixStream>,
 }
 
 /// A running QEMU, which is killed when this is dropped or when the calling thread dies.
@@ -180,15 +190,24 @@ impl Builder {
         self.option("-device", format!("vhost-user-fs-pci,{options}"));
     }
 
-    fn network(&mut self, machine: &Machine) {
+    fn user_network(&mut self, forwards: &[Publish]) {
         let mut netdev = String::from("user,id=net,restrict=on,ipv6=off");
-        for port in &machine.published {
+        for port in forwards {
             netdev += &format!(",hostfwd=tcp:{}-:{}", port.host, port.guest_port);
         }
         self.option("-netdev", netdev);
         self.option(
             "-device",
             format!("virtio-net-pci,netdev=net,romfile=,{VIRTIO}"),
+        );
+    }
+
+    fn private_network(&mut self, mac: &str, cable: UnixStream) {
+        let fd = self.inherit(cable);
+        self.option("-netdev", format!("socket,id=private,fd={fd}"));
+        self.option(
+            "-device",
+            format!("virtio-net-pci,netdev=private,mac={mac},romfile=,{VIRTIO}"),
         );
     }
 
@@ -309,7 +328,7 @@ pub fn start(
     machine: &Machine,
     job: &Job,
     initramfs: &[u8],
-    file_systems: [files::Device; 2],
+    backends: Backends,
     verbose: bool,
 ) -> Result<(Qemu, Channels)> {
     let mut qemu = Builder {
@@ -340,13 +359,16 @@ pub fn start(
     qemu.option("-smp", processors.to_string());
     qemu.option("-m", format!("{}B", machine.memory));
     qemu.boot(installation, machine, initramfs, verbose)?;
-    for device in file_systems {
+    for device in backends.file_systems {
         qemu.file_system(device);
     }
-    if job.has_network {
-        qemu.network(machine);
+    if job.is_published {
+        qemu.user_network(backends.forwards);
     }
-    qemu.option("-device", format!("virtio-serial-pci,max_ports=5,{VIRTIO}"));
+    if let Some((card, cable)) = job.card.as_ref().zip(backends.cable) {
+        qemu.private_network(&card.mac, cable);
+    }
+    qemu.option("-device", format!("virtio-serial-pci,max_ports=6,{VIRTIO}"));
     let (errors, their_errors) = UnixStream::pair()?;
     let channels = Channels {
         console: qemu.channel("console", "isa-serial")?,
@@ -356,6 +378,9 @@ pub fn start(
         stdin: qemu.port(Port::Stdin)?,
         stdout: qemu.port(Port::Stdout)?,
         stderr: qemu.port(Port::Stderr)?,
+        reach: (!job.reached.is_empty())
+            .then(|| qemu.port(Port::Reach))
+            .transpose()?,
     };
     qemu.command.args(&machine.qemu_arguments);
     Ok((qemu.spawn(their_errors)?, channels))

@@ -30,6 +30,11 @@ pub fn write_all(fd: BorrowedFd, mut data: &[u8]) -> io::Result<()> {
     Ok(())
 }
 
+/// Copies a line of the machine's logs to stderr.
+pub fn show(line: &str) {
+    let _ = write_all(rustix::stdio::stderr(), format!("{line}\n").as_bytes());
+}
+
 /// Whether reading `fd` would stop us, as it does for a background job and its terminal.
 fn belongs_to_another_job(fd: BorrowedFd) -> bool {
     rustix::termios::tcgetpgrp(fd).is_ok_and(|group| group != rustix::process::getpgrp())

@@ -1,59 +1,32 @@
-//! One run, from QEMU's start to its end. Threads turn every channel into events for one loop,
-//! which never blocks on anything else, so that a signal or a time limit is always acted on.
+//! The loop that watches one run. It gets every channel as events, and never blocks on anything
+//! else, so that a signal or a time limit is always acted on.
 
-use std::ffi::OsString;
 use std::io::{self, ErrorKind};
-use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
-use std::sync::mpsc::{self, Receiver, Sender};
-use std::sync::{Arc, Mutex};
-use std::thread::{self, JoinHandle};
+use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Result, anyhow};
 use nestedsgx_files::{Event as FileEvent, Server};
-use nestedsgx_init::{Ending, Port, ToGuest, ToHost, messages, send};
-use rustix::fs::Access;
-use rustix::process::{DumpableBehavior, set_dumpable_behavior};
-use rustix::stdio::{stderr, stdout};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
-use signal_hook::iterator::Signals;
+use nestedsgx_init::{Ending, Job, Port, ToGuest, ToHost, send};
+use signal_hook::consts::{SIGKILL, SIGUSR1, SIGUSR2};
 
 use crate::files::Places;
-use crate::logs::{self, Logs, Source};
-use crate::qemu::{self, Channels, Qemu};
-use crate::{Installation, Machine, files, initramfs, job, streams};
+use crate::logs::Logs;
+use crate::qemu::Qemu;
+use crate::streams::show;
+use crate::{Outcome, Run};
 
 const TICK: Duration = Duration::from_millis(250);
 /// How long a program has to end after a signal, before it is killed.
 const GRACE: Duration = Duration::from_secs(5);
 const BOOT_TIME_PER_GIB: Duration = Duration::from_secs(20);
 
-pub struct Run {
-    pub machine: Machine,
-    /// The program and its arguments.
-    pub command: Vec<OsString>,
-    /// Where to write the simulator's counts.
-    pub stats: Option<PathBuf>,
-    /// The limit for the whole run, boot included.
-    pub timeout: Option<Duration>,
-    /// A guest that gives no sign of life for this long is taken for hung.
-    pub watchdog: Duration,
-    /// Whether to copy the machine's logs to stderr.
-    pub verbose: bool,
-}
-
-#[derive(Debug, PartialEq)]
-pub enum Outcome {
-    /// The program ended, or a signal to us ended the run.
-    Ended(Ending),
-    TimedOut,
-}
-
-enum Event {
+pub enum Event {
     Guest(ToHost),
     Files(FileEvent),
+    /// The private network has these members now.
+    Members(String),
     Signal(i32),
     WriteFailed(Port, io::Error),
     OutputEnded,
@@ -67,7 +40,7 @@ enum Stop {
     Failure(anyhow::Error),
 }
 
-struct Supervisor<'a> {
+pub struct Supervisor<'a> {
     run: &'a Run,
     qemu: Qemu,
     control: UnixStream,
@@ -90,7 +63,35 @@ struct Supervisor<'a> {
     stop: Option<(Stop, Instant)>,
 }
 
-impl Supervisor<'_> {
+impl<'a> Supervisor<'a> {
+    pub fn new(
+        run: &'a Run,
+        job: &Job,
+        qemu: Qemu,
+        control: UnixStream,
+        places: Places,
+        file_server: Server,
+    ) -> Self {
+        Self {
+            run,
+            qemu,
+            control,
+            places,
+            file_server,
+            is_asked: false,
+            notices: Vec::new(),
+            has_write_failed: false,
+            has_started: false,
+            is_finishing: false,
+            has_killed: false,
+            has_qemu_ended: false,
+            open_outputs: 1 + usize::from(job.stderr.is_some()),
+            ending: None,
+            lost_data: None,
+            stop: None,
+        }
+    }
+
     fn tell(&self, message: ToGuest) {
         // If QEMU is gone, an event says so.
         let _ = send(&self.control, &message);
@@ -187,6 +188,7 @@ impl Supervisor<'_> {
                     self.places.saved.display()
                 ));
             }
+            Event::Members(members) => self.tell(ToGuest::Members(members)),
             Event::Files(event) => self.handle_files(event),
             Event::Guest(ToHost::Ended(ending)) => self.ending = Some(ending),
             Event::Guest(ToHost::Failed(cause)) => {
@@ -226,7 +228,12 @@ impl Supervisor<'_> {
     }
 
     /// Handles events until QEMU has ended and its output is delivered, or until we give up.
-    fn watch(&mut self, events: &Receiver<Event>) {
+    pub fn watch(&mut self, events: &Receiver<Event>) {
+        self.handle_all(events);
+        self.qemu.kill();
+    }
+
+    fn handle_all(&mut self, events: &Receiver<Event>) {
         let start = Instant::now();
         // Counted in ticks, so that time for which we were suspended is not held against the guest.
         let (mut silence, mut last_tick) = (Duration::ZERO, start);
@@ -272,12 +279,15 @@ impl Supervisor<'_> {
         }
     }
 
-    fn conclude(mut self, logs: &Logs, notify: impl Fn(&str)) -> Result<Outcome> {
+    pub fn conclude(mut self, logs: &Logs, notify: impl Fn(&str)) -> Result<Outcome> {
         self.notices.iter().for_each(|notice| notify(notice));
         for folder in self.places.missing() {
             notify(&format!(
                 "the shared folder {folder:?} disappeared during the run"
             ));
+        }
+        if let (Some(loss), Some(_)) = (&self.lost_data, &self.stop) {
+            notify(&loss.to_string());
         }
         let failure = match (
             self.stop.map(|(reason, _)| reason),
@@ -301,168 +311,4 @@ impl Supervisor<'_> {
         }
         Err(failure)
     }
-}
-
-fn show(line: &str) {
-    let _ = streams::write_all(stderr(), format!("{line}\n").as_bytes());
-}
-
-fn read_log(
-    stream: UnixStream,
-    source: Source,
-    logs: &Arc<Mutex<Logs>>,
-    verbose: bool,
-) -> impl FnOnce() + use<> {
-    let logs = Arc::clone(logs);
-    move || {
-        for line in logs::lines(stream) {
-            let line = logs
-                .lock()
-                .expect("no reader panics")
-                .record(source, line)
-                .to_owned();
-            if verbose {
-                show(&line);
-            }
-        }
-    }
-}
-
-fn forward_output(stream: UnixStream, port: Port, fd: BorrowedFd<'static>, events: Sender<Event>) {
-    thread::spawn(move || {
-        streams::forward_output(&stream, fd, |error| {
-            _ = events.send(Event::WriteFailed(port, error))
-        });
-        _ = events.send(Event::OutputEnded);
-    });
-}
-
-fn catch_signals() -> io::Result<Signals> {
-    // SAFETY: ignoring a signal runs no code of ours.
-    let is_under_nohup = unsafe { libc::signal(SIGHUP, libc::SIG_IGN) } == libc::SIG_IGN;
-    let hangup = (!is_under_nohup).then_some(SIGHUP);
-    Signals::new(
-        [SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2]
-            .into_iter()
-            .chain(hangup),
-    )
-}
-
-/// Fails before the run if its counts could not be written after it.
-fn check_writable(path: &Path) -> Result<()> {
-    let folder = std::path::absolute(path)?;
-    let place = if path.exists() {
-        path
-    } else {
-        folder.parent().unwrap_or(path)
-    };
-    if path.is_dir() {
-        bail!("it is a folder");
-    }
-    Ok(rustix::fs::access(place, Access::WRITE_OK)?)
-}
-
-/// Boots the machine, runs the program in it and stops it. It takes over our standard streams and
-/// signals, so a process calls it once, from its main thread.
-pub fn run(run: &Run, notify: impl Fn(&str)) -> Result<Outcome> {
-    let stats_error = |path: &Path| format!("cannot write --stats to {}", path.display());
-    run.machine.check()?;
-    if let Some(path) = &run.stats {
-        check_writable(path).with_context(|| stats_error(path))?;
-    }
-    let installation = Installation::locate()?;
-    let (mut job, places) = job::describe(&installation, &run.machine, &run.command)?;
-    let initramfs = initramfs::build(&installation, &run.machine, &mut job)?;
-    let mut signals = catch_signals()?;
-    let (sender, events) = mpsc::channel();
-    let to_loop = sender.clone();
-    let (file_server, devices) =
-        files::serve(&places, move |event| _ = to_loop.send(Event::Files(event)))?;
-    let (qemu, channels) = qemu::start(
-        &installation,
-        &run.machine,
-        &job,
-        &initramfs,
-        devices,
-        run.verbose,
-    )?;
-    drop(initramfs);
-    notify("this is a simulated SEV-SNP machine, which gives enclaves no protection");
-
-    let Channels {
-        console,
-        simulator,
-        errors,
-        control,
-        stdin,
-        stdout: out,
-        stderr: err,
-    } = channels;
-    let logs = Arc::default();
-    let readers: [JoinHandle<()>; 3] = [
-        (console, Source::Console),
-        (simulator, Source::Simulator),
-        (errors, Source::Qemu),
-    ]
-    .map(|(stream, source)| thread::spawn(read_log(stream, source, &logs, run.verbose)));
-    let to_loop = sender.clone();
-    thread::spawn(move || {
-        signals
-            .forever()
-            .try_for_each(|signal| to_loop.send(Event::Signal(signal)))
-    });
-    let (to_loop, from_guest, pid) = (sender.clone(), control.try_clone()?, qemu.pid());
-    thread::spawn(move || {
-        _ = messages(from_guest).try_for_each(|message| to_loop.send(Event::Guest(message)));
-        // After the last message, so that none is overtaken.
-        qemu::wait_for_end(pid);
-        to_loop.send(Event::QemuEnded)
-    });
-    // Closing the socket would make QEMU drop the input that the guest has not yet taken.
-    let input = stdin.try_clone()?;
-    thread::spawn(move || streams::forward_input(&input));
-    forward_output(out, Port::Stdout, stdout(), sender.clone());
-    if job.stderr.is_some() {
-        forward_output(err, Port::Stderr, stderr(), sender);
-    }
-
-    let mut supervisor = Supervisor {
-        run,
-        qemu,
-        control,
-        places,
-        file_server,
-        is_asked: false,
-        notices: Vec::new(),
-        has_write_failed: false,
-        has_started: false,
-        is_finishing: false,
-        has_killed: false,
-        has_qemu_ended: false,
-        open_outputs: 1 + usize::from(job.stderr.is_some()),
-        ending: None,
-        lost_data: None,
-        stop: None,
-    };
-    supervisor.watch(&events);
-    supervisor.qemu.kill();
-    for reader in readers {
-        reader.join().expect("no reader panics");
-    }
-    let logs = logs.lock().expect("no reader panics");
-    if let Some(path) = &run.stats {
-        match &logs.stats {
-            Some(stats) => std::fs::write(path, serde_json::to_string_pretty(stats)? + "\n")
-                .with_context(|| stats_error(path))?,
-            None => notify("the simulator gave no counts, so --stats was not written"),
-        }
-    }
-    supervisor.conclude(&logs, notify)
-}
-
-/// Ends this process as `signal` ended the program, but without a core dump of our own.
-/// It returns if that signal does not end a process by default.
-pub fn die_by_signal(signal: i32) {
-    let _ = set_dumpable_behavior(DumpableBehavior::NotDumpable);
-    let _ = signal_hook::low_level::emulate_default_handler(signal);
 }

@@ -7,6 +7,7 @@ mod init;
 mod install;
 mod launch;
 mod list;
+mod network;
 mod posix;
 mod refusals;
 mod surroundings;

@@ -36,7 +36,7 @@ fn each_missing_part_is_named() {
 fn an_impossible_machine_is_refused_with_its_cause() {
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = taken.local_addr().unwrap().port().to_string();
-    let cases: [(&[&str], &str); 11] = [
+    let cases: [(&[&str], &str); 12] = [
         (
             &["--epc", "2G"],
             "an EPC of 2048 MiB does not fit in 1024 MiB",
@@ -54,6 +54,7 @@ fn an_impossible_machine_is_refused_with_its_cause() {
         ),
         (&["--share", "/absent"], "share /absent: No such file"),
         (&["--share", "/etc/passwd"], "Not a directory"),
+        (&["--reach=a:80", "--reach=b:80"], "port 80 is named twice"),
         (&["--share", "/"], "name another folder"),
         (&["--igvm", "/absent.igvm"], "/absent.igvm"),
         (&["--igvm", "/"], "not a regular file"),
@@ -71,6 +72,9 @@ fn wrong_usage_has_status_2() {
         "--epc=x",
         "--watchdog=-1",
         "--publish=0",
+        "--reach=80",
+        "--network=../a",
+        "--name=alone",
         "--sim=a,b=c",
     ] {
         let output = shell(&[option], "true").output().unwrap();

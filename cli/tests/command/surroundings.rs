@@ -2,13 +2,12 @@
 
 use std::ffi::OsStr;
 use std::fs;
-use std::io::{Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::process::{Command, Stdio};
 
 use crate::writes::saved_folder;
-use crate::{nestedsgx, shell, start, stdout_of, text};
+use crate::{nestedsgx, shell, stdout_of, text};
 
 #[test]
 fn arguments_environment_and_files_are_the_hosts_in_vm() {
@@ -109,37 +108,4 @@ fn a_terminal_stays_one_and_the_root_folder_is_not_shared_in_vm() {
     );
     assert!(!fs::exists("/guests-own").unwrap());
     assert!(saved_folder(&shown).join("guests-own").exists());
-}
-
-#[test]
-fn a_published_port_is_the_only_way_in_or_out_in_vm() {
-    let private = TcpListener::bind("127.0.0.1:0").unwrap();
-    let port = TcpListener::bind("127.0.0.1:0")
-        .unwrap()
-        .local_addr()
-        .unwrap()
-        .port();
-    // In the guest, 10.0.2.2 is QEMU's name for this machine's loopback, where `private` listens.
-    let script = r#"perl -MIO::Socket::INET -e '
-        IO::Socket::INET->new(PeerAddr => "10.0.2.2:$ARGV[0]", Timeout => 2) and die "got out";
-        $server = IO::Socket::INET->new(LocalPort => 80, Listen => 1) or die;
-        syswrite STDOUT, "ready\n";
-        print { $server->accept } "hello";
-        <STDIN>' "$0""#;
-    let mut command = shell(&["--publish", &format!("{port}:80")], script);
-    let child = start(
-        command
-            .arg(private.local_addr().unwrap().port().to_string())
-            .stdin(Stdio::piped()),
-    );
-    assert!(TcpStream::connect(("127.0.0.2", port)).is_err());
-    let mut reply = String::new();
-    TcpStream::connect(("127.0.0.1", port))
-        .unwrap()
-        .read_to_string(&mut reply)
-        .unwrap();
-    assert_eq!(reply, "hello");
-    stdout_of(child.wait_with_output().unwrap());
-    private.set_nonblocking(true).unwrap();
-    assert!(private.accept().is_err());
 }

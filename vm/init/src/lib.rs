@@ -4,8 +4,11 @@
 //! control port, and length-prefixed chunks on one port for each standard stream, so that a
 //! stream that nobody reads holds up nothing else. Both ends come from one build.
 
+pub mod tunnel;
+
 use std::ffi::OsString;
 use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
@@ -33,6 +36,8 @@ pub enum Port {
     Stdin,
     Stdout,
     Stderr,
+    /// It is there only if the job has servers to reach.
+    Reach,
 }
 
 /// What the program finds behind an output stream.
@@ -51,6 +56,26 @@ pub struct Keys {
     pub advance_cpusvn: bool,
     /// Files for `/etc/nestedsgx`, by name. Only root can read them.
     pub files: Vec<(String, Vec<u8>)>,
+}
+
+/// The machine's card on a private network.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Card {
+    pub mac: String,
+    pub address: Ipv4Addr,
+    /// Lines for `/etc/hosts`.
+    pub members: String,
+}
+
+/// Where the program calls a server that the host reaches for it.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Reached {
+    /// A port of 127.0.0.1.
+    pub port: u16,
+    /// The server's name, which is to mean 127.0.0.1.
+    pub name: Option<String>,
+    /// The server's address, which is to have that port too.
+    pub address: Option<Ipv4Addr>,
 }
 
 /// The program and its surroundings.
@@ -80,7 +105,10 @@ pub struct Job {
     pub aesm: Option<OsString>,
     /// `None` on a machine without the firmware.
     pub keys: Option<Keys>,
-    pub has_network: bool,
+    /// Whether the first card is on QEMU's user network, for published ports.
+    pub is_published: bool,
+    pub card: Option<Card>,
+    pub reached: Vec<Reached>,
 }
 
 /// How the program ended.
@@ -113,6 +141,8 @@ pub enum ToGuest {
     Signal(i32),
     /// Requests that wait for locks on the host, each with its thread.
     Waiting(Vec<(u64, u32)>),
+    /// New lines for [`Card::members`].
+    Members(String),
     /// Nobody reads this stream any more.
     Close(Port),
     /// The host has all the output.

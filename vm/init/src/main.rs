@@ -3,10 +3,12 @@
 mod aesm;
 mod devices;
 mod filesystems;
+mod hosts;
 mod keys;
 mod leftovers;
 mod network;
 mod program;
+mod reach;
 
 use std::fs::{self, File};
 use std::io::ErrorKind;
@@ -70,12 +72,17 @@ fn run_job(report: &dyn Fn(ToHost)) -> Result<Ending> {
     let fleet = job.keys.as_ref().map(keys::load).transpose()?;
     devices::assign_groups().context("cannot give the SGX devices to their groups")?;
     sethostname(job.hostname.as_bytes())?;
-    network::configure(job.has_network).context("cannot set up the network")?;
+    network::configure(&job).context("cannot set up the network")?;
+    let tunnel = (!job.reached.is_empty()).then(|| reach::listen(&job.reached));
+    let tunnel = tunnel.transpose()?;
     let baseline = leftovers::Baseline::take(&layers)?;
     let ending = program::run(&job, report)?;
     if let Some(Err(error)) = fleet.map(|store| store.close()) {
         // The machine then counts as having given out a key, which loses nothing.
         eprintln!("init: {error:#}");
+    }
+    if let Some(tunnel) = tunnel {
+        reach::finish(&tunnel);
     }
     let saved = baseline.save_changes(&layers)?;
     if let Some(first) = saved.first() {
@@ -120,6 +127,8 @@ fn main() -> Result<()> {
                         let interrupted = requests.into_iter().filter(|it| is_interrupted(it.1));
                         report(ToHost::Interrupted(interrupted.map(|it| it.0).collect()))
                     }
+                    // If /run is full, the old names stay.
+                    ToGuest::Members(members) => _ = hosts::set_members(members),
                     ToGuest::Close(port) => program::close(port),
                     ToGuest::PowerOff => {
                         reboot(RebootCommand::PowerOff).expect("init may power off")

@@ -1,9 +1,16 @@
-//! Loopback, and the fixed addresses of QEMU's user networking.
+//! Loopback, the fixed addresses of QEMU's user networking, and the card on a private network.
 
+use std::collections::BTreeSet;
+use std::fs;
 use std::io;
 use std::net::{Ipv4Addr, UdpSocket};
 use std::os::fd::AsRawFd;
 
+use libc::__c_anonymous_ifr_ifru as Value;
+use nestedsgx_init::{Card, Job};
+
+/// Each packet costs a simulated machine far more than each byte.
+const PRIVATE_MTU: i32 = 32000;
 const GUEST: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 15);
 const NETMASK: Ipv4Addr = Ipv4Addr::new(255, 255, 255, 0);
 /// QEMU lets nothing through it but replies to clients of published ports.
@@ -30,7 +37,7 @@ unsafe fn ioctl<T>(request: libc::Ioctl, argument: &T) -> io::Result<()> {
     }
 }
 
-fn set(name: &str, request: libc::Ioctl, ifr_ifru: libc::__c_anonymous_ifr_ifru) -> io::Result<()> {
+fn set(name: &str, request: libc::Ioctl, ifr_ifru: Value) -> io::Result<()> {
     let ifr_name = std::array::from_fn(|i| {
         name.as_bytes()
             .get(i)
@@ -40,30 +47,52 @@ fn set(name: &str, request: libc::Ioctl, ifr_ifru: libc::__c_anonymous_ifr_ifru)
     unsafe { ioctl(request, &libc::ifreq { ifr_name, ifr_ifru }) }
 }
 
-pub fn configure(has_card: bool) -> io::Result<()> {
-    use libc::__c_anonymous_ifr_ifru as Value;
-    let up = Value {
-        ifru_flags: libc::IFF_UP as libc::c_short,
-    };
-    set("lo", libc::SIOCSIFFLAGS, up)?;
-    if !has_card {
-        return Ok(());
+fn bring_up(name: &str, address: Ipv4Addr, netmask: Ipv4Addr) -> io::Result<()> {
+    let (ifru_addr, ifru_netmask) = (socket_address(address), socket_address(netmask));
+    let ifru_flags = libc::IFF_UP as libc::c_short;
+    set(name, libc::SIOCSIFADDR, Value { ifru_addr })?;
+    set(name, libc::SIOCSIFNETMASK, Value { ifru_netmask })?;
+    set(name, libc::SIOCSIFFLAGS, Value { ifru_flags })
+}
+
+fn join(card: &Card) -> io::Result<()> {
+    for entry in fs::read_dir("/sys/class/net")? {
+        let entry = entry?;
+        if fs::read_to_string(entry.path().join("address"))?.trim_end() == card.mac {
+            let name = entry.file_name().to_string_lossy().into_owned();
+            let ifru_mtu = PRIVATE_MTU;
+            set(&name, libc::SIOCSIFMTU, Value { ifru_mtu })?;
+            return bring_up(&name, card.address, NETMASK);
+        }
     }
-    set(
-        "eth0",
-        libc::SIOCSIFADDR,
-        Value {
-            ifru_addr: socket_address(GUEST),
-        },
-    )?;
-    set(
-        "eth0",
-        libc::SIOCSIFNETMASK,
-        Value {
-            ifru_netmask: socket_address(NETMASK),
-        },
-    )?;
-    set("eth0", libc::SIOCSIFFLAGS, up)?;
+    Err(io::Error::other("the private network's card is missing"))
+}
+
+pub fn configure(job: &Job) -> io::Result<()> {
+    let ifru_flags = libc::IFF_UP as libc::c_short;
+    set("lo", libc::SIOCSIFFLAGS, Value { ifru_flags })?;
+    let addresses = job.reached.iter().filter_map(|server| server.address);
+    let addresses: BTreeSet<_> = addresses.filter(|it| !it.is_loopback()).collect();
+    for (index, address) in addresses.into_iter().enumerate() {
+        bring_up(&format!("lo:{index}"), address, Ipv4Addr::BROADCAST)?;
+    }
+    job.card.as_ref().map(join).transpose()?;
+    let names: Vec<_> = job
+        .reached
+        .iter()
+        .filter_map(|it| it.name.clone())
+        .collect();
+    if job.card.is_some() || !names.is_empty() {
+        crate::hosts::install(job.card.as_ref().map_or("", |it| &it.members), &names)?;
+    }
+    if job.is_published {
+        bring_up("eth0", GUEST, NETMASK)?;
+        route_through_gateway()?;
+    }
+    Ok(())
+}
+
+fn route_through_gateway() -> io::Result<()> {
     // SAFETY: `rtentry` holds only integers and a pointer that may be null.
     let mut route: libc::rtentry = unsafe { std::mem::zeroed() };
     route.rt_dst = socket_address(Ipv4Addr::UNSPECIFIED);
