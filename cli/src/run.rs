@@ -82,8 +82,8 @@ pub struct Args {
     /// Boot an ordinary VM, without SEV-SNP, the firmware or enclaves
     #[arg(long, conflicts_with_all = ["epc", "state", "stats", "igvm", "sim", "policy", "id_block", "cpusvn"], help_heading = TESTING)]
     no_firmware: bool,
-    /// The program and its arguments
-    #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
+    /// The program and its arguments [default: $SHELL]
+    #[arg(value_name = "PROGRAM", trailing_var_arg = true)]
     command: Vec<OsString>,
 }
 
@@ -135,7 +135,11 @@ fn request(mut args: Args) -> Result<Run> {
     Ok(run)
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
+pub fn run(mut args: Args) -> Result<ExitCode> {
+    if args.command.is_empty() {
+        let shell = std::env::var_os("SHELL").filter(|shell| !shell.is_empty());
+        args.command.push(shell.unwrap_or("/bin/sh".into()));
+    }
     let program = PathBuf::from(&args.command[0]);
     let limit = args.timeout.unwrap_or_default().as_secs_f64();
     let (status, message) = match request(args).and_then(|run| nestedsgx_vm::run(&run, note)) {

@@ -13,13 +13,10 @@ use rustix::stdio::{stderr, stdout};
 
 use crate::files::Places;
 use crate::switch::Member;
-use crate::{Installation, Machine, Reach};
+use crate::{Installation, Machine, Reach, terminal};
 
 fn sink(stream: BorrowedFd) -> Sink {
-    rustix::termios::tcgetwinsize(stream).map_or(Sink::Pipe, |size| Sink::Terminal {
-        rows: size.ws_row,
-        columns: size.ws_col,
-    })
+    terminal::size(stream).map_or(Sink::Pipe, Sink::Terminal)
 }
 
 fn environment() -> Vec<(OsString, OsString)> {
@@ -61,6 +58,7 @@ pub fn describe(
         },
         umask: mask.as_raw_mode(),
         open_files: (open_files.current, open_files.maximum),
+        terminal: terminal::modes(),
         stdout: sink(stdout()),
         stderr: (identity(stdout())? != identity(stderr())?).then(|| sink(stderr())),
         modules: Vec::new(),

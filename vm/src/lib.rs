@@ -22,6 +22,7 @@ mod state;
 mod streams;
 mod supervisor;
 mod switch;
+mod terminal;
 mod trust;
 mod tsc;
 

@@ -39,6 +39,8 @@ pub struct Logs {
     /// The simulator's cause and message.
     stop: Option<(String, String)>,
     qemu_error: Option<String>,
+    /// Whether Linux has killed a process for lack of memory, other than for a cgroup's limit.
+    pub is_out_of_memory: bool,
     pub stats: Option<Map<String, Value>>,
 }
 
@@ -48,6 +50,7 @@ impl Logs {
         let shown = match source {
             Source::Console => {
                 self.crash = self.crash.take().or_else(|| crash_in(&line));
+                self.is_out_of_memory |= line.contains("] Out of memory");
                 line
             }
             Source::Simulator => format!("snp-sim: {}", self.simulator_event(line)),
@@ -168,6 +171,19 @@ mod tests {
             cause(&[warning, (Source::Qemu, "no RAM")], 1 << 8),
             "QEMU failed: no RAM"
         );
+    }
+
+    #[test]
+    fn a_cgroups_limit_is_not_blamed_on_the_machine() {
+        let mut logs = Logs::default();
+        let mut record = |line: &str| {
+            logs.record(Source::Console, line.into());
+            logs.is_out_of_memory
+        };
+        assert!(!record(
+            "[ 9.1] Memory cgroup out of memory: Killed process 7"
+        ));
+        assert!(record("[ 9.2] Out of memory: Killed process 8"));
     }
 
     #[test]

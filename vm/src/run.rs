@@ -11,11 +11,11 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use nestedsgx_init::{Ending, Port, messages};
+use nestedsgx_init::{CHUNK, Ending, Port, messages, send_chunk};
 use rustix::fs::Access;
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use rustix::stdio::{stderr, stdout};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH};
 use signal_hook::iterator::Signals;
 
 use crate::logs::{self, Logs, Source};
@@ -82,7 +82,7 @@ fn catch_signals() -> io::Result<Signals> {
     let is_under_nohup = unsafe { libc::signal(SIGHUP, libc::SIG_IGN) } == libc::SIG_IGN;
     let hangup = (!is_under_nohup).then_some(SIGHUP);
     Signals::new(
-        [SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2]
+        [SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH]
             .into_iter()
             .chain(hangup),
     )
@@ -174,13 +174,21 @@ pub fn run(run: &Run, notify: fn(&str)) -> Result<Outcome> {
     });
     // Closing the socket would make QEMU drop the input that the guest has not yet taken.
     let input = stdin.try_clone()?;
-    thread::spawn(move || streams::forward_input(&input));
+    let (keyboard, typed) = mpsc::channel::<Vec<u8>>();
+    let keyboard = job.terminal.map(|_| keyboard);
+    thread::spawn(move || {
+        // A terminal is read only once it is raw. Without one, this does not wait.
+        for keys in typed.recv().unwrap_or_default().chunks(CHUNK) {
+            send_chunk(&input, keys)?;
+        }
+        streams::forward_input(&input)
+    });
     forward_output(out, Port::Stdout, stdout(), sender.clone());
     if job.stderr.is_some() {
         forward_output(err, Port::Stderr, stderr(), sender);
     }
 
-    let mut supervisor = Supervisor::new(run, &job, qemu, control, places, file_server);
+    let mut supervisor = Supervisor::new(run, &job, qemu, control, places, file_server, keyboard);
     supervisor.watch(&events);
     published.finish();
     for reader in readers {

@@ -32,7 +32,8 @@ pub fn write_all(fd: BorrowedFd, mut data: &[u8]) -> io::Result<()> {
 
 /// Copies a line of the machine's logs to stderr.
 pub fn show(line: &str) {
-    let _ = write_all(rustix::stdio::stderr(), format!("{line}\n").as_bytes());
+    let line = [line, crate::terminal::newline()].concat();
+    let _ = write_all(rustix::stdio::stderr(), line.as_bytes());
 }
 
 /// Whether reading `fd` would stop us, as it does for a background job and its terminal.

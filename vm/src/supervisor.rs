@@ -3,18 +3,19 @@
 
 use std::io::{self, ErrorKind};
 use std::os::unix::net::UnixStream;
-use std::sync::mpsc::Receiver;
+use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use nestedsgx_files::{Event as FileEvent, Server};
 use nestedsgx_init::{Ending, Job, Port, ToGuest, ToHost, send};
-use signal_hook::consts::{SIGKILL, SIGUSR1, SIGUSR2};
+use signal_hook::consts::{SIGKILL, SIGUSR1, SIGUSR2, SIGWINCH};
 
 use crate::files::Places;
 use crate::logs::Logs;
 use crate::qemu::Qemu;
 use crate::streams::show;
+use crate::terminal::{self, Raw};
 use crate::{Outcome, Run};
 
 const TICK: Duration = Duration::from_millis(250);
@@ -46,6 +47,9 @@ pub struct Supervisor<'a> {
     control: UnixStream,
     places: Places,
     file_server: Server,
+    /// Starts the reading of a terminal that the program is to have, with what was typed before.
+    keyboard: Option<Sender<Vec<u8>>>,
+    raw: Option<Raw>,
     /// Whether the guest has yet to answer [`ToGuest::Waiting`].
     is_asked: bool,
     /// What to tell the user once the program's output is over.
@@ -71,6 +75,7 @@ impl<'a> Supervisor<'a> {
         control: UnixStream,
         places: Places,
         file_server: Server,
+        keyboard: Option<Sender<Vec<u8>>>,
     ) -> Self {
         Self {
             run,
@@ -78,6 +83,8 @@ impl<'a> Supervisor<'a> {
             control,
             places,
             file_server,
+            keyboard,
+            raw: None,
             is_asked: false,
             notices: Vec::new(),
             has_write_failed: false,
@@ -139,6 +146,23 @@ impl<'a> Supervisor<'a> {
         true
     }
 
+    /// During boot the terminal was left alone, so that Ctrl-C could stop us.
+    fn start(&mut self) {
+        self.has_started = true;
+        if let Some(keyboard) = self.keyboard.take() {
+            let typed = terminal::typed_lines();
+            self.raw = Raw::enter();
+            self.resize();
+            let _ = keyboard.send(typed);
+        }
+    }
+
+    fn resize(&self) {
+        if let (Some(_), Some(size)) = (&self.raw, terminal::size(rustix::stdio::stdout())) {
+            self.tell(ToGuest::Resize(size));
+        }
+    }
+
     fn handle_files(&mut self, event: FileEvent) {
         match event {
             FileEvent::WriteFailed {
@@ -171,7 +195,7 @@ impl<'a> Supervisor<'a> {
         let was_complete = self.is_complete();
         match event {
             Event::Guest(ToHost::Alive) => {}
-            Event::Guest(ToHost::Started) => self.has_started = true,
+            Event::Guest(ToHost::Started) => self.start(),
             Event::Guest(ToHost::Interrupted(requests)) => {
                 self.is_asked = false;
                 (requests.into_iter()).for_each(|it| self.file_server.interrupt(it));
@@ -194,6 +218,7 @@ impl<'a> Supervisor<'a> {
             Event::Guest(ToHost::Failed(cause)) => {
                 self.stop(Stop::Failure(anyhow!("in the guest: {cause}")), None)
             }
+            Event::Signal(SIGWINCH) => self.resize(),
             Event::Signal(signal @ (SIGUSR1 | SIGUSR2)) if self.has_started => {
                 self.tell(ToGuest::Signal(signal))
             }
@@ -231,6 +256,7 @@ impl<'a> Supervisor<'a> {
     pub fn watch(&mut self, events: &Receiver<Event>) {
         self.handle_all(events);
         self.qemu.kill();
+        self.raw = None;
     }
 
     fn handle_all(&mut self, events: &Receiver<Event>) {
@@ -281,6 +307,12 @@ impl<'a> Supervisor<'a> {
 
     pub fn conclude(mut self, logs: &Logs, notify: impl Fn(&str)) -> Result<Outcome> {
         self.notices.iter().for_each(|notice| notify(notice));
+        if logs.is_out_of_memory {
+            let mebibytes = self.run.machine.memory >> 20;
+            notify(&format!(
+                "the guest ran out of memory: raise --memory, which is {mebibytes}M"
+            ));
+        }
         for folder in self.places.missing() {
             notify(&format!(
                 "the shared folder {folder:?} disappeared during the run"

@@ -12,6 +12,7 @@ mod posix;
 mod refusals;
 mod surroundings;
 mod tally;
+mod terminal;
 mod upgrades;
 mod version_1;
 mod writes;

@@ -88,8 +88,7 @@ fn streams_are_binary_clean_and_separate_and_the_status_is_ours_in_vm() {
 #[test]
 fn a_terminal_stays_one_and_the_root_folder_is_not_shared_in_vm() {
     let top = tempfile::tempdir().unwrap();
-    let inner =
-        r#"test -t 1 && pwd && for i in 1 2 3; do echo o$i; echo e$i >&2; done; touch /guests-own"#;
+    let inner = r#"test -t 1 && cat && pwd && for i in 1 2 3; do echo o$i; echo e$i >&2; done; touch /guests-own"#;
     let mut command = Command::new("script");
     command.args([
         "-qec",

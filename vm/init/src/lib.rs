@@ -4,6 +4,7 @@
 //! control port, and length-prefixed chunks on one port for each standard stream, so that a
 //! stream that nobody reads holds up nothing else. Both ends come from one build.
 
+mod modes;
 pub mod tunnel;
 
 use std::ffi::OsString;
@@ -13,6 +14,8 @@ use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+
+pub use modes::{Modes, Size};
 
 /// Where the job is in the initramfs.
 pub const JOB_FILE: &str = "job";
@@ -44,7 +47,7 @@ pub enum Port {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Sink {
     Pipe,
-    Terminal { rows: u16, columns: u16 },
+    Terminal(Size),
 }
 
 /// What init puts in force before the program starts.
@@ -92,6 +95,8 @@ pub struct Job {
     pub umask: u32,
     /// The soft and hard limits on open files.
     pub open_files: (Option<u64>, Option<u64>),
+    /// If there are modes, stdout's terminal is also stdin, and controls the program.
+    pub terminal: Option<Modes>,
     pub stdout: Sink,
     /// `None` if it is the same file as stdout. One pipe then keeps their order.
     pub stderr: Option<Sink>,
@@ -143,6 +148,8 @@ pub enum ToGuest {
     Waiting(Vec<(u64, u32)>),
     /// New lines for [`Card::members`].
     Members(String),
+    /// The user's window has this size now.
+    Resize(Size),
     /// Nobody reads this stream any more.
     Close(Port),
     /// The host has all the output.

@@ -129,6 +129,7 @@ fn main() -> Result<()> {
                     }
                     // If /run is full, the old names stay.
                     ToGuest::Members(members) => _ = hosts::set_members(members),
+                    ToGuest::Resize(size) => program::resize(size),
                     ToGuest::Close(port) => program::close(port),
                     ToGuest::PowerOff => {
                         reboot(RebootCommand::PowerOff).expect("init may power off")

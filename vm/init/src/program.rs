@@ -11,11 +11,13 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use nestedsgx_init::{CHUNK, Ending, Job, Port, Sink, ToHost, chunks, send_chunk};
+use nestedsgx_init::{CHUNK, Ending, Job, Modes, Port, Sink, Size, ToHost, chunks, send_chunk};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::fs::Mode;
 use rustix::pipe::{PipeFlags, pipe_with};
-use rustix::process::{Pid, Resource, Rlimit, WaitOptions, setrlimit, setsid, umask, wait};
+use rustix::process::{
+    Pid, Resource, Rlimit, WaitOptions, ioctl_tiocsctty, setrlimit, setsid, umask, wait,
+};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::{OptionalActions, Winsize, tcgetattr, tcsetattr, tcsetwinsize};
 
@@ -25,6 +27,8 @@ use crate::open_port;
 const DYING: Duration = Duration::from_secs(20);
 
 static PROGRAM: OnceLock<Pid> = OnceLock::new();
+/// Our end of the program's controlling terminal.
+static TERMINAL: OnceLock<OwnedFd> = OnceLock::new();
 /// By port number: whether the host has lost that stream's reader.
 static CLOSED: [AtomicBool; 5] = [const { AtomicBool::new(false) }; 5];
 
@@ -46,28 +50,41 @@ pub fn close(port: Port) {
     CLOSED[port as usize].store(true, Ordering::Relaxed);
 }
 
+fn set_size(terminal: &OwnedFd, size: Size) -> rustix::io::Result<()> {
+    let size = Winsize {
+        ws_row: size.rows,
+        ws_col: size.columns,
+        ws_xpixel: 0,
+        ws_ypixel: 0,
+    };
+    tcsetwinsize(terminal, size)
+}
+
+pub fn resize(size: Size) {
+    // This fails only if the terminal has been hung up.
+    let _ = TERMINAL.get().map(|terminal| set_size(terminal, size));
+}
+
 /// Our end and the program's.
-fn open_sink(sink: Sink) -> Result<(OwnedFd, OwnedFd)> {
-    let Sink::Terminal { rows, columns } = sink else {
+fn open_sink(sink: Sink, modes: Option<Modes>) -> Result<(OwnedFd, OwnedFd)> {
+    let Sink::Terminal(size) = sink else {
         return Ok(pipe_with(PipeFlags::CLOEXEC)?);
     };
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let ours = openpt(flags)?;
     unlockpt(&ours)?;
     let theirs = ioctl_tiocgptpeer(&ours, flags)?;
-    // The host's terminal does the line discipline.
     let mut settings = tcgetattr(&theirs)?;
-    settings.make_raw();
+    match modes {
+        Some(modes) => {
+            modes.apply(&mut settings);
+            let _ = TERMINAL.set(ours.try_clone()?);
+        }
+        // The host's terminal does the line discipline.
+        None => settings.make_raw(),
+    }
     tcsetattr(&theirs, OptionalActions::Now, &settings)?;
-    tcsetwinsize(
-        &theirs,
-        Winsize {
-            ws_row: rows,
-            ws_col: columns,
-            ws_xpixel: 0,
-            ws_ypixel: 0,
-        },
-    )?;
+    set_size(&theirs, size)?;
     Ok((ours, theirs))
 }
 
@@ -92,8 +109,8 @@ fn forward(mut source: File, port: &File, closed: &AtomicBool, over: &OwnedFd) -
     Ok(send_chunk(port, &[])?)
 }
 
-fn connect_output(port: Port, sink: Sink, over: &OwnedFd) -> Result<OwnedFd> {
-    let (ours, theirs) = open_sink(sink)?;
+fn connect_output(port: Port, sink: Sink, modes: Option<Modes>, over: &OwnedFd) -> Result<OwnedFd> {
+    let (ours, theirs) = open_sink(sink, modes)?;
     let (file, over) = (open_port(port)?, over.try_clone()?);
     thread::spawn(move || {
         if let Err(error) = forward(ours.into(), &file, &CLOSED[port as usize], &over) {
@@ -107,17 +124,20 @@ fn connect_output(port: Port, sink: Sink, over: &OwnedFd) -> Result<OwnedFd> {
     Ok(theirs)
 }
 
-fn connect_input() -> Result<Stdio> {
-    let (theirs, ours) = pipe_with(PipeFlags::CLOEXEC)?;
+fn connect_input(stdout: &OwnedFd) -> Result<Stdio> {
+    let (theirs, ours) = match TERMINAL.get() {
+        Some(terminal) => (stdout.try_clone()?, terminal.try_clone()?),
+        None => pipe_with(PipeFlags::CLOEXEC)?,
+    };
     let (port, mut ours) = (open_port(Port::Stdin)?, File::from(ours));
     thread::spawn(move || chunks(port).try_for_each(|data| ours.write_all(&data)));
     Ok(theirs.into())
 }
 
 fn command(job: &Job, over: &OwnedFd) -> Result<Command> {
-    let stdout = connect_output(Port::Stdout, job.stdout, over)?;
+    let stdout = connect_output(Port::Stdout, job.stdout, job.terminal, over)?;
     let stderr = match job.stderr {
-        Some(sink) => connect_output(Port::Stderr, sink, over)?,
+        Some(sink) => connect_output(Port::Stderr, sink, None, over)?,
         None => stdout.try_clone()?,
     };
     let mut command = Command::new(&job.program);
@@ -126,15 +146,19 @@ fn command(job: &Job, over: &OwnedFd) -> Result<Command> {
         .env_clear()
         .envs(job.environment.iter().cloned());
     command
-        .stdin(connect_input()?)
+        .stdin(connect_input(&stdout)?)
         .stdout(stdout)
         .stderr(stderr);
     let mask = Mode::from_raw_mode(job.umask);
     let (current, maximum) = job.open_files;
+    let has_terminal = TERMINAL.get().is_some();
     // SAFETY: the closure makes only system calls, which is safe after `fork`.
     unsafe {
         command.pre_exec(move || {
             setsid()?;
+            if has_terminal {
+                ioctl_tiocsctty(rustix::stdio::stdin())?;
+            }
             umask(mask);
             // A limit above this kernel's ceiling leaves the default in place.
             let _ = setrlimit(Resource::Nofile, Rlimit { current, maximum });
