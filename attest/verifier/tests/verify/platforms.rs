@@ -166,6 +166,7 @@ fn each_feature_of_the_host_can_be_required() {
         "iommu-write-safe",
     ];
     let mut chip = Chip::new(Product::Turin);
+    assert_eq!(outcome(&chip.verify(), Link::Platform), None);
     for (bit, name) in names.into_iter().enumerate() {
         let required = format!("require-platform = '{name}'");
         chip.report.platform_info = (1 << bit) ^ 1;

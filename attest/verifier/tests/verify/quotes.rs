@@ -204,6 +204,30 @@ fn the_signer_of_an_id_block_must_be_named() {
     );
 }
 
+#[test]
+fn a_signer_alone_names_the_firmware_or_the_enclave() {
+    let mut machine = Machine::new(Product::Milan);
+    let verify = |machine: &Machine, expectations: String| {
+        let mut verifier = machine.chip.verifier(&[]);
+        verifier.expect_toml(expectations.as_bytes()).unwrap();
+        verifier.verify(&machine.quote())
+    };
+    let enclave = digest("mrsigner", "51", 32);
+    machine.chip.report.id_key_digest = [0x1d; 48];
+    assert_refused(
+        &verify(&machine, enclave.clone()),
+        Link::Firmware,
+        Cause::FirmwareNotNamed,
+    );
+    assert!(verify(&machine, digest("id-key", "1d", 48) + &enclave).identity_checked());
+    machine.chip.report.author_key_digest = [0xa0; 48];
+    assert!(verify(&machine, digest("author-key", "a0", 48) + &enclave).identity_checked());
+
+    // A bare report has no enclave whose sealed data the signer could open.
+    let verifier = machine.verifier(&[&machine.chip.certificate()]);
+    assert_verified(&verifier.verify(machine.chip.signed_report().as_bytes()));
+}
+
 /// CCF#6583
 #[test]
 fn only_vmpl_0_can_vouch_for_an_enclave() {
