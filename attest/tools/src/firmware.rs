@@ -4,14 +4,14 @@ use std::collections::HashMap;
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use igvm::{IgvmDirectiveHeader, IgvmFile, IgvmInitializationHeader, IsolationType};
 use igvm_defs::IgvmPageDataType;
 use sha2::{Digest, Sha384};
 use zerocopy::{Immutable, IntoBytes};
 
 const PAGE_SIZE: usize = 4096;
-const LARGEST_FILE: u64 = 64 << 20;
+pub const LARGEST_FILE: u64 = 64 << 20;
 /// Keeps a damaged file from being hashed for hours.
 const LARGEST_PARAMETER_AREA: u64 = 1 << 30;
 
@@ -125,11 +125,7 @@ pub fn measure(igvm: &[u8]) -> Result<Launch> {
                     IgvmPageDataType::SECRETS => PageType::Secrets,
                     IgvmPageDataType::CPUID_DATA | IgvmPageDataType::CPUID_XF => PageType::Cpuid,
                     _ if flags.unmeasured() => PageType::Unmeasured,
-                    _ if data.is_empty() => {
-                        bail!(
-                            "page {gpa:#x} has no data, and hosts differ in how they measure that"
-                        )
-                    }
+                    // A page without data is one of zeros.
                     _ => PageType::Normal,
                 };
                 launch.update(page_type, *gpa, data)?;

@@ -5,7 +5,7 @@ use crate::machine::{MACHINE, Machine};
 use crate::mailbox::{MAX_CPUS, Mailbox};
 use crate::memory::{self, Memory};
 use crate::nested::NestedTables;
-use crate::vcpu::Vcpu;
+use crate::vcpu::{LaunchVmsa, Vcpu};
 use crate::{HEAP, cpu, flash, fw_cfg, host_timer, hostile, lapic};
 use alloc::boxed::Box;
 use alloc::format;
@@ -16,11 +16,12 @@ use core::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use nestedsgx_amd_sp::{self as amd_sp, AmdSp};
 use nestedsgx_snp_model::fields::Fields;
 use nestedsgx_snp_model::habits::Habits;
+use nestedsgx_snp_model::igvm::{self, Vmsas};
 use nestedsgx_snp_model::layout::{ADDRESS_LIMIT, Layout};
-use nestedsgx_snp_model::misdeeds::Misdeeds;
+use nestedsgx_snp_model::misdeeds::{Misdeed, Misdeeds};
 use nestedsgx_snp_model::options::Options;
 use nestedsgx_snp_model::rmp::Rmp;
-use nestedsgx_snp_model::{LARGE_PAGE, PAGE, Page, VMPLS, cpuid, igvm};
+use nestedsgx_snp_model::{LARGE_PAGE, PAGE, Page, VMPLS, cpuid};
 use spin::Mutex;
 
 const STACK_SIZE: u64 = 256 << 10;
@@ -30,8 +31,8 @@ const TRAMPOLINE: u64 = 0x8000;
 static NEXT_INDEX: AtomicU32 = AtomicU32::new(1);
 /// With `parallel`, the first vCPU's number counts from QEMU's second processor.
 static SPARE_CPUS: AtomicU32 = AtomicU32::new(0);
-/// The APIC ID of the processor that stands in for QEMU's first, and the launch's VMSA.
-static HANDOVER: Mutex<Option<(u32, &'static mut Page)>> = Mutex::new(None);
+/// The vCPU that runs first, by its APIC ID, until it takes up its VMSA.
+static FIRST: Mutex<Option<(u32, LaunchVmsa)>> = Mutex::new(None);
 static STACKS: AtomicU64 = AtomicU64::new(0);
 
 core::arch::global_asm!(
@@ -112,39 +113,60 @@ extern "C" fn first_cpu(multiboot: u32, image: u64) -> ! {
     unsafe { HEAP.lock().init(heap as usize, HEAP_SIZE as usize) };
     let free = memory_map.chunks_exact(24).filter(|e| e.u32_at(20) == 1);
     let layout = Layout::new(free.map(|e| e.u64_at(4)..e.u64_at(4) + e.u64_at(12)));
-    match launch(arena, layout, module) {
-        Ok((machine, vmsa)) if machine.options.parallel => stand_aside(machine, vmsa),
-        Ok((machine, vmsa)) => Vcpu::new(MACHINE.call_once(|| machine), 0).boot(vmsa),
-        Err(cause) => stop!(LaunchFailed, "{cause}"),
+    let launched = launch(arena, layout, module);
+    let (machine, vmsas) = launched.unwrap_or_else(|cause| stop!(LaunchFailed, "{cause}"));
+    let (first, vmsa) = first_to_run(&machine, vmsas);
+    *FIRST.lock() = Some((first.apic_id(), vmsa));
+    let stands_aside = machine.options.parallel;
+    if stands_aside {
+        lapic::reset();
+    }
+    let machine = MACHINE.call_once(|| machine);
+    if first.apic_id() != lapic::id() {
+        first.kick();
+    }
+    // In QEMU 7.2, any processor's `XRSTOR` rewrites without a lock the word that holds the first
+    // one's SVM state. So with `parallel` the first runs no guest. Linux then leaves it out, as it
+    // does the first processor when it is booted on another after a crash.
+    if stands_aside {
+        cpu::stop_for_good()
+    }
+    become_vcpu(machine, 0)
+}
+
+/// An honest KVM runs only the first vCPU, and AP creation replaces the others' VMSAs unused.
+fn first_to_run(machine: &Machine, vmsas: Vmsas) -> (&'static Mailbox, LaunchVmsa) {
+    let mut vcpus: Vec<_> = machine.mailboxes().collect();
+    vcpus.sort_by_key(|vcpu| vcpu.apic_id());
+    match vmsas {
+        Vmsas::Direct(gpa) => (vcpus[0], LaunchVmsa::InGuest(gpa)),
+        Vmsas::Legacy(pages) => {
+            let index = usize::from(pages.len() > 1 && hostile::commits(Misdeed::RunResetVector));
+            let page = Box::leak(Box::new(pages[index]));
+            (vcpus[index], LaunchVmsa::InHost(page))
+        }
     }
 }
 
-/// In QEMU 7.2, any processor's `XRSTOR` rewrites without a lock the word that holds the first
-/// one's SVM state. So the first runs no guest. Linux then leaves it out, as it does the first
-/// processor when it is booted on another after a crash.
-fn stand_aside(machine: Machine, vmsa: &'static mut Page) -> ! {
-    let next = machine.mailboxes().min_by_key(|other| other.apic_id());
-    let next = next.expect("there is a vCPU");
-    lapic::reset();
-    *HANDOVER.lock() = Some((next.apic_id(), vmsa));
-    MACHINE.call_once(|| machine);
-    next.kick();
-    cpu::stop_for_good()
+fn become_vcpu(machine: &'static Machine, index: usize) -> ! {
+    let vcpu = Vcpu::new(machine, index);
+    let first = FIRST
+        .lock()
+        .take_if(|(id, _)| *id == vcpu.mailbox.apic_id());
+    match first {
+        Some((_, vmsa)) => vcpu.boot(vmsa),
+        None => vcpu.run(),
+    }
 }
 
 extern "C" fn other_cpu(arrival: u32) -> ! {
     cpu::set_up();
-    let index = arrival - SPARE_CPUS.load(Ordering::SeqCst);
-    let mailbox = Mailbox::of(index as usize);
+    let index = (arrival - SPARE_CPUS.load(Ordering::SeqCst)) as usize;
+    let mailbox = Mailbox::of(index);
     mailbox.announce(lapic::id());
     loop {
         if let Some(machine) = MACHINE.get() {
-            let handover = HANDOVER.lock().take_if(|(id, _)| *id == mailbox.apic_id());
-            let vcpu = Vcpu::new(machine, index as usize);
-            match handover {
-                Some((_, vmsa)) => vcpu.boot(vmsa),
-                None => vcpu.run(),
-            }
+            become_vcpu(machine, index);
         }
         mailbox.sleep();
     }
@@ -192,11 +214,7 @@ fn setting(name: &str) -> Option<Vec<u8>> {
     fw_cfg::file(&format!("opt/snp-sim/{name}"))
 }
 
-fn launch(
-    mut arena: Arena,
-    mut layout: Layout,
-    module: &[u8],
-) -> Result<(Machine, &'static mut Page), String> {
+fn launch(mut arena: Arena, mut layout: Layout, module: &[u8]) -> Result<(Machine, Vmsas), String> {
     let options = Options::parse(setting)?;
     let habits = Habits::parse(setting)?;
     hostile::begin(Misdeeds::parse(setting)?);
@@ -257,6 +275,9 @@ fn launch(
         // SAFETY: the launch places pages only in the guest's RAM.
         unsafe { memory::write(gpa, page) };
     })?;
+    if let Vmsas::Direct(gpa) = launched.vmsas {
+        rmp.launch_vmsa(gpa);
+    }
     let settings = amd_sp::Settings::parse(|name| match name {
         "id-block" => setting(name).or_else(|| launched.id_block.clone()),
         _ => setting(name),
@@ -279,5 +300,5 @@ fn launch(
         options,
         habits,
     };
-    Ok((machine, Box::leak(Box::new(launched.vmsa))))
+    Ok((machine, launched.vmsas))
 }

@@ -18,7 +18,7 @@ use nestedsgx_snp_model::{Page, VMPLS, vmsa};
 /// What the host keeps for one VMPL of one vCPU.
 #[derive(Default)]
 pub struct Level {
-    /// A guest-physical address, or for the launch's VMSA an address in the simulator.
+    /// A guest-physical address, or for a VMSA of the legacy launch an address in the simulator.
     vmsa: Option<u64>,
     /// Takes effect when the level next starts to run.
     change: Option<VmsaChange>,
@@ -27,6 +27,13 @@ pub struct Level {
     pub ghcb: Option<u64>,
     /// An event that was about to be injected when the level lost the vCPU.
     event: Option<u64>,
+}
+
+/// Where the launch has put a vCPU's VMSA.
+pub enum LaunchVmsa {
+    /// At this guest-physical address.
+    InGuest(u64),
+    InHost(&'static mut Page),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -60,7 +67,8 @@ pub struct Vcpu {
     pub nmi_masked: bool,
     /// The page and RIP of the last #VC for an unvalidated page. It explains most crashes.
     pub last_unvalidated: Option<(u64, u64)>,
-    launch_vmsa: Option<u64>,
+    /// The address of a VMSA in the simulator, for which the RMP has no entry.
+    host_vmsa: Option<u64>,
 }
 
 impl fmt::Display for Vcpu {
@@ -101,14 +109,18 @@ impl Vcpu {
             nmi_pending: false,
             nmi_masked: false,
             last_unvalidated: None,
-            launch_vmsa: None,
+            host_vmsa: None,
         }
     }
 
-    pub fn boot(mut self, launch_vmsa: &'static mut Page) -> ! {
-        self.levels[0].features = launch_vmsa.u64_at(vmsa::SEV_FEATURES);
-        self.launch_vmsa = Some(launch_vmsa.as_mut_ptr() as u64);
-        self.levels[0].vmsa = self.launch_vmsa;
+    pub fn boot(mut self, vmsa: LaunchVmsa) -> ! {
+        let address = match vmsa {
+            LaunchVmsa::InGuest(gpa) => gpa,
+            LaunchVmsa::InHost(page) => *self.host_vmsa.insert(page.as_mut_ptr() as u64),
+        };
+        // SAFETY: the launch has filled this page, and no vCPU has run.
+        self.levels[0].features = unsafe { &*(address as *const Page) }.u64_at(vmsa::SEV_FEATURES);
+        self.levels[0].vmsa = Some(address);
         self.enter(0);
         self.run()
     }
@@ -254,7 +266,7 @@ impl Vcpu {
         let Some(address) = self.level().vmsa else {
             return;
         };
-        if Some(address) != self.launch_vmsa {
+        if Some(address) != self.host_vmsa {
             let memory = self.machine.memory.lock();
             let entry = memory.rmp.entry(address);
             if !entry.is_some_and(|entry| entry.is_vmsa() && entry.is_validated()) {

@@ -3,16 +3,16 @@
 use crate::fields::Fields;
 use crate::layout::FLASH;
 use crate::measurement::{Measurement, PageType};
-use crate::options::Options;
-use crate::{PAGE, Page, vmsa};
+use crate::options::{Options, VmsaLaunch};
+use crate::{LARGE_PAGE, PAGE, Page, vmsa};
 use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::string::String;
 use alloc::vec::Vec;
 use alloc::{format, vec};
 use core::ops::Range;
 
-/// KVM measures every initial VMSA at this address.
-pub const VMSA_GPA: u64 = 0xffff_ffff_f000;
+/// Where the legacy launch measures every VMSA. It is not RAM.
+const LEGACY_VMSA_GPA: u64 = 0xffff_ffff_f000;
 
 const SUPPORTED_PLATFORM: u32 = 0x1;
 const GUEST_POLICY: u32 = 0x101;
@@ -39,10 +39,18 @@ pub struct Host<'a> {
     pub options: &'a Options,
 }
 
+/// The VMSAs with which the vCPUs can run after the launch. All are VMPL0's.
+pub enum Vmsas {
+    /// The first vCPU's is the guest's page at this address. The others have none.
+    Direct(u64),
+    /// KVM keeps one for each vCPU, outside the guest's memory. All but the first are in the reset state.
+    Legacy(Vec<Page>),
+}
+
 pub struct Launched {
     pub measurement: [u8; 48],
     pub policy: u64,
-    pub vmsa: Page,
+    pub vmsas: Vmsas,
     /// The ID block and its authentication page, as `SNP_LAUNCH_FINISH` takes them.
     pub id_block: Option<Vec<u8>>,
 }
@@ -159,26 +167,50 @@ impl<'a, F: FnMut(u64, &Page)> Loader<'a, F> {
         Ok(())
     }
 
-    /// QEMU joins adjacent pages of one kind, and launches a run that has no data as zero pages.
-    fn page_run(&mut self, run: &[Header<'_>]) -> Result<(), String> {
-        let empty = run.iter().all(|header| header.body.u32_at(12) == 0);
-        for Header { body, .. } in run {
-            let page = self.page(body.u32_at(12))?;
-            let (page_type, page) = match (body.u16_at(20), body.u32_at(16)) {
-                (0, 0) if empty => (PageType::Zero, &page),
-                (0, 0) => (PageType::Normal, &page),
-                (0, 2) => (PageType::Unmeasured, &page),
-                (1, 0 | 2) => (PageType::Secrets, self.host.secrets),
-                (2 | 3, 0 | 2) => (PageType::Cpuid, self.host.cpuid),
-                (kind, flags) => {
-                    return Err(format!(
-                        "IGVM page type {kind} with flags {flags:#x} is not supported"
-                    ));
-                }
-            };
-            self.update(body.u64_at(0), page_type, page)?;
-        }
-        Ok(())
+    /// A page without data is one of zeros.
+    fn page_data(&mut self, body: &[u8]) -> Result<(), String> {
+        let page = self.page(body.u32_at(12))?;
+        let (page_type, page) = match (body.u16_at(20), body.u32_at(16)) {
+            (0, 0) => (PageType::Normal, &page),
+            (0, 2) => (PageType::Unmeasured, &page),
+            (1, 0 | 2) => (PageType::Secrets, self.host.secrets),
+            (2 | 3, 0 | 2) => (PageType::Cpuid, self.host.cpuid),
+            (kind, flags) => {
+                return Err(format!(
+                    "IGVM page type {kind} with flags {flags:#x} is not supported"
+                ));
+            }
+        };
+        self.update(body.u64_at(0), page_type, page)
+    }
+
+    /// A direct VMSA is measured in its turn, as any page is.
+    fn vp_context(&mut self, body: &[u8]) -> Result<(Vmsas, u64), String> {
+        let (gpa, options) = (body.u64_at(0), self.host.options);
+        let mut first = self.page(body.u32_at(12))?;
+        let features = options.launch_features(first.u64_at(vmsa::SEV_FEATURES));
+        first.put_u64(vmsa::SEV_FEATURES, features);
+        let further = match (options.vmsa_launch, gpa) {
+            (VmsaLaunch::AsInFile, LEGACY_VMSA_GPA) => 0,
+            (_, LEGACY_VMSA_GPA) | (VmsaLaunch::LegacyUnchecked, _) => self.host.vcpus - 1,
+            (VmsaLaunch::Legacy, _) => {
+                return Err(format!(
+                    "a host without direct VMSAs takes a VMSA only at {LEGACY_VMSA_GPA:#x}, not at {gpa:#x}"
+                ));
+            }
+            _ if gpa % LARGE_PAGE == 0 || first[vmsa::VMPL] != 0 => {
+                return Err(
+                    "KVM takes a VMSA only for VMPL0, and not at a multiple of 2 MiB".into(),
+                );
+            }
+            (VmsaLaunch::AsInFile | VmsaLaunch::Direct, _) => {
+                self.update(gpa, PageType::Vmsa, &first)?;
+                return Ok((Vmsas::Direct(gpa), features));
+            }
+        };
+        let mut pages = vec![vmsa::at_reset(features); 1 + further as usize];
+        pages[0] = first;
+        Ok((Vmsas::Legacy(pages), features))
     }
 
     fn declare_area(&mut self, body: &[u8]) -> Result<(), String> {
@@ -250,17 +282,11 @@ pub fn launch(
         measurement: Measurement::default(),
         areas: BTreeMap::new(),
     };
-    let (mut policy, mut boot_vmsa, mut id_header) = (None, None, None);
-    let adjacent = |a: &Header<'_>, b: &Header<'_>| {
-        (a.kind, b.kind) == (PAGE_DATA, PAGE_DATA)
-            && a.body.u64_at(0).wrapping_add(PAGE) == b.body.u64_at(0)
-            && a.body[16..22] == b.body[16..22]
-    };
-    for run in headers.chunk_by(adjacent) {
-        let Header { kind, body } = run[0];
+    let (mut policy, mut context, mut id_header) = (None, None, None);
+    for Header { kind, body } in headers {
         match kind & !OPTIONAL {
             GUEST_POLICY => policy = Some(body.u64_at(0)),
-            PAGE_DATA => loader.page_run(run)?,
+            PAGE_DATA => loader.page_data(body)?,
             PARAMETER_AREA => loader.declare_area(body)?,
             PARAMETER_INSERT => loader.insert_area(body)?,
             VP_COUNT => loader.parameter(body, &host.vcpus.to_le_bytes())?,
@@ -268,12 +294,10 @@ pub fn launch(
             // Bit 0: memory that the file does not fill starts as shared.
             ENVIRONMENT_INFO => loader.parameter(body, &1u32.to_le_bytes())?,
             REQUIRED_MEMORY => loader.require(body.u64_at(0), body.u32_at(12).into())?,
-            VP_CONTEXT => {
-                if boot_vmsa.is_some() || body.u16_at(16) != 0 || body.u64_at(0) != VMSA_GPA {
-                    return Err(format!("KVM takes one VMSA, for vCPU 0, at {VMSA_GPA:#x}"));
-                }
-                boot_vmsa = Some(loader.page(body.u32_at(12))?);
+            VP_CONTEXT if context.is_some() || body.u16_at(16) != 0 => {
+                return Err("QEMU takes one VMSA, for vCPU 0".into());
             }
+            VP_CONTEXT => context = Some(loader.vp_context(body)?),
             ID_BLOCK => id_header = Some(body),
             COMMAND_LINE | 0..PARAMETER_AREA => {}
             _ if kind & OPTIONAL != 0 => {}
@@ -281,20 +305,20 @@ pub fn launch(
         }
     }
     let policy = policy.ok_or("the IGVM file has no guest policy")?;
-    let mut vmsa = boot_vmsa.ok_or("the IGVM file has no VMSA")?;
-    let features = host
-        .options
-        .launch_features(vmsa.u64_at(vmsa::SEV_FEATURES));
-    vmsa.put_u64(vmsa::SEV_FEATURES, features);
+    let (vmsas, features) = context.ok_or("the IGVM file has no VMSA")?;
     let mut measurement = loader.measurement;
-    measurement.extend(VMSA_GPA, PageType::Vmsa, &vmsa);
+    if let Vmsas::Legacy(pages) = &vmsas {
+        for page in pages {
+            measurement.extend(LEGACY_VMSA_GPA, PageType::Vmsa, page);
+        }
+    }
     for _ in 0..host.options.extra_vmsas {
-        measurement.extend(VMSA_GPA, PageType::Vmsa, &vmsa::at_reset(features));
+        measurement.extend(LEGACY_VMSA_GPA, PageType::Vmsa, &vmsa::at_reset(features));
     }
     Ok(Launched {
         measurement: measurement.0,
         policy,
-        vmsa,
+        vmsas,
         id_block: id_header.map(|body| id_block(body, policy)),
     })
 }

@@ -8,7 +8,6 @@ use sha2::{Digest, Sha384};
 pub enum PageType {
     Normal = 1,
     Vmsa = 2,
-    Zero = 3,
     Unmeasured = 4,
     Secrets = 5,
     Cpuid = 6,

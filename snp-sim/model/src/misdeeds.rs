@@ -30,6 +30,7 @@ pub enum Misdeed {
     DistantMap,
     SplinteredMap,
     PhantomMap,
+    RunResetVector,
 }
 
 /// By number.
@@ -53,6 +54,7 @@ pub const NAMES: &[&str] = &[
     "distant-map",
     "splintered-map",
     "phantom-map",
+    "run-reset-vector",
 ];
 
 /// A bit for each [`Misdeed`].

@@ -6,12 +6,26 @@ use alloc::format;
 use alloc::string::String;
 use alloc::vec::Vec;
 
+/// How the host's QEMU and KVM launch the VMSA in an IGVM file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum VmsaLaunch {
+    /// The host that the file was made for: only the file's VMSA is launched, whatever its address.
+    AsInFile,
+    /// Direct VMSAs, with the legacy launch for a file that has the legacy address.
+    Direct,
+    /// Only the legacy launch. QEMU refuses any other address.
+    Legacy,
+    /// The legacy launch, whatever the address.
+    LegacyUnchecked,
+}
+
 #[derive(Clone, Debug)]
 pub struct Options {
     pub ghcb_features: u64,
     /// `None` leaves the feature as the IGVM file has it.
     pub restricted_injection: Option<bool>,
     pub debug_swap: Option<bool>,
+    pub vmsa_launch: VmsaLaunch,
     pub extra_vmsas: u64,
     pub host_pages: HostPages,
     /// Ports and MMIO raise #VC at every VMPL, not only at VMPL0.
@@ -33,6 +47,7 @@ impl Default for Options {
             ghcb_features: ghcb::FEATURES,
             restricted_injection: None,
             debug_swap: None,
+            vmsa_launch: VmsaLaunch::AsInFile,
             extra_vmsas: 0,
             host_pages: HostPages::Large,
             trap_devices: false,
@@ -89,12 +104,21 @@ impl Options {
             "mixed" => Some(HostPages::Mixed),
             _ => None,
         })?;
+        let launches = "as-in-file, direct, legacy or legacy-unchecked";
+        let vmsa_launch = files.get("vmsa-launch", launches, |text| match text {
+            "as-in-file" => Some(VmsaLaunch::AsInFile),
+            "direct" => Some(VmsaLaunch::Direct),
+            "legacy" => Some(VmsaLaunch::Legacy),
+            "legacy-unchecked" => Some(VmsaLaunch::LegacyUnchecked),
+            _ => None,
+        })?;
         let options = Self {
             ghcb_features: files
                 .number("ghcb-features", ghcb::FEATURES)?
                 .unwrap_or(ghcb::FEATURES),
             restricted_injection: files.switch("restricted-injection")?,
             debug_swap: files.switch("debug-swap")?,
+            vmsa_launch: vmsa_launch.unwrap_or(VmsaLaunch::AsInFile),
             extra_vmsas: files.number("extra-vmsas", 255)?.unwrap_or(0),
             host_pages: host_pages.unwrap_or(HostPages::Large),
             trap_devices: files.switch("trap-devices")?.unwrap_or(false),

@@ -239,6 +239,11 @@ impl<'a> Rmp<'a> {
         self.entries_mut(gpa, Size::Small)[0] = Entry(ASSIGNED | VALIDATED);
     }
 
+    /// The same for a direct VMSA.
+    pub fn launch_vmsa(&mut self, gpa: u64) {
+        self.entries_mut(gpa, Size::Small)[0] = Entry(ASSIGNED | VALIDATED | VMSA);
+    }
+
     fn match_size(&mut self, gpa: u64, size: Size) -> Result<Entry, Failure> {
         match size {
             Size::Small => self.smash(gpa),

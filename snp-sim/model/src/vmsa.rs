@@ -35,6 +35,7 @@ pub const PKRU: usize = 0x2e8;
 pub const TSC_AUX: usize = 0x2ec;
 /// RCX to R15, in the order of their numbers, with a gap for RSP.
 pub const REGISTERS: Range<usize> = 0x308..0x380;
+const RDX: usize = 0x310;
 pub const SEV_FEATURES: usize = 0x3b0;
 pub const GUEST_EXIT_CODE: usize = 0x3c0;
 pub const XCR0: usize = 0x3e8;
@@ -116,10 +117,13 @@ pub fn load_vector_state(vmsa: &Page, xsave: &mut Page) {
     xsave.put_u64(512, SUPPORTED_XCR0);
 }
 
-/// A processor just after reset, as a host that measures every vCPU describes the others.
+/// A processor just after reset, as the legacy launch gives it to each vCPU but the first.
 pub fn at_reset(features: u64) -> Page {
     let mut vmsa = [0; PAGE as usize];
-    for segment in (0..0xa0).step_by(16) {
+    // ES, CS, SS, DS, FS, GS, GDTR, LDTR, IDTR and TR.
+    let attributes = [0x93, 0x9b, 0x93, 0x93, 0x93, 0x93, 0, 0x82, 0, 0x8b];
+    for (segment, attributes) in (0..).step_by(16).zip(attributes) {
+        vmsa.put_u16(segment + ATTRIBUTES, attributes);
         vmsa.put_u32(segment + LIMIT, 0xffff);
     }
     vmsa.put_u16(CS, 0xf000);
@@ -129,6 +133,9 @@ pub fn at_reset(features: u64) -> Page {
     for (offset, value) in [
         (EFER, EFER_SVME),
         (CR0, 0x10),
+        (CR4, 0x40),
+        (PAT, 0x0007_0406_0007_0406),
+        (RDX, crate::cpuid::SIGNATURE.into()),
         (DR7, 0x400),
         (DR6, 0xffff_0ff0),
         (RFLAGS, 2),

@@ -46,7 +46,7 @@ fn vmsa() -> IgvmDirectiveHeader {
     let mut vmsa = SevVmsa::new_box_zeroed().unwrap();
     vmsa.rip = 0x1000;
     IgvmDirectiveHeader::SnpVpContext {
-        gpa: 0xffff_ffff_f000,
+        gpa: 10 << 12,
         compatibility_mask: 1,
         vp_index: 0,
         vmsa,
@@ -98,6 +98,7 @@ fn every_kind_of_page_measures_as_in_the_igvm_crate() {
             compatibility_mask: 1,
             parameter_area_index: 0,
         }),
+        normal(9, &[]),
         vmsa(),
     ]);
     let expected = Launch {
@@ -115,10 +116,6 @@ fn a_file_that_hosts_would_measure_differently_is_refused() {
     assert_error(
         measure(&pack(vec![vmsa(), normal(1, &[1])]).0),
         "follows a VMSA",
-    );
-    assert_error(
-        measure(&pack(vec![normal(1, &[]), vmsa()]).0),
-        "has no data",
     );
     assert_error(measure(&pack(vec![normal(1, &[1])]).0), "no SEV-SNP VMSA");
 }

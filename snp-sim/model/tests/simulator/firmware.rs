@@ -6,6 +6,8 @@ use igvm_defs::{IGVM_VHS_PARAMETER, IgvmPageDataFlags, IgvmPageDataType};
 use zerocopy::FromZeros;
 
 const BASE: u64 = 0x80_0000;
+pub const DIRECT_VMSA: u64 = BASE - 0x5000;
+pub const LEGACY_VMSA: u64 = 0xffff_ffff_f000;
 
 pub struct Firmware {
     pub file: Vec<u8>,
@@ -22,7 +24,7 @@ pub fn page(gpa: u64, data_type: IgvmPageDataType, data: &[u8]) -> Directive {
     }
 }
 
-fn vmsa() -> Directive {
+fn vmsa(gpa: u64) -> Directive {
     let flat = |selector, attrib| SevSelector {
         selector,
         attrib,
@@ -36,7 +38,7 @@ fn vmsa() -> Directive {
     (vmsa.xcr0, vmsa.mxcsr) = (1, 0x1f80);
     vmsa.sev_features = 0x29.into();
     Directive::SnpVpContext {
-        gpa: 0xffff_ffff_f000,
+        gpa,
         compatibility_mask: 1,
         vp_index: 0,
         vmsa,
@@ -44,7 +46,7 @@ fn vmsa() -> Directive {
 }
 
 /// `image` at 8 MiB. Below it: the scenario, the secrets, CPUID and the parameters.
-pub fn build(image: &[u8], scenario: u32, extra: Vec<Directive>) -> Firmware {
+pub fn build(image: &[u8], scenario: u32, extra: Vec<Directive>, vmsa_gpa: u64) -> Firmware {
     let parameter = |byte_offset| IGVM_VHS_PARAMETER {
         parameter_area_index: 0,
         byte_offset,
@@ -74,7 +76,7 @@ pub fn build(image: &[u8], scenario: u32, extra: Vec<Directive>) -> Firmware {
         directives.push(page(gpa, IgvmPageDataType::NORMAL, data));
     }
     directives.extend(extra);
-    directives.push(vmsa());
+    directives.push(vmsa(vmsa_gpa));
     let policy = vec![IgvmInitializationHeader::GuestPolicy {
         policy: 0x30000,
         compatibility_mask: 1,

@@ -16,7 +16,8 @@ struct Run {
 
 fn boot(scenario: u32, machine: &[&str], options: &[(&str, &str)]) -> Run {
     let path = |name| env::var(name).unwrap_or_else(|_| panic!("{name} is unset: `make vm-sim`"));
-    let firmware = firmware::build(&fs::read(path("SNP_SIM_GUEST")).unwrap(), scenario, vec![]);
+    let image = fs::read(path("SNP_SIM_GUEST")).unwrap();
+    let firmware = firmware::build(&image, scenario, vec![], firmware::DIRECT_VMSA);
     let directory = tempfile::tempdir().unwrap();
     fs::write(directory.path().join("guest.igvm"), &firmware.file).unwrap();
     let mut qemu = Command::new("timeout");

@@ -1,12 +1,12 @@
-use crate::firmware::{self, Firmware};
+use crate::firmware::{self, DIRECT_VMSA, Firmware, LEGACY_VMSA};
 use igvm::IgvmDirectiveHeader;
 use igvm_defs::{IGVM_VHS_SNP_ID_BLOCK_PUBLIC_KEY, IGVM_VHS_SNP_ID_BLOCK_SIGNATURE};
 use nestedsgx_snp_model::fields::Fields;
-use nestedsgx_snp_model::igvm::{Host, Launched, launch};
+use nestedsgx_snp_model::igvm::{Host, Launched, Vmsas, launch};
 use nestedsgx_snp_model::options::Options;
 
 fn sample(extra: Vec<IgvmDirectiveHeader>) -> Firmware {
-    firmware::build(&[0x90; 10_000], 0, extra)
+    firmware::build(&[0x90; 10_000], 0, extra, DIRECT_VMSA)
 }
 
 fn launch_on(file: &[u8], ram: u64, vcpus: u32, options: &Options) -> Result<Launched, String> {
@@ -26,7 +26,8 @@ fn refusal(file: &[u8], ram: u64) -> String {
 
 #[test]
 fn the_igvm_crate_agrees_on_the_measurement_for_any_vcpu_count() {
-    let firmware = sample(vec![]);
+    let without_data = firmware::page(0x10_0000, igvm_defs::IgvmPageDataType::NORMAL, &[]);
+    let firmware = sample(vec![without_data]);
     for vcpus in [1, 2, 4] {
         let launched = launch_on(&firmware.file, 1 << 30, vcpus, &Options::default()).unwrap();
         assert_eq!(launched.measurement, firmware.measurement);
@@ -46,6 +47,44 @@ fn a_host_that_adds_a_vmsa_or_changes_a_feature_changes_the_measurement() {
         let options = Options::parse(|asked| (asked == name).then(|| value.into())).unwrap();
         let launched = launch_on(&firmware.file, 1 << 30, 2, &options).unwrap();
         assert_eq!(launched.measurement == firmware.measurement, same, "{name}");
+    }
+}
+
+#[test]
+fn only_the_legacy_launch_gives_further_vcpus_a_vmsa_and_it_measures_them() {
+    // The count of VMSAs that KVM keeps, and whether the measurement is the file's.
+    let outcome = |host: &str, gpa, vcpus| {
+        let firmware = firmware::build(&[0x90], 0, vec![], gpa);
+        let options = Options::parse(|name| (name == "vmsa-launch").then(|| host.into())).unwrap();
+        let launched = launch_on(&firmware.file, 1 << 30, vcpus, &options)?;
+        let kept = match launched.vmsas {
+            Vmsas::Direct(_) => 0,
+            Vmsas::Legacy(pages) => pages.len(),
+        };
+        Ok::<_, String>((kept, launched.measurement == firmware.measurement))
+    };
+    for (host, gpa, vcpus, expected) in [
+        ("as-in-file", DIRECT_VMSA, 3, (0, true)),
+        ("as-in-file", LEGACY_VMSA, 3, (1, true)),
+        ("direct", DIRECT_VMSA, 3, (0, true)),
+        ("direct", LEGACY_VMSA, 3, (3, false)),
+        ("legacy", LEGACY_VMSA, 1, (1, true)),
+        ("legacy", LEGACY_VMSA, 3, (3, false)),
+        ("legacy-unchecked", DIRECT_VMSA, 1, (1, false)),
+        ("legacy-unchecked", DIRECT_VMSA, 3, (3, false)),
+    ] {
+        assert_eq!(outcome(host, gpa, vcpus), Ok(expected), "{host} {gpa:#x}");
+    }
+    for (host, gpa, cause) in [
+        ("legacy", DIRECT_VMSA, "without direct VMSAs"),
+        ("direct", 0x60_0000, "multiple of 2 MiB"),
+        ("direct", 0x7f_f000, "twice"),
+        ("direct", 0x8000_1000, "needs RAM"),
+    ] {
+        assert!(
+            outcome(host, gpa, 1).unwrap_err().contains(cause),
+            "{cause}"
+        );
     }
 }
 
