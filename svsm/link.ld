@@ -17,6 +17,6 @@ SECTIONS {
     .data : { *(.data .data.*) *(.bss .bss.*) . = ALIGN(4096); }
     image_end = .;
     ASSERT(launch_entry == 0xffffffff88003000, "the image does not begin with its entry point")
-    ASSERT(. <= 0xffffffff88400000, "the firmware does not fit in launch::IMAGE")
+    ASSERT(. <= 0xffffffff883ff000, "the firmware does not fit in launch::IMAGE")
     /DISCARD/ : { *(.eh_frame .eh_frame_hdr .gcc_except_table* .note.* .comment) }
 }

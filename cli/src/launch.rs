@@ -153,6 +153,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     launch.igvm = choice.source.clone();
     launch.host_data = keys.owner;
     launch.guest_policy = choice.firmware.launch().guest_policy;
+    launch.measurement = Some(choice.firmware.launch().measurement);
     launch.cpusvn = args.keys.cpusvn;
     launch.bundle = args.keys.bundle.clone();
     launch.guest_vmpl = args.guest_vmpl;
@@ -170,8 +171,16 @@ pub fn run(args: Args) -> Result<ExitCode> {
 
     // Whatever can be refused comes first, so that a mistake binds the machine to nothing.
     launch.arguments()?;
+    ensure!(
+        args.cpus == 1 || !choice.firmware.has_legacy_vmsa()?,
+        "{} has its VMSA at the address of KVM's legacy launch, under which a second vCPU changes \
+         the measurement and lets the host run its own code at VMPL0: give --cpus 1, or use later \
+         firmware",
+        choice.source.display()
+    );
     if !args.prints() {
-        for check in doctor::snp_qemu(&args.qemu) {
+        let checks = doctor::snp_qemu(&args.qemu).into_iter();
+        for check in checks.chain(doctor::snp_direct_vmsa()) {
             if let Some(cure) = check.cure {
                 bail!("{}; {cure}", check.detail);
             }

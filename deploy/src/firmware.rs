@@ -16,6 +16,8 @@ use nestedsgx_ovmf::{self as ovmf, Ovmf};
 use rustix::fs::{MemfdFlags, memfd_create};
 
 const PAGE_BYTES: usize = 4096;
+/// Where KVM's legacy launch measures every VMSA.
+const LEGACY_VMSA: u64 = 0xffff_ffff_f000;
 
 // SNP firmware ABI 56860, `SNP_LAUNCH_FINISH`: the ID block, followed by its authentication page.
 const MEASUREMENT: usize = 0;
@@ -197,6 +199,13 @@ impl Firmware {
         let pages = ovmf_pages(&mut directives).unwrap_or_default();
         let image: Vec<u8> = pages.into_iter().flat_map(std::mem::take).collect();
         Ok(Ovmf::parse(&image).is_ok())
+    }
+
+    /// Whether QEMU would fall back to the legacy launch, which gives every vCPU a VMPL0 VMSA.
+    pub fn has_legacy_vmsa(&self) -> Result<bool> {
+        Ok(self.file()?.directives().iter().any(|directive| {
+            matches!(directive, IgvmDirectiveHeader::SnpVpContext { gpa, .. } if *gpa == LEGACY_VMSA)
+        }))
     }
 
     fn file(&self) -> Result<IgvmFile> {

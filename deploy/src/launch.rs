@@ -36,6 +36,8 @@ pub struct Launch {
     pub igvm: PathBuf,
     /// The IGVM file's. QEMU starts the launch before it has read that.
     pub guest_policy: u64,
+    /// The IGVM file's. The firmware stops if the host launches it with another.
+    pub measurement: Option<[u8; 48]>,
     pub host_data: Option<[u8; 32]>,
     pub cpusvn: Option<[u8; 16]>,
     /// A bundle, which root in the guest can then read.
@@ -180,6 +182,9 @@ impl Launch {
     fn parameters(&self, qemu: &mut Arguments) -> Result<()> {
         qemu.parameter("guest-vmpl", "string", self.guest_vmpl);
         qemu.parameter("epc-size", "string", self.epc);
+        if let Some(measurement) = self.measurement {
+            qemu.parameter("measurement", "string", hex::encode(measurement));
+        }
         if let Some(cpusvn) = self.cpusvn {
             qemu.parameter("cpusvn", "string", hex::encode(cpusvn));
         }

@@ -83,7 +83,7 @@ fn describe_processor(page: &CpuidPage) -> Option<()> {
 }
 
 fn lay_out(device: &FwCfg, entries: &[IgvmEntry; 170]) -> Option<launch::Handover> {
-    launch::parse_cpusvn(&file(device, "cpusvn")?)?;
+    launch::parse_hex::<16>(&file(device, "cpusvn")?)?;
     let epc = launch::parse_number(&file(device, "epc-size")?)?;
     let ram = MemoryMap::from_igvm(entries).map_err(|error| error.to_string());
     let ram = ram.ok()?;

@@ -122,6 +122,11 @@ impl Monitor {
         Refusal::status_of(self.keys.attest(platform, number, arguments))
     }
 
+    /// The launch measurement in the report that the monitor keeps. The first call asks the AMD-SP.
+    pub fn measurement<P: Platform>(&self, platform: &P) -> Result<[u8; 48], Refusal> {
+        Ok(self.keys.launch(platform)?.binding.measurement)
+    }
+
     /// Takes the guest's pages at these addresses out of every shadow table and every TLB. See
     /// [`Platform::guest_owns`].
     pub fn forget_guest_pages<P: Platform>(&self, platform: &P, addresses: Range<u64>) {

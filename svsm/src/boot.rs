@@ -67,14 +67,8 @@ pub fn firmware() -> &'static Firmware {
     FIRMWARE.get().expect("the guest runs only after the boot")
 }
 
-impl Firmware {
-    pub fn block(&self, vcpu: usize) -> u64 {
-        block(&self.layout, vcpu)
-    }
-}
-
 /// vCPU 0's block is in the image.
-fn block(layout: &Layout, vcpu: usize) -> u64 {
+pub fn block(layout: &Layout, vcpu: usize) -> u64 {
     layout.vcpus.start + (vcpu as u64 - 1) * area::BLOCK_BYTES
 }
 
@@ -139,7 +133,8 @@ fn set_up(cpu: &Cpu, guest_features: u64) -> Firmware {
         epc_bytes,
         guest_vmpl,
         cpusvn,
-    } = Parameters::read();
+        measurement,
+    } = Parameters::read().unwrap_or_else(|error| fatal!("{error}"));
     let ram = MemoryMap::from_igvm(launch_page::<[IgvmEntry; 170]>(launch::MEMORY_MAP))
         .unwrap_or_else(|error| fatal!("the host's memory map {error}"));
     let needs = Needs {
@@ -173,6 +168,11 @@ fn set_up(cpu: &Cpu, guest_features: u64) -> Firmware {
     let sgx_leaves = processor.sgx_leaves(epc);
     let monitor = Monitor::new(processor, monitor::Layout { epc, tables })
         .unwrap_or_else(|refusal| fatal!("the monitor cannot start: {refusal:?}"));
+    if measurement.is_some_and(|expected| expected != own_measurement(cpu, &monitor)) {
+        // Such a launch may have a VMSA that starts the host's code at VMPL0. Whatever was sealed
+        // or trusted under its measurement would be the host's at the next one.
+        fatal!("the launch measurement is not the computed one; the host needs direct VMSAs");
+    }
 
     let guest_ram = layout.guest_ram(&ram);
     fill_guest_pages(&layout, &guest_ram, &sgx_leaves, guest_vmpl, guest_features);
@@ -211,6 +211,13 @@ fn set_up(cpu: &Cpu, guest_features: u64) -> Firmware {
         monitor,
         cpusvn,
     }
+}
+
+/// The measurement in our own report. A host that throttles requests gets about a minute.
+fn own_measurement(cpu: &Cpu, monitor: &Monitor) -> [u8; 48] {
+    let ask = |_| monitor.measurement(cpu).inspect_err(|_| cpu.timer.idle());
+    let answer = (0..600).flat_map(ask).next();
+    answer.unwrap_or_else(|| fatal!("the host does not pass our requests to the AMD-SP"))
 }
 
 /// Validates the reserved memory, and sets up the heap and the other vCPUs in it.

@@ -1,6 +1,6 @@
 //! The hardware under the core protocol.
 
-use crate::boot::firmware;
+use crate::boot::{block, firmware};
 use crate::cpu::Cpu;
 use crate::guarded::{
     guarded_change_bits, guarded_copy, guarded_exchange, guarded_load, guarded_load_call,
@@ -130,7 +130,7 @@ impl Machine for Cpu {
     }
 
     fn start_vcpu(&self, index: usize, apic_id: u32) -> Result<(), NoSuchVcpu> {
-        self.start(index, firmware().block(index), apic_id)
+        self.start(index, block(&firmware().layout, index), apic_id)
             .or(Err(NoSuchVcpu))
     }
 }

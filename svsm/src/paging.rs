@@ -55,7 +55,7 @@ pub struct Tables {
     /// The last 512 GiB.
     pub top: Table,
     pub image: Table,
-    image_pages: [Table; ((IMAGE.end - SECRETS) / LARGE_PAGE) as usize],
+    image_pages: [Table; (IMAGE.end - SECRETS).div_ceil(LARGE_PAGE) as usize],
     areas: Table,
     direct: [Table; DIRECT_TABLES],
     direct_first_gib: Table,

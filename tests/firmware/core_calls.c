@@ -99,7 +99,8 @@ static int __init core_calls_init(void)
 
 	if (secrets && pages) {
 		const u64 foreign[] = {
-			OWN_SECRETS, OWN_IMAGE, OWN_SHARED, FIRST_VMSA, UEFI, secrets->svsm_base, epc,
+			OWN_SECRETS, OWN_IMAGE, OWN_VMSA, OWN_SHARED, FIRST_VMSA, UEFI,
+			secrets->svsm_base, epc,
 			secrets->svsm_base + secrets->svsm_size - PAGE_SIZE,
 			epc | sme_me_mask, __pa(pages) | sme_me_mask, PAGE_MASK,
 		};

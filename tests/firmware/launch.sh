@@ -72,6 +72,31 @@ extra_vmsas_and_other_features_change_the_measurement_and_fail_an_id_block() {
     done
 }
 
+# The host puts its code in the room for OVMF, and runs a second vCPU if that has a VMSA.
+only_the_legacy_launch_runs_the_hosts_code_at_vmpl0_and_not_under_our_measurement() {
+    folder=$(mktemp -d)
+    trap 'rm -r "$folder"' EXIT
+    "$NESTEDSGX" launch --print --ovmf "$OVMF" --write-igvm "$folder/igvm" --state "$folder/state"
+    local host=(--igvm "$folder/igvm" --cpus 2 --sim hostile=run-reset-vector)
+    output=$(refused "${host[@]}" --sim vmsa-launch=legacy-unchecked)
+    grep 'reason 7:1 (APIC ID 1, VMPL0, ring 0, RIP 0xffff' <<<"$output"
+    grep 'launch measurement' <<<"$output" | grep -v "$(computed)"
+
+    stops_with 'guest-vmpl is 0' "${host[@]}" --sim vmsa-launch=direct "${bad_level[@]}"
+    grep "launch measurement $(computed)" <<<"$output"
+    if grep 'hostile host' <<<"$output"; then return 1; fi
+    refused "${host[@]}" --sim vmsa-launch=legacy | grep 'without direct VMSAs'
+}
+
+it_serves_nothing_under_another_measurement_than_the_computed_one() {
+    local cause='launch measurement is not the computed one'
+    stops_with "$cause" --cpus 2 --sim vmsa-launch=legacy-unchecked
+    # A host cannot pass the check by failing the request for the report.
+    stops_with "$cause" --sim extra-vmsas=1 --sim dropped-requests=3 --sim throttle=5
+    [[ $(without_a_kernel --ovmf "$OVMF" --qemu-arg=-fw_cfg \
+        --qemu-arg=opt/snp-sim/vmsa-launch,string=legacy-unchecked) = *"$cause"* ]]
+}
+
 # Prints the logs of `nestedsgx launch` with no kernel. Only its VM's end makes it return.
 without_a_kernel() {
     local state
@@ -141,6 +166,8 @@ cases=(
     an_epc_that_does_not_fit_is_refused_with_the_sizes
     the_measurement_is_the_computed_one_whatever_the_vcpus_and_the_epc
     extra_vmsas_and_other_features_change_the_measurement_and_fail_an_id_block
+    only_the_legacy_launch_runs_the_hosts_code_at_vmpl0_and_not_under_our_measurement
+    it_serves_nothing_under_another_measurement_than_the_computed_one
     a_memory_map_that_cannot_be_true_is_refused
     ram_that_is_only_in_the_memory_map_is_never_used
     a_firmware_page_that_is_remapped_or_aliased_stops_the_vm

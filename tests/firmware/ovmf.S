@@ -1,12 +1,13 @@
 /*
  * Stands in for OVMF: it has the same tables, checks what the stub gave it, and says so on COM1.
- * It needs the simulator's direct ports.
+ * It needs the simulator's direct ports. A vCPU that comes from reset instead looks for VMPL0's key.
  */
 #define ADDRESS(label)	(label - end)
 #define SECRETS		0x80d000
 #define CPUID		0x80e000
 #define CALLING_AREA	0x80f000
 #define MAP		0x812000
+#define VMPCK0		0x8000020
 #define GHCB_MSR	0xc0010130
 
 #define EXPECT(value, place) cmpl $value, place; jne stop
@@ -46,6 +47,32 @@ stop:
 message:
 	.ascii "all is in place\n"
 
+	.code16
+reset:
+	lgdtl %cs:ADDRESS(gdt_pointer)
+	inc %ax
+	mov %eax, %cr0
+	ljmpl $8, $ADDRESS(read_key)
+	.code32
+/* Ends the VM with the reason 7:1 if the key is there, and 7:0 if not. */
+read_key:
+	mov $16, %eax
+	mov %eax, %ds
+	xor %eax, %eax
+	cmpl $0, VMPCK0
+	setne %al
+	shl $16, %eax
+	or $0x7100, %eax
+	mov $GHCB_MSR, %ecx
+	xor %edx, %edx
+	wrmsr
+	rep; vmmcall
+gdt:
+	.quad 0, 0x00cf9b000000ffff, 0x00cf93000000ffff
+gdt_pointer:
+	.word gdt_pointer - gdt - 1
+	.long ADDRESS(gdt)
+
 sev:
 	.ascii "ASEV"
 	.long igvm - sev, 1, 4
@@ -70,7 +97,13 @@ table:
 	.word 1f - table
 	guid 0x96b582de, 0x1fb2, 0x45f7, 0x2d085ac566a3eaba
 1:	.skip 16
+	/* The first three instructions are the same in both modes. */
+	mov %cr0, %eax
+	test $1, %al
+	jz 2f
 	.byte 0xe9
 	.long main - (. + 4)
-	.skip 11
+2:	.byte 0xe9
+	.word reset - (. + 2)
+	.skip 1
 end:

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use nestedsgx_attest_tools::firmware::{LARGEST_FILE, measure};
 use nestedsgx_files::QUEUE_SIZE;
 use nestedsgx_init::{Job, Port};
 use rustix::fs::{MemfdFlags, memfd_create};
@@ -222,6 +223,13 @@ impl Builder {
             firmware.metadata()?.is_file(),
             "the firmware is not a regular file"
         );
+        let mut bytes = Vec::new();
+        (&firmware).take(LARGEST_FILE).read_to_end(&mut bytes)?;
+        // The simulator says what is wrong with a file that cannot be measured.
+        if let Ok(launch) = measure(&bytes) {
+            let measurement = in_memory(hex::encode(launch.measurement).as_bytes())?;
+            self.fw_cfg("org.nestedsgx/measurement", measurement);
+        }
         self.file_option("-initrd", firmware);
         self.option("-device", "isa-debug-exit,iobase=0xf4,iosize=4");
         let options: BTreeMap<_, _> = (machine.sim_options.iter())

@@ -27,6 +27,11 @@ fn the_command_has_what_the_firmware_and_coconut_need() {
         let found = command.iter().any(|word| word.ends_with(part));
         assert!(found, "{part} is not in {command:#?}");
     }
+    let measured = desk.ok("measure first.igvm");
+    let given = command
+        .iter()
+        .find_map(|word| word.strip_prefix("name=opt/org.nestedsgx/measurement,string="));
+    assert!(given.is_some_and(|digits| digits.len() == 96 && measured.contains(digits)));
     let owner = text(&desk.read("owner"));
     assert_eq!(
         desk.command("--kernel kernel --policy policy"),
@@ -137,7 +142,12 @@ fn a_guest_loads_its_policy_and_names_what_an_operator_must_mend_in_vm() {
         nestedsgx policy load && nestedsgx policy load policy && nestedsgx doctor
         nestedsgx policy load --state /keys && echo damaged >/keys/keyring && nestedsgx policy load --state /keys
         nestedsgx doctor --snp-host --qemu /absent; echo "status $?"
-        nestedsgx evacuate --to 127.0.0.1:1"#;
+        nestedsgx evacuate --to 127.0.0.1:1
+        mount -t tmpfs none /sys/module; mkdir -p /sys/module/kvm_amd/parameters
+        echo Y >/sys/module/kvm_amd/parameters/sev_snp
+        nestedsgx doctor --snp-host --qemu ./qemu
+        nestedsgx launch --qemu ./qemu --kernel kernel --igvm first.igvm --state /machine; echo "status $?""#;
+    desk.mock_qemu("sev-snp-guest igvm-cfg device-plane", "echo started");
     let host_data = format!("host-data={}", owner.trim());
     let options = ["--sim", &host_data, "--cpusvn", &"0".repeat(32)];
     let mut guest = shell(&options, script);
@@ -157,6 +167,9 @@ fn a_guest_loads_its_policy_and_names_what_an_operator_must_mend_in_vm() {
         "cannot start /absent",
         "status 1",
         "There is no enclave here.",
+        "FAILED  kvm-direct-vmsa",
+        "nestedsgx: cannot ask KVM whether it has direct VMSAs",
+        "status 1",
     ] {
         let found = rest.split_once(words);
         rest = found

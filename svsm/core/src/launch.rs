@@ -17,7 +17,10 @@ pub const SECRETS: u64 = FIXED.start;
 pub const CPUID: u64 = SECRETS + PAGE;
 pub const MEMORY_MAP: u64 = CPUID + PAGE;
 /// `svsm.bin`, which is entered at its first byte. `svsm/link.ld` has the same numbers.
-pub const IMAGE: Range<u64> = MEMORY_MAP + PAGE..SHARED.start;
+pub const IMAGE: Range<u64> = MEMORY_MAP + PAGE..LAUNCH_VMSA;
+/// VMPL0's VMSA on the first vCPU. The launch validates it, and no page table maps it after
+/// `entry.s`. KVM refuses one at a multiple of 2 MiB, because of a processor erratum.
+pub const LAUNCH_VMSA: u64 = SHARED.start - PAGE;
 /// What the firmware shares with the host. It is never validated.
 pub const SHARED: Range<u64> = 0x840_0000..0x860_0000;
 
@@ -102,10 +105,14 @@ pub fn parse_number(text: &[u8]) -> Option<u64> {
     trimmed(text)?.parse().ok()
 }
 
-/// Sixteen bytes in hex.
-pub fn parse_cpusvn(text: &[u8]) -> Option<[u8; 16]> {
-    let digits = trimmed(text).filter(|text| text.len() == 32 && !text.starts_with('+'))?;
-    u128::from_str_radix(digits, 16).ok().map(u128::to_be_bytes)
+/// A launch parameter of `N` bytes in hex.
+pub fn parse_hex<const N: usize>(text: &[u8]) -> Option<[u8; N]> {
+    let mut digits = trimmed(text)?.chars().map(|digit| digit.to_digit(16));
+    let mut bytes = [0; N];
+    for byte in &mut bytes {
+        *byte = (digits.next()?? * 16 + digits.next()??) as u8;
+    }
+    digits.next().is_none().then_some(bytes)
 }
 
 /// QEMU's `string=` adds nothing to a parameter; a file may end in a newline.
@@ -121,12 +128,21 @@ mod tests {
     use zerocopy::FromZeros;
 
     #[test]
-    fn a_cpusvn_is_exactly_32_hex_digits() {
-        let bytes = parse_cpusvn(b"04000000000018DB0100000000000000\r\n").unwrap();
-        assert_eq!(bytes[..9], [4, 0, 0, 0, 0, 0, 24, 219, 1]);
-        for text in ["", "04", "+4000000000018db0100000000000000"] {
-            assert_eq!(parse_cpusvn(text.as_bytes()), None);
+    fn a_hex_parameter_has_exactly_its_digits() {
+        assert_eq!(parse_hex(b"\xef\xbb\xbf04dB\r\n"), Some([4, 0xdb]));
+        for text in [
+            "", "04", "04d", "04db0", "+4db", "04 db", "0x04", "04\u{e9}",
+        ] {
+            assert_eq!(parse_hex::<2>(text.as_bytes()), None, "{text}");
         }
+    }
+
+    #[test]
+    fn the_launch_vmsa_is_a_page_of_the_firmwares_that_kvm_takes_and_nothing_else_uses() {
+        assert!(FIRMWARE.contains(&LAUNCH_VMSA));
+        assert!(!(SECRETS..IMAGE.end).contains(&LAUNCH_VMSA) && !SHARED.contains(&LAUNCH_VMSA));
+        assert_eq!(LAUNCH_VMSA % PAGE, 0);
+        assert_ne!(LAUNCH_VMSA % nestedsgx_abi::snp::LARGE_PAGE, 0);
     }
 
     #[test]

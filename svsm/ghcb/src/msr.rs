@@ -41,17 +41,13 @@ pub fn host_features() -> u64 {
 
 /// Makes a page shared, and this level's GHCB on this vCPU.
 pub(crate) fn register(page: u64) -> Result<(), HostRefused> {
-    let share = msr::PAGE_STATE | page | ((PageState::Shared as u64) << 52);
-    match request(share, msr::PAGE_STATE_RESPONSE)? {
-        0 => {}
-        error => return Err(HostRefused(error)),
-    }
+    change_state(page, PageState::Shared)?;
     let answer = request(msr::REGISTER | page, msr::REGISTER_RESPONSE)?;
     (answer == page).then_some(()).ok_or(HostRefused(answer))
 }
 
-pub fn make_private(page: u64) -> Result<(), HostRefused> {
-    let change = msr::PAGE_STATE | page | ((PageState::Private as u64) << 52);
+pub fn change_state(page: u64, state: PageState) -> Result<(), HostRefused> {
+    let change = msr::PAGE_STATE | page | ((state as u64) << 52);
     let error = request(change, msr::PAGE_STATE_RESPONSE)?;
     (error == 0).then_some(()).ok_or(HostRefused(error))
 }

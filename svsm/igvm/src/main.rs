@@ -21,8 +21,6 @@ use std::ops::Range;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 const PLATFORM: u32 = 1;
-/// KVM measures the VMSA at this address, whatever the file says.
-const VMSA_ADDRESS: u64 = 0xffff_ffff_f000;
 
 fn page(gpa: u64, data_type: IgvmPageDataType, data: &[u8]) -> Directive {
     Directive::PageData {
@@ -132,8 +130,10 @@ fn pack(firmware: &[u8], stub: &[u8]) -> Result<Vec<u8>, Box<dyn Error>> {
     directives.extend(pages(launch::IMAGE.start, firmware));
     directives.extend(pages(launch::GUEST_BOOT.start, &guest_boot));
     directives.extend(room_for_ovmf());
+    // A QEMU without direct VMSAs refuses this address. Such a host would give each further vCPU a
+    // VMPL0 VMSA that starts in the room for OVMF.
     directives.push(Directive::SnpVpContext {
-        gpa: VMSA_ADDRESS,
+        gpa: launch::LAUNCH_VMSA,
         compatibility_mask: PLATFORM,
         vp_index: 0,
         vmsa: Box::new(vmsa),

@@ -54,7 +54,9 @@ pub fn share() {
 /// Turns the shared pages into RAM. There is no log after this.
 pub fn stop_sharing() {
     change_state(buffer_range(), PageState::Private);
-    if msr::make_private(STUB_SHARED.start).is_err() || validate(&mut pages(STUB_SHARED)).is_err() {
+    if msr::change_state(STUB_SHARED.start, PageState::Private).is_err()
+        || validate(&mut pages(STUB_SHARED)).is_err()
+    {
         msr::terminate();
     }
 }

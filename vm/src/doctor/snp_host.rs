@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::process::Command;
 
 use rustix::ioctl::{Opcode, Setter, ioctl, opcode};
@@ -9,10 +10,11 @@ use rustix::ioctl::{Opcode, Setter, ioctl, opcode};
 use super::{C_BIT, Check, Finding, Status, cpuid, host, problem};
 use crate::{Installation, installation};
 
+const SNP_PARAMETER: &str = "/sys/module/kvm_amd/parameters/sev_snp";
 const PROCESSOR_CURE: &str = "use an AMD EPYC, Milan or later, that is not itself a VM";
-const KERNEL_CURE: &str = "boot the svsm branch of COCONUT's Linux: see docs/hardware.md";
+const KERNEL_CURE: &str = "boot the svsm-v7.2 branch of COCONUT's Linux: see docs/hardware.md";
 const QEMU_CURE: &str =
-    "build the svsm branch of COCONUT's QEMU with --enable-igvm, and name it with --qemu";
+    "build the svsm-v7.2 branch of COCONUT's QEMU with --enable-igvm, and name it with --qemu";
 
 /// `bits` names each bit that `found` must have.
 fn absent(found: u64, bits: &[(u32, &'static str)]) -> Option<String> {
@@ -115,30 +117,53 @@ fn kvm_features(offered: io::Result<u64>) -> Finding {
     }
 }
 
-/// KVM's header for programs, from the sources of the running kernel.
-fn kvm_header() -> io::Result<String> {
-    let system = rustix::system::uname();
-    let release = system.release().to_string_lossy();
-    let read = |link| {
-        fs::read_to_string(format!(
-            "/lib/modules/{release}/{link}/include/uapi/linux/kvm.h"
-        ))
+/// The error with which a new vCPU refuses an SEV command at an address that cannot be read.
+fn vcpu_command_error(kvm: &File) -> io::Result<io::Error> {
+    const CREATE_VM: Opcode = opcode::none(0xae, 0x01);
+    const CREATE_VCPU: Opcode = opcode::none(0xae, 0x41);
+    const MEMORY_ENCRYPT_OP: Opcode = opcode::read_write::<u64>(0xae, 0xba);
+    const UNREADABLE: usize = usize::MAX;
+    let create = |parent: &dyn AsRawFd, request: Opcode| {
+        // SAFETY: both requests take a number, and give a descriptor that nothing else owns.
+        unsafe {
+            match libc::ioctl(parent.as_raw_fd(), request as _, 0usize) {
+                -1 => Err(io::Error::last_os_error()),
+                descriptor => Ok(OwnedFd::from_raw_fd(descriptor)),
+            }
+        }
     };
-    read("source").or_else(|_| read("build"))
+    let vcpu = create(&create(kvm, CREATE_VM)?, CREATE_VCPU)?;
+    // SAFETY: KVM can neither read nor write at that address.
+    match unsafe { libc::ioctl(vcpu.as_raw_fd(), MEMORY_ENCRYPT_OP as _, UNREADABLE) } {
+        -1 => Ok(io::Error::last_os_error()),
+        _ => Err(io::Error::other("it took a command that it cannot read")),
+    }
 }
 
-/// KVM cannot be asked: the capability's number is not settled, and means others in other kernels.
-fn direct_vmsa(header: io::Result<String>) -> Finding {
-    const NAME: &str = "KVM_CAP_SNP_DIRECT_VMSA";
-    let detail = match header {
-        Ok(header) if header.contains(NAME) => {
-            return Ok(format!("the kernel's headers have {NAME}"));
+/// The number of `KVM_CAP_SNP_DIRECT_VMSA` is not settled, and means other things in other kernels.
+/// But SEV commands for one vCPU exist only to give it a direct VMSA, and only a KVM that has them
+/// tries to read one.
+fn direct_vmsa(vcpu_command_error: io::Result<io::Error>) -> Finding {
+    match vcpu_command_error {
+        Ok(error) if error.raw_os_error() == Some(libc::EFAULT) => {
+            Ok("KVM has direct VMSAs".into())
         }
-        Ok(_) => format!("the kernel's headers lack {NAME}"),
-        Err(_) => format!("the kernel's headers are not here to show {NAME}"),
-    };
-    let effect = "without it, the launch measurement is not the one that `nestedsgx measure` gives";
-    Err(problem(format!("{detail}; {effect}"), KERNEL_CURE))
+        Ok(_) => Err(problem(
+            "KVM lacks direct VMSAs, without which the host could run its own code at VMPL0",
+            KERNEL_CURE,
+        )),
+        Err(error) => Err(problem(
+            format!("cannot ask KVM whether it has direct VMSAs: {error}"),
+            "launch as root, with /dev/kvm in place",
+        )),
+    }
+}
+
+/// Checks that KVM has direct VMSAs. There is no check if it has SEV-SNP off, and can launch nothing.
+pub fn snp_direct_vmsa() -> Option<Check> {
+    kvm_snp(fs::read_to_string(SNP_PARAMETER)).ok()?;
+    let finding = direct_vmsa(open("/dev/kvm").and_then(|kvm| vcpu_command_error(&kvm)));
+    Some(Check::new("kvm-direct-vmsa", Status::Failed, finding))
 }
 
 /// Checks that `qemu` knows the options of `nestedsgx launch`. It needs no SEV-SNP.
@@ -177,7 +202,7 @@ pub fn snp_host(qemu: &str) -> anyhow::Result<Vec<Check>> {
     let needed = |name, finding| Check::new(name, Status::Failed, finding);
     let leaf = (cpuid(0x8000_0000, 0).eax >= SEV_LEAF).then(|| cpuid(SEV_LEAF, 0));
     let (features, encryption) = leaf.map_or((0, 0), |leaf| (leaf.eax, leaf.ebx));
-    let parameter = fs::read_to_string("/sys/module/kvm_amd/parameters/sev_snp");
+    let parameter = fs::read_to_string(SNP_PARAMETER);
     let kvm = open("/dev/kvm");
     let mut checks = vec![
         needed("processor", processor(features, encryption)),
@@ -188,11 +213,7 @@ pub fn snp_host(qemu: &str) -> anyhow::Result<Vec<Check>> {
     if let Ok(kvm) = &kvm {
         checks.push(needed("kvm-features", kvm_features(vmsa_features(kvm))));
     }
-    checks.push(Check::new(
-        "kvm-direct-vmsa",
-        Status::Warning,
-        direct_vmsa(kvm_header()),
-    ));
+    checks.extend(snp_direct_vmsa());
     checks.extend(snp_qemu(qemu));
     checks.push(host::part(&Installation::locate()?, installation::FIRMWARE));
     Ok(checks)
@@ -229,11 +250,15 @@ mod tests {
     }
 
     #[test]
-    fn a_kernel_without_direct_vmsas_is_told_from_one_without_headers() {
-        let check = |header: &str| detail(direct_vmsa(Ok(header.into())));
-        assert_eq!(check("#define KVM_CAP_SNP_DIRECT_VMSA 253"), "fine");
-        assert!(check("#define KVM_CAP_S390_HPAGE_2G 249").contains("lack"));
-        assert!(detail(direct_vmsa(Err(ErrorKind::NotFound.into()))).contains("not here"));
+    fn only_a_kvm_that_reads_a_vcpus_command_has_direct_vmsas() {
+        let check = |code| detail(direct_vmsa(Ok(io::Error::from_raw_os_error(code))));
+        assert_eq!(check(libc::EFAULT), "fine");
+        // Linux 6.16 and later, and earlier ones.
+        for code in [libc::ENOTTY, libc::EINVAL] {
+            assert!(check(code).contains("lacks direct VMSAs"));
+        }
+        let not_kvm = File::open("/dev/null").unwrap();
+        assert!(detail(direct_vmsa(vcpu_command_error(&not_kvm))).contains("cannot ask"));
     }
 
     #[test]
