@@ -19,7 +19,8 @@ const KNOWN: [(usize, Range<usize>); 6] = [
     (9, 2688..2696),
 ];
 const MAX_ENCLAVE_BITS: u32 = 46;
-pub(crate) const MAX_ENCLAVE_SIZE: u64 = 1 << MAX_ENCLAVE_BITS;
+/// `ECREATE` refuses the size that CPUID gives as the limit.
+pub(crate) const MAX_ENCLAVE_SIZE: u64 = 1 << (MAX_ENCLAVE_BITS - 1);
 
 // So the XSAVE area lies within the first page of any SSA frame.
 const _: () = assert!(XSAVE_BYTES + size_of::<GprSgx>() + 16 <= PAGE_SIZE as usize);

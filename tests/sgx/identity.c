@@ -62,9 +62,9 @@ CASE(ecreate_accepts_exactly_what_cpuid_offers)
 	}
 	secs = plain;
 	secs.size = 1ul << (limits.edx >> 8 & 0xff);
-	CHECK(creates(secs));
-	secs.size *= 2;
 	CHECK(!creates(secs));
+	secs.size /= 2;
+	CHECK(creates(secs));
 }
 
 static struct enclave *load_configured(uint8_t config)

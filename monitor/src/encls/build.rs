@@ -123,8 +123,7 @@ impl<'a, P: Platform> Machine<'a, P> {
 
         let mut enclave = self.monitor.enclaves.slot(id).write(id)?;
         require(!enclave.has(AttributeFlags::INIT), GP)?;
-        let has_family = !is_zero(&sig.isvfamilyid) || !is_zero(&sig.isvextprodid);
-        let allowed = !has_family || enclave.has(AttributeFlags::KSS);
+        let allowed = is_zero(&sig.isvfamilyid) || enclave.has(AttributeFlags::KSS);
         require(allowed, ErrorCode::InvalidSigStruct)?;
         let mrenclave: [u8; 32] = enclave.measurement.clone().finalize().into();
         require(mrenclave == sig.enclavehash, ErrorCode::InvalidMeasurement)?;

@@ -3,7 +3,7 @@
 use super::{Stop, Thread, rflags};
 use crate::Machine;
 use crate::enclave::Enclave;
-use crate::error::{Fault, require};
+use crate::error::{Fault, is_zero, require};
 use crate::keys::KeyError;
 use crate::memory::access::{Access, Target};
 use crate::memory::is_canonical;
@@ -114,6 +114,8 @@ impl<P: Platform> Thread<'_, P> {
         let output = |enclave: &Enclave| self.operand(enclave, rdx, 512, Access::Write);
         let enclave = self.slot.share();
         let target: TargetInfo = platform.value(self.operand(&enclave, rbx, 512, Access::Read)?);
+        let reserved: [&[u8]; 3] = [&target.reserved1, &target.reserved2, &target.reserved3];
+        require(reserved.into_iter().all(is_zero), Fault::GP)?;
         let data: [u8; 64] = platform.value(self.operand(&enclave, rcx, 128, Access::Read)?);
         output(&enclave)?;
         let identity = monitor.keys.identity_now(enclave.identity);

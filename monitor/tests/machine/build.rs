@@ -36,6 +36,7 @@ fn ecreate_refuses_a_bad_range() {
         |secs| secs.size = 0,
         |secs| secs.size = 0x1000,
         |secs| (secs.base, secs.size) = (0, 0x3000),
+        |secs| (secs.base, secs.size) = (0, 1 << 46),
         |secs| (secs.base, secs.size) = (0, 1 << 47),
         |secs| secs.base += 0x1000,
         |secs| secs.base = (1 << 47) - SIZE,
@@ -86,7 +87,7 @@ fn cpuid_tells_what_ecreate_takes() {
     ];
     assert_eq!(processor().sgx_leaves(epc), leaves);
     let image = Image::with(|image| {
-        (image.secs.base, image.secs.size, image.secs.miscselect) = (0, 1 << 0x2e, 1);
+        (image.secs.base, image.secs.size, image.secs.miscselect) = (0, 1 << 0x2d, 1);
         image.secs.attributes = Attributes {
             flags: 0x4b6,
             xfrm: 0x2e7,
@@ -257,21 +258,17 @@ fn einit_holds_attributes_and_miscselect_to_their_masks() {
 
 #[test]
 fn einit_takes_a_family_only_with_kss() {
-    let changes: [fn(&mut SigStruct); 2] =
-        [|sig| sig.isvfamilyid[0] = 1, |sig| sig.isvextprodid[0] = 1];
     let rig = Rig::new();
-    for change in changes {
-        let refused = sgx(ErrorCode::InvalidSigStruct);
-        for (image, status) in [
-            (Image::new(), refused),
-            (Image::having(AttributeFlags::KSS), OK),
-        ] {
-            assert_eq!(
-                rig.einit(rig.build(&image), &image.sigstruct(change)),
-                status
-            );
-        }
-    }
+    let einit = |image: Image, change: fn(&mut SigStruct)| {
+        rig.einit(rig.build(&image), &image.sigstruct(change))
+    };
+    let family = |sig: &mut SigStruct| sig.isvfamilyid[0] = 1;
+    assert_eq!(
+        einit(Image::new(), family),
+        sgx(ErrorCode::InvalidSigStruct)
+    );
+    assert_eq!(einit(Image::having(AttributeFlags::KSS), family), OK);
+    assert_eq!(einit(Image::new(), |sig| sig.isvextprodid[0] = 1), OK);
 }
 
 #[test]

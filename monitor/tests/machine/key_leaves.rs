@@ -55,6 +55,16 @@ fn a_report_carries_the_whole_identity() {
 }
 
 #[test]
+fn ereport_refuses_a_target_with_a_reserved_byte() {
+    for offset in [48, 49, 56, 63, 128, 511] {
+        let (_, _, mut cpu) = running();
+        cpu.write(INPUT + offset, 1u8).unwrap();
+        let exit = cpu.enclu(EREPORT, [INPUT, INPUT, OUTPUT]).exit();
+        assert_eq!(exit, exception(vector::GP), "byte {offset}");
+    }
+}
+
+#[test]
 fn operands_must_be_aligned_accessible_and_inside() {
     let (gp, outside) = (exception(vector::GP), 0x1000);
     let closed = pf(BASE + READ_ONLY, SGX | PRESENT | WRITE, need::NOTHING);
