@@ -136,7 +136,7 @@ fn a_guest_loads_its_policy_and_names_what_an_operator_must_mend_in_vm() {
     desk.ok("policy sign policy.toml --key other -o foreign");
     let owner = text(&desk.read("owner"));
     let script = r#"exec 2>&1
-        mkdir -p /etc/nestedsgx; cp policy /etc/nestedsgx/
+        mkdir -p /etc/nestedsgx /keys; cp policy /etc/nestedsgx/
         nestedsgx doctor
         nestedsgx policy load foreign; echo "status $?"
         nestedsgx policy load && nestedsgx policy load policy && nestedsgx doctor
