@@ -231,7 +231,9 @@ fn seeds() -> Vec<Vec<u8>> {
         guest_svn: launch.guest_svn,
         ..chip.report
     };
-    let claims = [&report.as_bytes()[..SIGNED_BYTES], sample.report_body()].concat();
+    // The enclave seals to this chip's TCB.
+    let body = [&report.committed_tcb.0, &sample.report_body()[8..]].concat();
+    let claims = [&report.as_bytes()[..SIGNED_BYTES], &body].concat();
     let value = |arc: &str| {
         let found = chip.extensions.iter().find(|(own, _)| *own == arc);
         found.map_or(vec![0], |(_, it)| [&[it.len() as u8], &it[..]].concat())

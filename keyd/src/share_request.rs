@@ -134,7 +134,9 @@ impl<'a> ShareRequest<'a> {
                 policy.number()
             );
             ensure!(
-                PublicKey::from_sec1_bytes(&request.enrolment.encryption).is_ok(),
+                [request.enrolment.encryption, request.own.key]
+                    .iter()
+                    .all(|key| PublicKey::from_sec1_bytes(key).is_ok()),
                 "{who} has no key to encrypt to"
             );
         }

@@ -37,6 +37,8 @@ pub mod join {
     pub const REPLACE: u64 = 1;
     /// Joins it, and keeps this machine's own roots for the data that names them.
     pub const KEEP: u64 = 2;
+    /// Stays in this machine's own fleet.
+    pub const KEEP_FLEET: u64 = 3;
 }
 
 /// The statuses that only fleets have. A record that is altered, or was wrapped under another
@@ -46,7 +48,7 @@ pub mod refusal {
     pub const NO_RECORD: u32 = 0x8000_3200;
     /// A root was made under a later policy than the one in force.
     pub const BELOW_FLOOR: u32 = 0x8000_3201;
-    /// The roots are another fleet's, or come with keys that displace this one's, and the mode is `NEVER`.
+    /// The roots are another fleet's, or come with keys that displace this one's, and the mode forbids that.
     pub const CHANGES_KEYS: u32 = 0x8000_3202;
     /// The record lacks a root, and keys have been given out.
     pub const LOSES_KEYS: u32 = 0x8000_3203;

@@ -86,7 +86,7 @@ pub struct Grant {
     pub request: [u8; 48],
     pub ephemeral: Point,
     pub reserved: [u8; 7],
-    /// Under AES-256-GCM, with a key from `ephemeral` and the request's `enrolment.encryption`.
+    /// Under AES-256-GCM, with a key from `ephemeral` and the request's `enrolment.encryption` and `own.key`.
     pub share: [u8; 32],
     pub tag: [u8; 16],
     /// By the key that the policy names.

@@ -17,7 +17,8 @@ pub mod call {
     /// RCX: where to write the current root's CPUSVN, and then the latest that the platform allows.
     pub const CPUSVN: u32 = 0x104;
     /// RCX: where to write an [`AttestedEnrolment`](crate::protocol::key_service::AttestedEnrolment).
-    pub const ENROLMENT: u32 = 0x105;
+    /// The two numbers before it mean other calls to firmware that machines may be kept on.
+    pub const ENROLMENT: u32 = 0x107;
 }
 
 /// Why `LOAD_POLICY` left the policy as it was.

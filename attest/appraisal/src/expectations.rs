@@ -143,6 +143,11 @@ impl Expectations {
         let uses_id_block =
             self.family_id.is_some() || self.image_id.is_some() || self.min_guest_svn.is_some();
         let measurement = hex::encode(report.measurement);
+        // A digest of zeros matches every launch that has no such key, and so names no firmware.
+        let is_named =
+            |digest: [u8; 48], named: &[[u8; 48]]| digest != [0; 48] && !named.is_empty();
+        let has_signer = is_named(report.id_key_digest, &self.id_key)
+            || is_named(report.author_key_digest, &self.author_key);
 
         if let Some(detail) = differs {
             link.fail(Cause::FirmwareMismatch, detail)
@@ -160,7 +165,7 @@ impl Expectations {
                  trust that signer, pass {option}"
             );
             link.fail(Cause::UntrustedSigner, detail)
-        } else if self.names_firmware() {
+        } else if self.names_firmware() && (has_signer || !self.measurement.is_empty()) {
             link.pass(format!("as expected; the measurement is {measurement}"))
         } else if is_quote {
             let detail = format!(

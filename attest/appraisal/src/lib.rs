@@ -26,7 +26,7 @@ use nestedsgx_attest_core::verify::{
 };
 
 pub use expectations::Expectations;
-pub use platform::chip_id_hex;
+pub use platform::{chip_id_hex, is_outdated};
 
 /// What a verifier is given.
 #[derive(Clone, Copy)]
@@ -116,6 +116,7 @@ fn appraise(evidence: &Evidence<'_>, chain: &Chain, expected: &Expectations) -> 
     checks.push(Link::QuoteSignature.pass("the attestation key signed the enclave's report"));
     checks.extend(expected.check_quote_owner(&report.host_data, quote));
     checks.push(expected.check_enclave(&enclave));
+    checks.extend(expected.check_sealing(&report, chain.product, &enclave.cpusvn));
     checks.extend(quote.is_restored().then(|| expected.check_restored()));
     checks.extend([
         expected.check_identity(&enclave),

@@ -32,6 +32,11 @@ impl Expectations {
         if let Some(policy) = policy {
             checks.extend(self.check_floors(quote.floors()));
             checks.extend(self.check_permissions(policy.permissions()));
+        } else if *host_data != [0; 32] && !(self.allow_backup && self.allow_escrow) {
+            let detail = "the machine has an owner and no policy in force, so it may yet load one that \
+                          allows backups or escrow; load the policy before the enclave starts, or pass \
+                          --allow-backup and --allow-escrow";
+            checks.push(Link::Permissions.fail(Cause::PolicyAllowsBackup, detail));
         }
         checks
     }

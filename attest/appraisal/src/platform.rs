@@ -4,11 +4,12 @@ use alloc::format;
 use alloc::string::String;
 use alloc::vec::Vec;
 
-use nestedsgx_abi::snp_report::AttestationReport;
+use nestedsgx_abi::snp_report::{AttestationReport, TcbVersion};
 use nestedsgx_attest_core::least_tcb::{check_levels, check_safe};
 use nestedsgx_attest_core::product::{Product, Tcb};
 use nestedsgx_attest_core::verify::{Cause, Chain, Check, Link};
 
+use crate::expectations::shortfall;
 use crate::{Expectations, flag_names};
 
 /// A chip's ID in hex, without the zeros that pad a short one.
@@ -17,7 +18,63 @@ pub fn chip_id_hex(id: &[u8; 64]) -> String {
     hex::encode(if rest == [0; 56] { short } else { id })
 }
 
+/// Says how the TCB in `cpusvn` falls short of `least`, if it does.
+fn sealing_shortfall(product: Product, cpusvn: &[u8; 16], mut least: Tcb) -> Option<String> {
+    // A CPUSVN has no room for the extended TCB.
+    least.microcode *= u8::from(!product.has_extended_tcb());
+    let tcb = product.tcb(TcbVersion(*cpusvn.first_chunk()?));
+    (!tcb.is_at_least(&least)).then(|| format!("the enclave seals to the TCB {tcb}, below {least}"))
+}
+
+/// Whether the chip, or the root that a quote's enclave seals to, is below the least safe TCB.
+pub fn is_outdated(
+    product: Product,
+    report: &AttestationReport,
+    cpusvn: Option<&[u8; 16]>,
+) -> bool {
+    check_safe(product, report, Tcb::default()).map_or(true, |least| {
+        cpusvn.is_some_and(|cpusvn| sealing_shortfall(product, cpusvn, least).is_some())
+    })
+}
+
 impl Expectations {
+    /// Holds the sealing root to what the platform is held to. The guest chooses its record, and whoever
+    /// has broken an older version may have that version's roots.
+    pub(crate) fn check_sealing(
+        &self,
+        report: &AttestationReport,
+        product: Product,
+        cpusvn: &[u8; 16],
+    ) -> Vec<Check> {
+        let cure =
+            |low: String| format!("{low}; run `nestedsgx fleet rotate`, and restart the enclave");
+        let below = |least| sealing_shortfall(product, cpusvn, least).map(cure);
+        let named = (self.min_tcb).and_then(|least| check_levels(product, report, least).ok());
+        let built_in = check_safe(product, report, Tcb::default()).ok();
+        let svn = u32::from_le_bytes(core::array::from_fn(|at| cpusvn[8 + at]));
+        let firmware = shortfall(
+            "the guest SVN that the enclave seals to",
+            svn,
+            self.min_guest_svn,
+        );
+        let checks = [
+            named
+                .and_then(below)
+                .map(|low| Link::Tcb.fail(Cause::TcbTooOld, low)),
+            built_in
+                .and_then(below)
+                .map(|low| match self.allow_outdated {
+                    true => Link::Tcb.warn(low),
+                    false => Link::Tcb.fail(
+                        Cause::TcbTooOld,
+                        low + " or, to take that risk, pass --allow-outdated",
+                    ),
+                }),
+            firmware.map(|low| Link::Enclave.fail(Cause::SvnTooOld, cure(low))),
+        ];
+        checks.into_iter().flatten().collect()
+    }
+
     pub(crate) fn check_platform(&self, report: &AttestationReport, chain: &Chain) -> Vec<Check> {
         let checks = [
             self.check_min_tcb(report, chain.product),

@@ -114,7 +114,7 @@ pub fn admit_petition(policy: &Policy<'_>, petition: &Petition, table: &[u8]) ->
 }
 
 /// Encrypts `share` for one request, with a key that is used for nothing else. The service then signs
-/// [`signed_part`]. `None` if the request's key is no point of the curve.
+/// [`signed_part`]. `None` if a key of the request's is no point of the curve.
 pub fn seal(request: &Request, share: &Share, ephemeral: &SecretKey) -> Option<Grant> {
     let mut grant = Grant {
         magic: GRANT_MAGIC,
@@ -122,7 +122,8 @@ pub fn seal(request: &Request, share: &Share, ephemeral: &SecretKey) -> Option<G
         ephemeral: point(&ephemeral.public_key()),
         ..Grant::new_zeroed()
     };
-    let cipher = cipher(ephemeral, &request.enrolment.encryption, &grant)?;
+    let pairs = [&request.enrolment.encryption, &request.own.key].map(|to| (ephemeral, to));
+    let cipher = cipher(pairs, &grant)?;
     grant.share = **share;
     let tag = cipher.encrypt_in_place_detached(&Default::default(), &[], &mut grant.share);
     grant.tag = tag.ok()?.into();
@@ -133,13 +134,14 @@ pub fn signed_part(grant: &Grant) -> &[u8] {
     &grant.as_bytes()[..core::mem::offset_of!(Grant, signature)]
 }
 
-/// The share, if `service` granted it to `request`. `key` is the secret half of the request's
-/// [`Enrolment::encryption`].
+/// The share, if `service` granted it to `request`. `keys` are the secret halves of the request's
+/// [`Enrolment::encryption`] and of its hello's key. The second lasts for one session, so an enrolment
+/// key that has leaked opens no grant that the true machine asked for.
 pub fn open(
     grant: &Grant,
     request: &Request,
     service: &policy::PublicKey,
-    key: &SecretKey,
+    keys: [&SecretKey; 2],
 ) -> Result<Share, u32> {
     holds(grant.magic == GRANT_MAGIC, OTHER_VERSION)?;
     let service = VerifyingKey::from_public_key_der(service).ok();
@@ -147,7 +149,7 @@ pub fn open(
     let ours = grant.request[..] == Sha384::digest(request.as_bytes())[..];
     holds(ours, NOT_AUTHENTIC)?;
     let mut share = Zeroizing::new(grant.share);
-    let cipher = cipher(key, &grant.ephemeral, grant).ok_or(NOT_AUTHENTIC)?;
+    let cipher = cipher(keys.map(|key| (key, &grant.ephemeral)), grant).ok_or(NOT_AUTHENTIC)?;
     (cipher.decrypt_in_place_detached(&Default::default(), &[], &mut *share, &grant.tag.into()))
         .or(Err(NOT_AUTHENTIC))?;
     Ok(share)
@@ -164,12 +166,17 @@ pub fn enrolment(signing: &SecretKey, encryption: &SecretKey) -> Enrolment {
 }
 
 /// Each ephemeral key gives a key of its own, so the nonce can be zero.
-fn cipher(own: &SecretKey, other: &Point, grant: &Grant) -> Option<Aes256Gcm> {
-    let other = PublicKey::from_sec1_bytes(other).ok()?;
-    let shared = p384::ecdh::diffie_hellman(own.to_nonzero_scalar(), other.as_affine());
+fn cipher(pairs: [(&SecretKey, &Point); 2], grant: &Grant) -> Option<Aes256Gcm> {
     let head = &grant.as_bytes()[..core::mem::offset_of!(Grant, share)];
     let mut key = Zeroizing::new([0; 32]);
-    (shared.extract::<Sha384>(None).expand(head, &mut *key)).ok()?;
+    for (own, other) in pairs {
+        let other = PublicKey::from_sec1_bytes(other).ok()?;
+        let shared = p384::ecdh::diffie_hellman(own.to_nonzero_scalar(), other.as_affine());
+        (shared
+            .extract::<Sha384>(Some(&*key))
+            .expand(head, &mut *key))
+        .ok()?;
+    }
     Some(Aes256Gcm::new((&*key).into()))
 }
 

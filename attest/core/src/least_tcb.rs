@@ -57,8 +57,9 @@ pub fn check_levels(
 
 /// Checks a chip against the built-in levels, and gives those that it was held to.
 ///
-/// Each level of `named` that is not zero takes the place of the built-in one. An SNP level below
-/// the built-in one also waives the mitigations, which such firmware may not have.
+/// `named` can raise each level. One microcode level stands for all of a product's lines, so it lowers
+/// none, unless the SNP level is below the built-in one. That waives the mitigations too, which such
+/// firmware may not have.
 pub fn check_safe(
     product: Product,
     report: &AttestationReport,
@@ -74,12 +75,13 @@ pub fn check_safe(
     if least.snp == 0 {
         least.snp = snp;
     }
-    if least.microcode == 0 {
-        let mut lines = MICROCODE.iter();
-        let line = lines.find(|line| (line.0, line.1) == (product, report.cpuid));
+    let mut lines = MICROCODE.iter();
+    match lines.find(|line| (line.0, line.1) == (product, report.cpuid)) {
+        Some(_) if least.snp < snp && least.microcode != 0 => {}
+        Some(line) => least.microcode = least.microcode.max(line.2),
+        None if least.microcode != 0 => {}
         // Old firmware names no processor, and its low level says more about what is wrong.
-        let unknown = || check_levels(product, report, least).and(Err(Shortfall::UnknownProcessor));
-        least.microcode = line.map_or_else(unknown, |line| Ok(line.2))?;
+        None => return check_levels(product, report, least).and(Err(Shortfall::UnknownProcessor)),
     }
     let least = check_levels(product, report, least)?;
     if least.snp < snp {

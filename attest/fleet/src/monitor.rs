@@ -5,7 +5,7 @@ use std::fmt;
 use anyhow::{Context, Result};
 use nestedsgx_abi::protocol::fleet::{FleetInfo, RootInfo, call, refusal};
 use nestedsgx_abi::protocol::migration::refusal::{MIGRATING, NOT_AUTHENTIC, OTHER_VERSION};
-use nestedsgx_abi::protocol::status::{NO_MEMORY, SGX_ERROR};
+use nestedsgx_abi::protocol::status::{NO_MEMORY, SGX_ERROR, UNSUPPORTED_CALL};
 use nestedsgx_abi::sgx::ErrorCode;
 use nestedsgx_quoting::Device;
 use zerocopy::FromBytes;
@@ -36,6 +36,7 @@ impl fmt::Display for Refused {
             refusal::OTHER_ROOTS => "the two machines' sealing roots changed meanwhile: try again",
             MIGRATING => "a migration, a backup or a join is under way from this machine: try again once it has ended",
             BEYOND_PLATFORM => "the CPUSVN is not one that this machine can seal to: it must lie between the current root's and the platform's, which `nestedsgx fleet show` prints",
+            UNSUPPORTED_CALL => "the firmware is of format version 1, which has no fleets: use it with the command and the guest packages of its own release, or launch a later one",
             NO_CHIP_KEY => "the host has disabled the chip's own key (the VCEK)",
             NOT_AUTHENTIC => "it is damaged, or belongs to another chip, firmware or owner",
             OTHER_VERSION => "a later release of the firmware wrote it: launch that one",

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use nestedsgx_abi::protocol::fleet::{call, join, refusal};
 use nestedsgx_quoting::Device;
 use sha2::{Digest, Sha256};
@@ -160,11 +160,16 @@ impl<M: Monitor> Store<M> {
                 match (self.is_unused()?, join) {
                     (true, _) => step(join::REPLACE)?,
                     (false, Join::ChangingKeys) => {
-                        ensure!(
-                            self.monitor.status()?.current()?.cpusvn[12..] != [0; 4],
-                            NO_LABEL
-                        );
-                        step(join::KEEP)?
+                        let has_label = self.monitor.status()?.current()?.cpusvn[12..] != [0; 4];
+                        match has_label {
+                            true => step(join::KEEP)?,
+                            false => step(join::KEEP_FLEET).map_err(|error| {
+                                match Refused::is(&error, refusal::CHANGES_KEYS) {
+                                    true => anyhow!(NO_LABEL),
+                                    false => error,
+                                }
+                            })?,
+                        }
                     }
                     (false, Join::IfUnused) => bail!(CHANGES_KEYS),
                 }
@@ -202,6 +207,10 @@ impl<M: Monitor> Store<M> {
         };
         let is_known = self.folder.read(RECORD)?.as_ref() == Some(&theirs)
             || self.folder.read(&replaced(&theirs))?.is_some();
+        // What is sealed from now on is noted in the first folder only.
+        if other.says_unused()? {
+            other.set_used(true)?;
+        }
         if is_known {
             return Ok(());
         }

@@ -4,8 +4,7 @@ use std::fmt;
 
 use nestedsgx_abi::sgx::{AttributeFlags, ReportBody};
 use nestedsgx_abi::snp_report::{AttestationReport, ExtendedTcbVersion, TcbVersion};
-use nestedsgx_attest_appraisal::{Evidence, flag_names};
-use nestedsgx_attest_core::least_tcb::check_safe;
+use nestedsgx_attest_appraisal::{Evidence, flag_names, is_outdated};
 use nestedsgx_attest_core::policy::{Permissions, Policy};
 use nestedsgx_attest_core::product::{Product, Tcb};
 use nestedsgx_attest_core::quote::Floors;
@@ -129,14 +128,16 @@ impl Claims {
         };
         let policy =
             quote.and_then(|quote| Policy::verify(quote.policy()?, &report.host_data).ok());
+        let enclave = evidence.enclave();
         Self {
             snp_report: report,
             product,
-            enclave: evidence.enclave(),
+            enclave,
             policy_number: policy.map(|policy| policy.number()),
             permissions: policy.map(|policy| policy.permissions()),
             floors: quote.map(|quote| quote.floors()),
-            outdated: product.map(|one| check_safe(one, &report, Tcb::default()).is_err()),
+            outdated: product
+                .map(|one| is_outdated(one, &report, enclave.as_ref().map(|it| &it.cpusvn))),
             restored: quote.is_some_and(|quote| quote.is_restored()),
             bound: None,
         }
@@ -267,7 +268,7 @@ impl fmt::Display for Verdict {
             f.write_str("\nThe enclave was RESTORED from a backup.")?;
         }
         if claims.outdated == Some(true) {
-            f.write_str("\nThe chip is OUTDATED: its host may be able to break into the guest.")?;
+            f.write_str("\nThe chip, or the version that it seals to, is OUTDATED: its host may be able to break into the guest.")?;
         }
         match (self.identity_checked(), claims.enclave) {
             (true, _) => Ok(()),

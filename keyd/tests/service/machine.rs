@@ -61,6 +61,10 @@ fn launch(measurement: [u8; 48]) -> Mutex<(Channel, Relay)> {
     Mutex::new((Channel::new(&sp.vmpck(0)), Relay(sp)))
 }
 
+/// The secret half of each hello's key. A test may use any machine's, as broken firmware could.
+static SESSION_KEYS: std::sync::Mutex<std::collections::BTreeMap<[u8; 97], SecretKey>> =
+    std::sync::Mutex::new(std::collections::BTreeMap::new());
+
 #[derive(Clone)]
 pub struct Machine {
     chip: &'static Chip,
@@ -139,11 +143,14 @@ impl Machine {
     }
 
     pub fn hello(&self, role: u32) -> Hello {
+        let secret = SecretKey::random(&mut OsRng);
+        let key = point(&secret.public_key());
+        SESSION_KEYS.lock().unwrap().insert(key, secret);
         Hello {
             version: VERSION,
             role,
             policy_number: self.policy_number,
-            key: point(&SecretKey::random(&mut OsRng).public_key()),
+            key,
             ..Hello::new_zeroed()
         }
     }
@@ -211,7 +218,17 @@ impl Session {
 
     pub fn open(&self, grant: &Hex, service: &PublicKey) -> Option<[u8; 32]> {
         let grant = FromBytes::read_from_bytes(&grant.0).ok()?;
-        let share = key_service::open(&grant, &self.request, service, &self.machine.encryption);
+        let own = SESSION_KEYS
+            .lock()
+            .unwrap()
+            .get(&self.request.own.key)?
+            .clone();
+        let share = key_service::open(
+            &grant,
+            &self.request,
+            service,
+            [&self.machine.encryption, &own],
+        );
         share.ok().map(|share| *share)
     }
 }

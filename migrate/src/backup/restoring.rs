@@ -36,9 +36,8 @@ pub fn restore(means: &Means, path: &Path, fleet: &Store, join: Join) -> Result<
     let archive = Locked::at(path)?;
     let (label, kind) = (archive.label.clone(), archive.label.kind);
     fleet.load()?;
-    if let Some(id) = &archive.header.fleet {
-        fleet.check_join(&id.0, join)?;
-    }
+    // The keys in a file of format version 1 are of no fleet, and displace their enclaves' present ones.
+    fleet.check_join(archive.header.fleet.as_ref().map_or(&[], |id| &id.0), join)?;
     if kind == Kind::Backup {
         Criu::probe()?;
         readiness::check(&Needs {

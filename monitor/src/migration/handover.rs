@@ -135,7 +135,7 @@ impl<P: Platform> Machine<'_, P> {
             History::mark_restored(&mut enclave.identity);
         }
         // The source's word on the floor is worth no more than its policy. Version 1 kept no floor.
-        let peer = session.peer();
+        let peer = session.peer;
         History::lower_floor(
             &mut enclave.identity,
             peer.policy_number * u64::from(peer.version != 1),

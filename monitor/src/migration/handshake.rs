@@ -4,7 +4,7 @@
 use super::commit::{Commit, Role};
 use super::secret::Secret;
 use super::share::Service;
-use super::{Exchange, Session, Transfer};
+use super::{Session, Transfer};
 use crate::error::require;
 use crate::keys::{CpuSvn, random_key};
 use crate::platform::{GuestAddress, Platform};
@@ -21,7 +21,7 @@ use nestedsgx_attest_core::policy::Permissions;
 use nestedsgx_attest_core::product::Product;
 use nestedsgx_attest_core::report_data::Purpose;
 use nestedsgx_attest_core::verify::admit_peer;
-use p384::{PublicKey, SecretKey};
+use p384::PublicKey;
 use zerocopy::{FromZeros, IntoBytes};
 
 fn meaning(role: u32) -> Option<(Transfer, Role)> {
@@ -47,7 +47,7 @@ fn stored_under(sender: &Hello) -> Secret {
     Secret::new(sender.as_bytes(), &[])
 }
 
-fn exchange(session: &Session, key: &SecretKey, peer: &Hello) -> Result<Secret, Refusal> {
+fn exchange(session: &Session, peer: &Hello) -> Result<Secret, Refusal> {
     let is_stored_v1 = peer.version == 1 && session.transfer != Transfer::Migration;
     require(
         peer.version == VERSION || is_stored_v1,
@@ -72,7 +72,7 @@ fn exchange(session: &Session, key: &SecretKey, peer: &Hello) -> Result<Secret, 
     }
     let public =
         PublicKey::from_sec1_bytes(&peer.key).or(Err(Refusal::Migration(NOT_AUTHENTIC)))?;
-    let shared = p384::ecdh::diffie_hellman(key.to_nonzero_scalar(), public.as_affine());
+    let shared = p384::ecdh::diffie_hellman(session.key.to_nonzero_scalar(), public.as_affine());
     Ok(Secret::new(hellos.as_bytes(), shared.raw_secret_bytes()))
 }
 
@@ -100,19 +100,15 @@ impl<P: Platform> Machine<'_, P> {
             reserved: [terms.key_service.map_or(0, |_| NEEDS_SHARE), 0, 0],
         };
         self.platform.write_guest(output, hello.as_bytes())?;
-        let exchange = match (has_peer, direction) {
-            (false, Role::Source) => Exchange::Done {
-                peer: Hello::new_zeroed(),
-                secret: stored_under(&hello),
-            },
-            _ => Exchange::Begun(key),
-        };
+        let is_stored = !has_peer && direction == Role::Source;
         self.monitor.sessions.insert(Session {
             id: 0,
             transfer,
             commit: Commit::new(direction),
             hello,
-            exchange,
+            key,
+            peer: Hello::new_zeroed(),
+            secret: is_stored.then(|| stored_under(&hello)),
             admitted: !has_peer,
             service: terms.key_service.map(|key| Service {
                 key,
@@ -133,18 +129,13 @@ impl<P: Platform> Machine<'_, P> {
         output: GuestAddress,
     ) -> Result<(), Refusal> {
         let peer: Hello = self.platform.guest_value(input)?;
-        match &session.exchange {
-            // One key serves one peer, so a stream cannot go to two destinations.
-            Exchange::Done { peer: first, .. } => {
-                require(*first == peer, Refusal::Migration(WRONG_STATE))?;
-            }
-            Exchange::Begun(key) => {
-                let secret = exchange(session, key, &peer)?;
-                session.exchange = Exchange::Done { peer, secret };
-                // A backup of version 1 has no roots, and no floor to keep.
-                session.has_roots = peer.version == 1 || peer.fleet == session.hello.fleet;
-            }
+        if session.secret.is_none() {
+            (session.secret, session.peer) = (Some(exchange(session, &peer)?), peer);
+            // A backup of version 1 has no roots, and no floor to keep.
+            session.has_roots = peer.version == 1 || peer.fleet == session.hello.fleet;
         }
+        // One key serves one peer, so a stream cannot go to two destinations.
+        require(session.peer == peer, Refusal::Migration(WRONG_STATE))?;
         let report = match session.transfer {
             Transfer::Migration => (self.platform.report(&binding(&session.hello, &peer), None))
                 .or(Err(Refusal::Unavailable))?,
@@ -160,9 +151,7 @@ impl<P: Platform> Machine<'_, P> {
         bytes: u64,
     ) -> Result<(), Refusal> {
         session.check_is(&[Transfer::Migration])?;
-        let Exchange::Done { peer, .. } = &session.exchange else {
-            return Err(Refusal::Migration(WRONG_STATE));
-        };
+        require(session.secret.is_some(), Refusal::Migration(WRONG_STATE))?;
         require(bytes <= MAX_CERTIFICATES as u64, Refusal::InvalidParameter)?;
         let report: AttestationReport = self.platform.guest_value(input)?;
         let table = <[u8]>::new_box_zeroed_with_elems(bytes as usize);
@@ -172,7 +161,7 @@ impl<P: Platform> Machine<'_, P> {
 
         // The policy's lock also means that only one vCPU at a time parses certificates, which
         // bounds what that takes of the heap.
-        let expected = binding(peer, &session.hello);
+        let expected = binding(&session.peer, &session.hello);
         let admitted = (self.monitor.keys).with_policy(|policy| {
             admit_peer(&policy.ok_or(NOT_PERMITTED)?, &report, &table, &expected)
         });

@@ -29,7 +29,13 @@ pub(crate) struct Session {
     transfer: Transfer,
     commit: Commit,
     hello: Hello,
-    exchange: Exchange,
+    /// The secret half of the hello's key.
+    key: SecretKey,
+    /// The hello that `ATTEST` read, or zeros.
+    peer: Hello,
+    /// It is there once the hellos are known. Nothing is made or believed with it until the peer is
+    /// verified, and the service's share is in it.
+    secret: Option<Secret>,
     /// Whether the peer has passed `VERIFY`, or the service stands in for it.
     admitted: bool,
     service: Option<share::Service>,
@@ -54,22 +60,13 @@ enum Transfer {
     Escrow,
 }
 
-enum Exchange {
-    Begun(SecretKey),
-    /// Nothing is made or believed with the secret until the peer is verified, and the service's
-    /// share is in it.
-    Done {
-        peer: Hello,
-        secret: Secret,
-    },
-}
-
 impl Session {
     fn secret(&self) -> Result<&Secret, Refusal> {
-        match &self.exchange {
-            Exchange::Done { secret, .. } if self.commit.stage() > Stage::Opened => Ok(secret),
-            _ => Err(Refusal::Migration(WRONG_STATE)),
-        }
+        let secret = self
+            .secret
+            .as_ref()
+            .filter(|_| self.commit.stage() > Stage::Opened);
+        secret.ok_or(Refusal::Migration(WRONG_STATE))
     }
 
     /// The only way past `Stage::Opened`.
@@ -85,14 +82,6 @@ impl Session {
             transfers.contains(&self.transfer),
             Refusal::Migration(WRONG_STATE),
         )
-    }
-
-    /// The hello that `ATTEST` read, or zeros.
-    fn peer(&self) -> Hello {
-        match self.exchange {
-            Exchange::Done { peer, .. } => peer,
-            Exchange::Begun(_) => zerocopy::FromZeros::new_zeroed(),
-        }
     }
 
     /// Each one's index and number.

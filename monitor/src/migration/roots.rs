@@ -30,8 +30,8 @@ impl<P: Platform> Machine<'_, P> {
         let incoming = Incoming {
             buffer,
             key: key.bytes(),
-            is_v1: session.peer().version == 1,
-            policy: session.peer().policy_number,
+            is_v1: session.peer.version == 1,
+            policy: session.peer.policy_number,
             limit: session.peer_reaches,
             join,
         };

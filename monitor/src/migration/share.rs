@@ -1,7 +1,8 @@
 //! The key service's share of a session's secret.
 
 use super::secret::Secret;
-use super::{Exchange, Session, Transfer};
+use super::{Session, Transfer};
+use crate::error::require;
 use crate::keys::vouch_for;
 use crate::platform::{GuestAddress, Platform};
 use crate::{Machine, Refusal};
@@ -24,13 +25,11 @@ pub(super) struct Service {
 impl<P: Platform> Machine<'_, P> {
     fn request(self, session: &Session) -> Result<(Service, Request), Refusal> {
         let service = session.service.ok_or(Refusal::Migration(NOT_PERMITTED))?;
-        let Exchange::Done { peer, .. } = session.exchange else {
-            return Err(Refusal::Migration(WRONG_STATE));
-        };
+        require(session.secret.is_some(), Refusal::Migration(WRONG_STATE))?;
         let request = Request {
             magic: REQUEST_MAGIC,
             own: session.hello,
-            peer,
+            peer: session.peer,
             enrolment: self.monitor.keys.enrolled(self.platform)?.public,
         };
         Ok((service, request))
@@ -54,11 +53,10 @@ impl<P: Platform> Machine<'_, P> {
         let (service, request) = self.request(session)?;
         let grant: Grant = self.platform.guest_value(input)?;
         let key = &self.monitor.keys.enrolled(self.platform)?.encryption;
-        let share = key_service::open(&grant, &request, &service.key, key);
+        let share = key_service::open(&grant, &request, &service.key, [key, &session.key]);
         let share = share.map_err(Refusal::Migration)?;
         // A repeat must not change a secret that is in use.
-        if let (false, Exchange::Done { secret, .. }) = (service.has_granted, &mut session.exchange)
-        {
+        if let (false, Some(secret)) = (service.has_granted, &mut session.secret) {
             *secret = Secret::new(secret.bytes(), &*share);
             session.service = Some(Service {
                 has_granted: true,

@@ -24,8 +24,10 @@ fn judge(outdated: bool, settings: &str) -> Result<QuoteResult, (Status, QuoteRe
     if outdated {
         chip.report.launch_tcb.0[6] = 0x1a;
     }
+    let mut report_body = [0; 384];
+    report_body[..8].copy_from_slice(&chip.report.committed_tcb.0);
     let contents = Contents {
-        report_body: &[0; 384],
+        report_body: &report_body,
         snp_report: &chip.signed_report(),
         policy: None,
         restored: false,

@@ -49,7 +49,10 @@ impl Machine {
             isvprodid: 7,
             isvsvn: 4,
             reportdata: [0xda; 64],
-            cpusvn: [3, 2, 0, 0, 0, 0, 8, 9, 0, 1, 0, 0, 0, 0, 0, 0],
+            cpusvn: [chip.report.committed_tcb.0, [0, 1, 0, 0, 0, 0, 0, 0]]
+                .as_flattened()
+                .try_into()
+                .unwrap(),
             ..ReportBody::new_zeroed()
         };
         enclave.attributes.flags = 5;

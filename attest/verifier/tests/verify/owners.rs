@@ -35,6 +35,14 @@ fn a_machine_with_an_owner_needs_that_owner_named() {
     assert_refused(&machine.verify(&owner), Link::Owner, Cause::BadPolicy);
     // A policy can still be loaded later.
     machine.policy = None;
+    for allowed in ["", "allow-backup = true", "allow-escrow = true"] {
+        assert_refused(
+            &machine.verify(&format!("{owner}{allowed}")),
+            Link::Permissions,
+            Cause::PolicyAllowsBackup,
+        );
+    }
+    assert_verified(&machine.verify(&format!("{owner}allow-backup = true\nallow-escrow = true")));
     assert_refused(&machine.verify(""), Link::Owner, Cause::UntrustedOwner);
     assert_refused(
         &machine.verify(&format!("{owner}min-policy = 1")),

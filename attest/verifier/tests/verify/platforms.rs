@@ -115,7 +115,7 @@ fn min_tcb_and_allow_outdated_do_not_lift_each_other() {
 }
 
 #[test]
-fn a_policys_level_replaces_only_the_built_in_one_of_its_name() {
+fn a_policy_lowers_a_built_in_level_only_by_naming_an_older_snp() {
     let check = |chip: &Chip, named| {
         check_safe(chip.product, &chip.report, parse_tcb(named).unwrap()).map(drop)
     };
@@ -124,7 +124,10 @@ fn a_policys_level_replaces_only_the_built_in_one_of_its_name() {
     assert_eq!(check(&genoa(30, 86), "snp=30"), Ok(()));
     assert!(is_low(check(&genoa(29, 86), "snp=30")));
     assert!(is_low(check(&genoa(30, 85), "snp=30")));
-    assert_eq!(check(&genoa(27, 84), "microcode=84"), Ok(()));
+    assert!(is_low(check(&genoa(27, 85), "microcode=27")));
+    assert!(is_low(check(&genoa(27, 86), "microcode=87")));
+    assert!(is_low(check(&genoa(27, 85), "snp=26")));
+    assert_eq!(check(&genoa(27, 84), "snp=26,microcode=84"), Ok(()));
     assert!(is_low(check(&genoa(26, 84), "microcode=84")));
 
     let mut bare = genoa(30, 86);

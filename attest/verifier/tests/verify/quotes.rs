@@ -95,7 +95,7 @@ fn each_expectation_of_an_enclave_is_held() {
             Cause::SvnTooOld,
         ),
         (
-            cpusvn("0302000000000809ff"),
+            cpusvn("030200000000c873ff"),
             cpusvn("0003"),
             Link::Enclave,
             Cause::SvnTooOld,
@@ -402,4 +402,55 @@ fn the_published_quote_of_unknown_firmware_is_refused() {
     );
     verifier.expectations.measurement.push([0xee; 48]);
     assert_verified(&verifier.verify(&quote));
+}
+
+#[test]
+fn a_key_digest_of_zeros_names_no_firmware() {
+    let machine = Machine::new(Product::Milan);
+    for name in ["id-key", "author-key"] {
+        let mut verifier = machine.chip.verifier(&[]);
+        verifier
+            .expect_toml(digest(name, "00", 48).as_bytes())
+            .unwrap();
+        assert_refused(
+            &verifier.verify(&machine.quote()),
+            Link::Firmware,
+            Cause::FirmwareNotNamed,
+        );
+    }
+}
+
+#[test]
+fn the_version_that_an_enclave_seals_to_is_held_to_the_platforms_levels() {
+    let mut machine = Machine::new(Product::Genoa);
+    machine.enclave.cpusvn[6] = 27;
+    assert_eq!(machine.verify("").claims().unwrap().outdated, Some(false));
+    assert_refused(
+        &machine.verify("min-tcb = 'snp=28'"),
+        Link::Tcb,
+        Cause::TcbTooOld,
+    );
+    machine.enclave.cpusvn[6] = 26;
+    assert_refused(&machine.verify(""), Link::Tcb, Cause::TcbTooOld);
+    assert_eq!(
+        machine
+            .verify("allow-outdated = true")
+            .claims()
+            .unwrap()
+            .outdated,
+        Some(true)
+    );
+
+    let mut machine = Machine::new(Product::Genoa);
+    (
+        machine.chip.report.id_key_digest,
+        machine.chip.report.guest_svn,
+    ) = ([1; 48], 257);
+    let least = |svn| format!("{}min-guest-svn = {svn}", digest("id-key", "01", 48));
+    assert_verified(&machine.verify(&least(256)));
+    assert_refused(
+        &machine.verify(&least(257)),
+        Link::Enclave,
+        Cause::SvnTooOld,
+    );
 }

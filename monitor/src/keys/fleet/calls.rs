@@ -137,7 +137,7 @@ impl Keys {
         let latest = self.launch(platform)?.latest;
         let (current, mut member) = (CpuSvn(new.current().cpusvn), new.member);
         require(!current.is_beyond(latest), ErrorCode::InvalidCpuSvn)?;
-        // A backup is as safe as the enrolment keys, which must be no weaker than the roots in it.
+        // The enrolment keys guard the roots on the day that attestation fails, so they are no weaker.
         if current.is_beyond(CpuSvn(member.enrolled_at)) {
             member.enrolled_at = latest.0;
         }

@@ -52,10 +52,9 @@ impl Inherited {
         self.coincides(other) && self.as_bytes().ct_eq(other.as_bytes()).into()
     }
 
-    /// Whether it changes what an enclave gets that does not name a root, while `current` is current.
+    /// Whether it may change a key that an enclave seals with, while `current` is current.
     pub fn displaces(&self, current: [u8; 16]) -> bool {
-        CpuSvn(self.cpusvn).label() == NO_LABEL
-            || self.arrived_at == current && self.cpusvn != current
+        CpuSvn(self.cpusvn).label() == NO_LABEL || self.arrived_at == current
     }
 }
 

@@ -390,8 +390,7 @@ fn keys_that_displace_an_enclaves_own_come_only_when_asked_for_and_with_no_encla
         |entry: Vec<u8>| wrapped(b"NSGXKEYS", &SESSION_KEY, CpuSvn::default(), [0, 1], &entry);
     let (vm, zeros) = (upgraded(4, Tcb::DEFAULT), CpuSvn::default());
     let own = message(entry(0, labelled(Tcb::DEFAULT, 4), zeros));
-    assert_eq!(take_as(&vm, &own, true, join::NEVER, false), Ok(()));
-    for keys in [ESCROW, &message(entry(0, zeros, zeros))] {
+    for keys in [ESCROW, &own, &message(entry(0, zeros, zeros))] {
         assert_eq!(
             take_as(&vm, keys, true, join::NEVER, true),
             Err(Refusal::Migration(CHANGES_KEYS))

@@ -128,9 +128,19 @@ fn a_grant_serves_one_session_and_only_under_the_policys_key() {
 
     let public = p384::PublicKey::from(key(SERVICE).verifying_key()).to_public_key_der();
     let public = public.unwrap().as_bytes().try_into().unwrap();
-    let stranger = SecretKey::from_slice(&[3; 48]).unwrap();
-    let opened = service::open(&grant, &asked.request, &public, &stranger);
-    assert_eq!(opened.err(), Some(NOT_AUTHENTIC));
+    let keys = [3, 4].map(|seed| SecretKey::from_slice(&[seed; 48]).unwrap());
+    let mut known = asked;
+    known.request.enrolment.encryption = service::point(&keys[0].public_key());
+    known.request.own.key = service::point(&keys[1].public_key());
+    let grant = grant_by(SERVICE, &known, SHARE);
+    let open = |pair: [usize; 2]| {
+        service::open(&grant, &known.request, &public, pair.map(|at| &keys[at])).map(|share| *share)
+    };
+    // Neither the enrolment's key nor the session's opens it alone.
+    assert_eq!(
+        [[0, 1], [0, 0], [1, 1]].map(open),
+        [Ok([SHARE; 32]), Err(NOT_AUTHENTIC), Err(NOT_AUTHENTIC)]
+    );
 }
 
 #[test]
