@@ -51,7 +51,7 @@ deb: all
 	mkdir -p $(DEB_FILES)/driver
 	cp -R deploy/debian $(DEB)/source/
 	$(MAKE) -s --assume-old=all install DESTDIR=$(DEB_FILES) PREFIX=/usr
-	cp -R README.md LICENSE-MIT docs guest-driver/*.rules $(DEB_FILES)/
+	cp -R README.md CHANGELOG.md LICENSE-MIT docs guest-driver/*.rules $(DEB_FILES)/
 	cp -R guest-driver/*.[ch] guest-driver/include guest-driver/Kbuild $(DEB_FILES)/driver/
 	printf 'nestedsgx (%s) unstable; urgency=medium\n\n  * Built by make deb.\n\n -- %s  %s\n' \
 		"$(DEB_VERSION)" 'NestedSGX <root@localhost>' "$$(date -R)" >$(DEB)/source/debian/changelog
