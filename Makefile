@@ -95,7 +95,7 @@ lint-workspace:
 
 lint-shell:
 	find . \( -name target -o -name .git -o -path ./$(BUILD) \) -prune -o -name '*.sh' -print0 \
-		| xargs -0 shellcheck -x .ci/run .ci/tally
+		| xargs -0 shellcheck -x .ci/run .ci/tally deploy/debian/*.preinst
 
 # A Rust test that boots a VM has `in_vm` in its name or in its module's.
 unit-workspace:

@@ -22,3 +22,20 @@ for script in preinst prerm; do
     dpkg-deb --info "$1"/nestedsgx-firmware_*.deb $script | DPKG_ROOT=$root sh -s upgrade
     cmp "$root/usr/lib/nestedsgx/svsm.igvm" "$root"/usr/lib/nestedsgx-firmware/*.igvm
 done
+
+# Only an upgrade from format version 1 notes a CPUSVN, and it replaces nothing that names one.
+state=$root/var/lib/nestedsgx
+upgrade_guest() {
+    dpkg-deb --info "$1"/nestedsgx-guest_*.deb preinst | DPKG_ROOT=$root sh -s upgrade
+}
+upgrade_guest "$1"
+[[ ! -e $state/cpusvn ]]
+sed -i 's/^ExecStart=.*/ExecStart=nestedsgx policy load/' "$root/lib/systemd/system/nestedsgx-policy.service"
+upgrade_guest "$1"
+[[ $(cat "$state"/*) == 00000000000000000000000000000000 ]]
+for name in cpusvn keyring fleet; do
+    rm "$state"/*
+    echo kept >"$state/$name"
+    upgrade_guest "$1"
+    [[ $(cat "$state"/*) == kept ]]
+done
