@@ -421,6 +421,28 @@ fn a_key_digest_of_zeros_names_no_firmware() {
 }
 
 #[test]
+fn a_signer_that_nobody_named_does_not_vouch_for_a_bare_report() {
+    let mut machine = Machine::new(Product::Milan);
+    machine.chip.report.id_key_digest = [0x1d; 48];
+    let mut verifier = machine.chip.verifier(&[&machine.chip.certificate()]);
+    verifier.expectations.author_key.push([0; 48]);
+    let verdict = verifier.verify(machine.chip.signed_report().as_bytes());
+    assert!(verdict.to_string().contains("not checked; the measurement"));
+}
+
+#[test]
+fn the_mark_of_a_restore_has_no_content() {
+    let mut quote = Machine::new(Product::Milan).quote();
+    quote.truncate(1813);
+    for (record, is_valid) in [(&[2, 0, 0, 0][..], true), (&[2, 0, 1, 0, 0], false)] {
+        let mut quote = [&quote, record].concat();
+        let size = quote.len() as u32 - 436;
+        quote[432..436].copy_from_slice(&size.to_le_bytes());
+        assert_eq!(Quote::parse(&quote).is_ok(), is_valid);
+    }
+}
+
+#[test]
 fn the_version_that_an_enclave_seals_to_is_held_to_the_platforms_levels() {
     let mut machine = Machine::new(Product::Genoa);
     machine.enclave.cpusvn[6] = 27;

@@ -6,4 +6,5 @@ mod leaves;
 mod lifetime;
 mod services;
 mod v1;
+mod v1_members;
 mod vm;

@@ -23,12 +23,12 @@ use crate::{Platform, Refusal};
 const KEYRING: &[u8] = include_bytes!("keyring-v1.bin");
 /// Chip 2's, after [`plain`] had come with its keys for zeros, the CPUSVN was advanced, and [`with_kss`]
 /// had come from chip 3.
-const ADVANCED: &[u8] = include_bytes!("keyring-advanced-v1.bin");
+pub(super) const ADVANCED: &[u8] = include_bytes!("keyring-advanced-v1.bin");
 /// The keys of [`plain`] that chip 2 sent on, under [`SESSION_KEY`].
 const ESCROW: &[u8] = include_bytes!("escrow-v1.bin");
-const SESSION_KEY: [u8; 32] = [0x5e; 32];
+pub(super) const SESSION_KEY: [u8; 32] = [0x5e; 32];
 
-fn blank(chip: u8, tcb: Tcb) -> Vm {
+pub(super) fn blank(chip: u8, tcb: Tcb) -> Vm {
     Vm::blank(
         Settings {
             chip: [chip; 32],
@@ -39,33 +39,33 @@ fn blank(chip: u8, tcb: Tcb) -> Vm {
 }
 
 /// A machine of version 1 whose label was its chip's number.
-fn upgraded(chip: u8, tcb: Tcb) -> Vm {
+pub(super) fn upgraded(chip: u8, tcb: Tcb) -> Vm {
     let vm = blank(chip, tcb);
     vm.change(call::FOUND, &labelled(tcb, chip).0).unwrap();
     vm
 }
 
-fn new(chip: u8) -> Vm {
+pub(super) fn new(chip: u8) -> Vm {
     let vm = blank(chip, Tcb::DEFAULT);
     vm.change(call::FOUND, &[]).unwrap();
     vm
 }
 
 /// An enclave without KSS.
-fn plain() -> ReportBody {
+pub(super) fn plain() -> ReportBody {
     let mut plain = enclave();
     (plain.attributes.flags, plain.configsvn, plain.isvsvn) = (0x35, 0, 5);
     plain
 }
 
-fn seen_cpusvn(vm: &Vm, enclave: &ReportBody) -> [u8; 16] {
+pub(super) fn seen_cpusvn(vm: &Vm, enclave: &ReportBody) -> [u8; 16] {
     let report = vm
         .keys
         .ereport(vm, enclave, &TargetInfo::new_zeroed(), &[0; 64]);
     report.unwrap().body.cpusvn
 }
 
-fn key_for(vm: &Vm, cpusvn: [u8; 16]) -> [u8; 16] {
+pub(super) fn key_for(vm: &Vm, cpusvn: [u8; 16]) -> [u8; 16] {
     vm.key(
         &plain(),
         &KeyRequest {
@@ -82,7 +82,13 @@ fn take(vm: &Vm, bytes: &[u8], is_v1: bool) -> Result<(), Refusal> {
     take_as(vm, bytes, is_v1, join::KEEP, true)
 }
 
-fn take_as(vm: &Vm, bytes: &[u8], is_v1: bool, join: u64, is_idle: bool) -> Result<(), Refusal> {
+pub(super) fn take_as(
+    vm: &Vm,
+    bytes: &[u8],
+    is_v1: bool,
+    join: u64,
+    is_idle: bool,
+) -> Result<(), Refusal> {
     vm.write_guest(GuestAddress(0), bytes)?;
     let incoming = Incoming {
         buffer: (GuestAddress(0), bytes.len() as u64),
@@ -97,16 +103,17 @@ fn take_as(vm: &Vm, bytes: &[u8], is_v1: bool, join: u64, is_idle: bool) -> Resu
     vm.fleet_call(call::LOAD, &record).map(drop)
 }
 
-fn join(vm: &Vm, member: &Vm) -> Result<(), Refusal> {
-    let size = member
-        .keys
-        .give_roots(member, &SESSION_KEY, GuestAddress(0))?;
-    let roots = member.memory.lock()[..size as usize].to_vec();
-    take(vm, &roots, false)
+pub(super) fn roots_of(vm: &Vm) -> Result<Vec<u8>, Refusal> {
+    let size = vm.keys.give_roots(vm, &SESSION_KEY, GuestAddress(0))?;
+    Ok(vm.memory.lock()[..size as usize].to_vec())
+}
+
+pub(super) fn join(vm: &Vm, member: &Vm) -> Result<(), Refusal> {
+    take(vm, &roots_of(member)?, false)
 }
 
 /// An inherited key that says only where it is from, and under which root it came.
-fn entry(number: u32, cpusvn: CpuSvn, arrived_at: CpuSvn) -> Vec<u8> {
+pub(super) fn entry(number: u32, cpusvn: CpuSvn, arrived_at: CpuSvn) -> Vec<u8> {
     [
         &number.to_le_bytes()[..],
         &[0; 28],
@@ -118,7 +125,7 @@ fn entry(number: u32, cpusvn: CpuSvn, arrived_at: CpuSvn) -> Vec<u8> {
 }
 
 /// What whoever has the chip's root of `version` can write.
-fn forged_keyring(vm: &Vm, version: CpuSvn, entries: &[Vec<u8>]) -> Vec<u8> {
+pub(super) fn forged_keyring(vm: &Vm, version: CpuSvn, entries: &[Vec<u8>]) -> Vec<u8> {
     let root = vm.keys.chip.v1_root(vm, version).unwrap();
     let key = expand(&root, &[b"NestedSGX keyring", &version.0]);
     wrapped(
@@ -182,7 +189,7 @@ fn with_kss() -> ReportBody {
     }
 }
 
-fn labelled(tcb: Tcb, label: u8) -> CpuSvn {
+pub(super) fn labelled(tcb: Tcb, label: u8) -> CpuSvn {
     let mut labelled = cpusvn(tcb, 0);
     labelled.0[12] = label;
     labelled

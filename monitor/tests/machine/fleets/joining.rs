@@ -126,6 +126,8 @@ fn a_record_that_was_proposed_earlier_drops_no_root_that_is_in_use_by_now() {
     rig.change(FOUND, &[]).unwrap();
     key(&rig, [0; 16]).unwrap();
     assert_eq!(rig.fleet_call(LOAD, &other), Err(LOSES_KEYS));
+    // Nor does the guest get such a record to store.
+    assert_eq!(rig.fleet_call(FOUND, &[0; 16]), Err(LOSES_KEYS));
 }
 
 #[test]

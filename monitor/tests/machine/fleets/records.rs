@@ -42,6 +42,7 @@ fn a_root_is_at_the_committed_tcb_and_answers_for_its_own_label_and_for_none() {
     let keys = asked.map(|cpusvn| key(&rig, cpusvn).unwrap());
     assert_eq!(std::collections::HashSet::from(keys).len(), 4);
     assert_eq!(key(&rig, changed(6, 26)), NO_KEY);
+    assert_eq!(key(&rig, changed(8, 1)), NO_KEY);
     assert_eq!(key(&rig, changed(12, !first[12])), NO_KEY);
     // Whichever way the new roots' labels sort.
     for _ in 0..4 {

@@ -123,6 +123,10 @@ fn a_grant_serves_one_session_and_only_under_the_policys_key() {
     assert_eq!(second.status(step::UNLOCK, &grant), NOT_AUTHENTIC);
     let forged = grant_by(SERVICE + 1, &asked, SHARE);
     assert_eq!(first.status(step::UNLOCK, &forged), NOT_AUTHENTIC);
+    let mut other = asked;
+    other.request.peer = other.request.own;
+    let for_other = grant_by(SERVICE, &other, SHARE);
+    assert_eq!(first.status(step::UNLOCK, &for_other), NOT_AUTHENTIC);
     assert_eq!(first.status(step::ARCHIVE_KEY, &()), WRONG_STATE);
     assert_eq!(first.status(step::UNLOCK, &grant), OK);
 

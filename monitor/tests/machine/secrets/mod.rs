@@ -56,6 +56,21 @@ fn a_root_leaves_no_copy_when_it_is_sent_or_turned_down_or_dropped() {
     assert!(!heap.holds(&secret));
 }
 
+#[test]
+fn an_inherited_key_leaves_no_copy_when_it_is_turned_down() {
+    let rig = Host::new(1).boot();
+    let side = Side::open(&rig, role::DESTINATION).unwrap();
+    let forger = Forger::meet(&side, |_| ()).unwrap();
+    let key = forger.derive(b"sealkeys", 0).secret();
+    // A root, and a key that did not come under it.
+    let body = [&[0; 24 + 88][..], &[7; 112], &[0xa7; 32]].concat();
+    let message = chip::wrapped(b"NSGXFLET", &key, Default::default(), [1, 1], &body);
+    let heap = Heap::watch();
+    let outcome = side.take_roots(&message, fleet::join::REPLACE);
+    assert_eq!(outcome, Err(NOT_AUTHENTIC));
+    assert!(!heap.holds(&[0xa7; 32]));
+}
+
 /// Whether `refuse` takes as many instructions for a MAC that is wrong in its first byte as for one
 /// that is wrong in its last.
 fn is_blind<const N: usize>(right: [u8; N], refuse: impl Fn([u8; N])) -> bool {
