@@ -14,7 +14,7 @@ use nestedsgx_quoting::Device;
 const CONFIGURATION: &str = "/etc/nestedsgx";
 const MOUNT_OPTIONS: &CStr = c"mode=755";
 
-pub fn load(keys: &Keys) -> Result<Store> {
+pub fn load(keys: &Keys) -> Result<()> {
     if !keys.files.is_empty() {
         // In memory, so that no private key is among the files that a run leaves behind.
         crate::filesystems::mount("tmpfs", CONFIGURATION, "tmpfs", MOUNT_OPTIONS)?;
@@ -38,5 +38,10 @@ pub fn load(keys: &Keys) -> Result<Store> {
     if keys.advance_cpusvn && store.monitor().status()?.is_behind_platform() {
         store.rotate(None).context("cannot advance the CPUSVN")?;
     }
-    Ok(store)
+    Ok(())
+}
+
+/// Notes whether this boot gave out a key. The device is opened anew, so the program could unload the driver.
+pub fn close() -> Result<()> {
+    Store::open(STATE_DIR.as_ref())?.close()
 }

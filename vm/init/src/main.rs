@@ -77,7 +77,7 @@ fn run_job(report: &dyn Fn(ToHost)) -> Result<Ending> {
     let tunnel = tunnel.transpose()?;
     let baseline = leftovers::Baseline::take(&layers)?;
     let ending = program::run(&job, report)?;
-    if let Some(Err(error)) = fleet.map(|store| store.close()) {
+    if let Some(Err(error)) = fleet.map(|()| keys::close()) {
         // The machine then counts as having given out a key, which loses nothing.
         eprintln!("init: {error:#}");
     }
