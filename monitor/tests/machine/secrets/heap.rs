@@ -4,7 +4,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-const BYTES: usize = 128 << 20;
+const BYTES: usize = 192 << 20;
 
 #[repr(align(4096))]
 struct Arena(#[expect(dead_code, reason = "it is reached by address")] [u8; BYTES]);
@@ -13,7 +13,7 @@ struct Arena(#[expect(dead_code, reason = "it is reached by address")] [u8; BYTE
 static mut ARENA: Arena = Arena([0; BYTES]);
 static TAKEN: AtomicUsize = AtomicUsize::new(0);
 /// Each watching thread has this much.
-const SHARE: usize = BYTES / 2;
+const SHARE: usize = BYTES / 3;
 
 thread_local! {
     /// While the thread watches, where in the arena its next block can start.
@@ -68,7 +68,7 @@ pub struct Heap(usize);
 impl Heap {
     pub fn watch() -> Self {
         let start = TAKEN.fetch_add(SHARE, Relaxed);
-        assert!(start < BYTES, "the arena serves two tests");
+        assert!(start < BYTES, "the arena serves three tests");
         NEXT.set(Some(start));
         Self(start)
     }
