@@ -28,7 +28,7 @@ another_owner_is_refused() {
 }
 
 a_lower_tcb_is_refused() {
-    refuses_destination 'TCB is lower' "${policy[@]}" --sim tcb=4.0.23.219
+    refuses_destination "lower than the policy's min-tcb" "${policy[@]}" --sim tcb=4.0.23.219
 }
 
 other_firmware_is_refused() {
