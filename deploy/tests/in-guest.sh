@@ -6,8 +6,12 @@ trap 'echo "line $LINENO failed: $BASH_COMMAND"; journalctl -n 15 -u "nestedsgx*
 cd /opt
 uname -r
 
+# It was launched as a machine of format version 1, whose root has no floor until it rotates.
+[[ $(nestedsgx fleet show) == cpusvn*04000000000018db0100000001020304* ]]
+[[ $(nestedsgx doctor) == *warning*'fleet rotate'* ]]
+nestedsgx fleet rotate
 report=$(nestedsgx doctor | tee /dev/stderr)
-[[ $report == *VMPL2*'32 MiB'*'seal to 04000000000018db0100000001020304'*"owner $(<owner)"* ]]
+[[ $report == *VMPL2*'32 MiB'*'seal to 04000000000018db01000000'*"owner $(<owner)"* ]]
 [[ $report != *warning* ]]
 
 example=(/usr/lib/nestedsgx/example/{demo.app,vault.enclave})
