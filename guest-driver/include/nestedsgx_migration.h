@@ -140,7 +140,7 @@ struct nestedsgx_changed_pages {
 	__u64 pages[512];
 };
 
-/* CHANGES says which pages are worth an EXPORT before the freeze. Earlier firmware refuses it. */
+/* CHANGES says which pages are worth an EXPORT before the freeze. */
 struct nestedsgx_changes {
 	struct nestedsgx_changed_pages changed;
 	__u32 status;
