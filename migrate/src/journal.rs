@@ -17,7 +17,7 @@ use crate::driver::Session;
 use crate::holder::Holder;
 
 pub(crate) const ROOT: &str = "/run/nestedsgx/migrations";
-/// Version 2 has options and notes that the first release would pass over.
+/// A journal of a later version is refused, because it may have notes that we would pass over.
 const VERSION: u32 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, Serialize)]

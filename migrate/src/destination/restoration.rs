@@ -24,10 +24,9 @@ impl Restoration<'_> {
         Ok(self.0.recall("ties")?.unwrap_or(Ties::closing()))
     }
 
-    /// Those that lived when the restore was done. The first release noted only the root.
+    /// Those that lived when the restore was done.
     fn processes(&self) -> Result<Vec<Process>> {
-        let root: Option<Process> = self.0.recall("restored")?;
-        Ok(self.0.recall("tree")?.unwrap_or(Vec::from_iter(root)))
+        Ok(self.0.recall("tree")?.unwrap_or_default())
     }
 
     fn is_whole(&self) -> Result<bool> {
@@ -89,7 +88,6 @@ impl Restoration<'_> {
         }
         self.kill()?;
         self.ties()?.destroy_connections()?;
-        self.0.forget("restored")?;
         self.0.forget("tree")?;
         Run(self.0).reset()?;
         const FAILED: &str = "the restored processes were killed, and cannot be restored again \
