@@ -232,27 +232,14 @@ static const struct file_operations pager_operations = {
 	.release = pager_release,
 };
 
-static int sample(struct nsgx_enclave *enclave, struct nestedsgx_use *use)
-{
-	u32 status = nsgx_call(NSGX_CALL_SAMPLE_USE,
-			       &(struct nsgx_args){ enclave->id, use->offset, __pa(use->used) });
-
-	return status == NSGX_STATUS_UNSUPPORTED_CALL ? -EOPNOTSUPP : nsgx_errno(status);
-}
-
 static int attach(struct nsgx_enclave *enclave)
 {
-	struct nestedsgx_use *probe __free(kfree) = kzalloc(sizeof(*probe), GFP_KERNEL);
 	struct nsgx_pager *pager;
 
 	guard(mutex)(&enclave->lock);
 
 	if (enclave->pager)
 		return 0;
-	if (!probe)
-		return -ENOMEM;
-	if (sample(enclave, probe) == -EOPNOTSUPP)
-		return -EOPNOTSUPP;
 	pager = kzalloc(sizeof(*pager), GFP_KERNEL);
 	if (!pager)
 		return -ENOMEM;
@@ -318,7 +305,8 @@ static int sample_block(struct nsgx_enclave *enclave, struct nestedsgx_use *use)
 	for (index = first; xa_find(&enclave->pages, &index, first + NSGX_SAMPLE_PAGES - 1,
 				    NSGX_RESIDENT); index++)
 		use->resident[(index - first) / 8] |= BIT(index % 8);
-	return sample(enclave, use);
+	return nsgx_errno(nsgx_call(NSGX_CALL_SAMPLE_USE, &(struct nsgx_args){
+		enclave->id, use->offset, __pa(use->used) }));
 }
 
 long nsgx_ioctl_sample_use(struct nsgx_enclave *enclave, void __user *argument)

@@ -60,7 +60,7 @@ fn row(enclave: &Enclave) -> [String; 10] {
         mode.into(),
         size(info.size),
         info.pages.to_string(),
-        info.resident_pages.to_string(),
+        info.resident.to_string(),
         (info.eenters + info.eresumes).to_string(),
         (info.eexits + info.interrupts + faults).to_string(),
         faults.to_string(),

@@ -15,8 +15,7 @@
 /*
  * On a device. Takes an enclave's id, and returns a pager's descriptor, which
  * does not keep the enclave alive. From the first such call on, the enclave's
- * evicted pages wait to be taken. ENOENT if there is no such enclave, and
- * EOPNOTSUPP if the firmware is too old.
+ * evicted pages wait to be taken. ENOENT if there is no such enclave.
  */
 #define NESTEDSGX_IOC_OPEN_PAGER	_IOW(NESTEDSGX_MAGIC, 0xD0, __u64)
 /* On an enclave. */

@@ -10,30 +10,8 @@ use nestedsgx_abi::protocol::split::call as split_call;
 use nestedsgx_abi::protocol::{self, *};
 use nestedsgx_abi::sgx::{Attributes, ErrorCode, Registers, enclu};
 use nestedsgx_abi::snp_report::AttestationReport;
-use std::io::Write;
-use std::process::{Command, Stdio};
 
-/// A C expression, and the value that `abi` gives it.
-type Fact = (String, u64);
-
-macro_rules! constants {
-    ($prefix:literal, $module:ident: $($name:ident)*) => {
-        vec![$((format!("{}{}", $prefix, stringify!($name)), $module::$name as u64)),*]
-    };
-}
-
-/// The pattern has no `..`, so a field added in `abi` stops this from compiling.
-macro_rules! layout {
-    ($c:literal, $rust:ident: $($field:ident)*) => {{
-        let _ = |$rust { $($field: _),* }: $rust| ();
-        let mut facts: Vec<Fact> = vec![(format!("sizeof(struct {})", $c), size_of::<$rust>() as u64)];
-        $(
-            let (name, offset) = (stringify!($field), std::mem::offset_of!($rust, $field));
-            facts.push((format!("__builtin_offsetof(struct {}, {name})", $c), offset as u64));
-        )*
-        facts
-    }};
-}
+use crate::facts::{Fact, assert_in_c, constants, layout};
 
 fn facts() -> Vec<Fact> {
     [
@@ -48,7 +26,7 @@ fn facts() -> Vec<Fact> {
         constants!("NSGX_CALL_", split_call: SPILL RECALL SAMPLE_USE),
         constants!("NSGX_", split: HAS_COPY SAMPLE_PAGES),
         constants!("NESTEDSGX_", split: SAMPLE_PAGES),
-        constants!("NSGX_STATUS_", status: INVALID_REQUEST UNSUPPORTED_CALL),
+        constants!("NSGX_STATUS_", status: INVALID_REQUEST),
         [
             ("NSGX_SGX_MAC_COMPARE_FAIL", ErrorCode::MacCompareFail),
             ("NSGX_SGX_INVALID_KEYNAME", ErrorCode::InvalidKeyName),
@@ -107,25 +85,6 @@ fn facts() -> Vec<Fact> {
         layout!("nsgx_thread", Thread: context exit reserved xsave),
     ]
     .concat()
-}
-
-#[track_caller]
-fn assert_in_c(facts: &[Fact]) {
-    let mut compiler = Command::new("gcc")
-        .args(["-fsyntax-only", "-Wall", "-Wextra", "-Werror", "-xc", "-"])
-        .args(["-include", "protocol.h"])
-        .args(["-include", "include/nestedsgx_keys.h"])
-        .current_dir(crate::driver_folder())
-        .stdin(Stdio::piped())
-        .spawn()
-        .unwrap();
-    let mut source = compiler.stdin.take().unwrap();
-    for (expression, value) in facts {
-        let claim = format!("{expression} == {value:#x}");
-        writeln!(source, "_Static_assert({claim}, \"{claim}\");").unwrap();
-    }
-    drop(source);
-    assert!(compiler.wait().unwrap().success());
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! The driver's agreement with `abi`, and its loading. The tests with enclaves are in `tests/`.
 
+mod client;
+mod facts;
 mod header;
 mod loading_in_vm;
 

@@ -1,20 +1,15 @@
-//! Asks the guest's driver which enclaves exist. `guest-driver/include/nestedsgx.h` is the contract.
+//! Asks the guest's driver which enclaves exist.
 
 use std::fs::{self, File};
 
 use anyhow::{Context, Result, anyhow};
-use rustix::io::Errno;
-use rustix::ioctl::{Getter, Opcode, Updater, ioctl, opcode};
+use nestedsgx_driver_client::DEVICE;
+use nestedsgx_driver_client::machine::{EnclaveInfo, MACHINE_INFO, MachineInfo, next_enclave};
 use serde::Serialize;
 
 pub const PAGE_SIZE: u64 = 4096;
-const DEVICE: &str = "/dev/NestedSGX";
-const MAGIC: u8 = 0xa4;
-const MACHINE_INFO: Opcode = opcode::read::<Epc>(MAGIC, 0x80);
-const NEXT_ENCLAVE: Opcode = opcode::read_write::<EnclaveInfo>(MAGIC, 0x82);
 
-/// `struct nestedsgx_machine_info`
-#[repr(C)]
+/// The size and use of the EPC.
 #[derive(Serialize)]
 pub struct Epc {
     pub pages: u64,
@@ -25,46 +20,52 @@ pub struct Epc {
     /// Those of every user.
     pub enclaves: u64,
     pub max_enclaves: u64,
-    #[serde(skip)]
-    reserved: [u64; 26],
 }
 
-/// `struct nestedsgx_enclave_info`
-#[repr(C)]
-#[derive(Clone, Default, Serialize)]
-pub struct EnclaveInfo {
-    pub id: u64,
-    pub pid: u32,
-    pub uid: u32,
-    #[serde(with = "hex")]
-    pub mrenclave: [u8; 32],
-    #[serde(with = "hex")]
-    pub mrsigner: [u8; 32],
-    pub attributes: u64,
-    pub xfrm: u64,
-    pub base: u64,
-    pub size: u64,
-    pub pages: u64,
-    pub resident_pages: u64,
-    pub eenters: u64,
-    pub eresumes: u64,
-    pub eexits: u64,
-    pub interrupts: u64,
-    pub exceptions: u64,
-    pub page_faults: u64,
-    pub shadow_fills: u64,
-    pub evictions: u64,
-    #[serde(skip)]
-    einit_error: u64,
-    #[serde(skip)]
-    reserved: [u64; 7],
+impl From<MachineInfo> for Epc {
+    fn from(info: MachineInfo) -> Self {
+        Self {
+            pages: info.epc_pages,
+            free_pages: info.epc_free,
+            table_pages: info.table_pages,
+            free_table_pages: info.table_free,
+            enclaves: info.enclaves,
+            max_enclaves: info.max_enclaves,
+        }
+    }
 }
 
-const _: () = assert!(size_of::<Epc>() == 256 && size_of::<EnclaveInfo>() == 256);
+/// The JSON form of an [`EnclaveInfo`].
+#[derive(Serialize)]
+#[serde(remote = "EnclaveInfo")]
+struct InfoJson {
+    id: u64,
+    pid: u32,
+    uid: u32,
+    #[serde(with = "hex")]
+    mrenclave: [u8; 32],
+    #[serde(with = "hex")]
+    mrsigner: [u8; 32],
+    attributes: u64,
+    xfrm: u64,
+    base: u64,
+    size: u64,
+    pages: u64,
+    #[serde(rename = "resident_pages")]
+    resident: u64,
+    eenters: u64,
+    eresumes: u64,
+    eexits: u64,
+    interrupts: u64,
+    exceptions: u64,
+    page_faults: u64,
+    shadow_fills: u64,
+    evictions: u64,
+}
 
 #[derive(Serialize)]
 pub struct Enclave {
-    #[serde(flatten)]
+    #[serde(flatten, with = "InfoJson")]
     pub info: EnclaveInfo,
     /// The name of the process that created it, while that is alive.
     pub command: Option<String>,
@@ -90,21 +91,14 @@ pub fn list() -> Result<(Epc, Vec<Enclave>)> {
     let device = File::open(DEVICE).map_err(|error| {
         anyhow!("cannot open {DEVICE}: {error}; this command is for a guest, where `nestedsgx doctor` names the cure")
     })?;
-    // SAFETY: the driver fills the whole structure, whose size is part of the opcode.
-    let epc = unsafe { ioctl(&device, Getter::<MACHINE_INFO, Epc>::new()) }
-        .context("cannot ask for the EPC's use")?;
+    let machine = MACHINE_INFO.get(&device);
+    let epc = machine.context("cannot ask for the EPC's use")?.into();
     let mut enclaves = Vec::<Enclave>::new();
     loop {
         let id = enclaves.last().map_or(0, |last| last.info.id);
-        let mut info = EnclaveInfo {
-            id,
-            ..Default::default()
-        };
-        // SAFETY: the driver writes only integers, within the size that is part of the opcode.
-        match unsafe { ioctl(&device, Updater::<NEXT_ENCLAVE, _>::new(&mut info)) } {
-            Ok(()) => enclaves.push(info.into()),
-            Err(Errno::NOENT) => return Ok((epc, enclaves)),
-            Err(error) => return Err(error).context("cannot list the enclaves"),
+        match next_enclave(&device, id).context("cannot list the enclaves")? {
+            Some(info) => enclaves.push(info.into()),
+            None => return Ok((epc, enclaves)),
         }
     }
 }

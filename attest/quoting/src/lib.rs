@@ -2,50 +2,16 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
-use std::os::fd::AsRawFd;
 
-use zerocopy::{FromBytes, FromZeros, IntoBytes};
-
-const PATH: &str = "/dev/NestedSGX";
+use nestedsgx_driver_client::keys::{self, Policy, Quote};
+use nestedsgx_driver_client::refusal;
+use zerocopy::FromZeros;
 
 /// No quote is larger.
-pub const MAX_QUOTE_SIZE: usize = 8192;
-
-/// The room that a call on the fleet needs.
-const RECORD_BYTES: usize = 160 << 10;
-
-const WRITE: u32 = 1;
-const READ: u32 = 2;
-
-#[derive(FromBytes, IntoBytes)]
-#[repr(C)]
-struct Quote {
-    report: [u8; 432],
-    size: u32,
-    reserved: u32,
-    quote: [u8; MAX_QUOTE_SIZE],
-}
-
-#[derive(FromBytes, IntoBytes)]
-#[repr(C)]
-struct Policy {
-    size: u32,
-    reserved: u32,
-    policy: [u8; 4088],
-}
-
-#[derive(FromBytes, IntoBytes)]
-#[repr(C)]
-struct Fleet {
-    address: u64,
-    size: u32,
-    call: u32,
-    status: u32,
-    reserved: u32,
-}
+pub const MAX_QUOTE_SIZE: usize = keys::MAX_QUOTE_BYTES;
 
 /// The version of the platform and the firmware to which data is sealed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
 pub struct CpuSvn {
     /// That of the current sealing root.
@@ -59,16 +25,12 @@ pub struct Device(File);
 
 impl Device {
     pub fn open() -> io::Result<Self> {
-        let file = File::options().read(true).write(true).open(PATH);
-        file.map(Self).map_err(|error| {
-            let message = format!("cannot open {PATH} ({error}); try `nestedsgx doctor`");
-            io::Error::new(error.kind(), message)
-        })
+        nestedsgx_driver_client::open().map(Self)
     }
 
     /// The TARGETINFO for which an enclave makes the report that it wants quoted.
     pub fn target_info(&self) -> io::Result<[u8; 512]> {
-        self.ioctl(READ, 0xc0, [0; 512])
+        keys::QUOTING_TARGET.get(&self.0).map_err(explain)
     }
 
     /// Fails with [`ErrorKind::InvalidInput`] unless an enclave in this VM made `report` for
@@ -78,7 +40,7 @@ impl Device {
             report: *report,
             ..Quote::new_zeroed()
         };
-        let answer = self.ioctl(READ | WRITE, 0xc1, request)?;
+        let answer = keys::QUOTE.call(&self.0, request).map_err(explain)?;
         Ok(answer.quote[..answer.size as usize].into())
     }
 
@@ -86,83 +48,57 @@ impl Device {
     pub fn load_policy(&self, policy: &[u8]) -> io::Result<()> {
         let mut request = Policy::new_zeroed();
         let room = request.policy.get_mut(..policy.len());
-        room.ok_or_else(|| explain(0xc2, io::Error::from_raw_os_error(libc::ENOEXEC)))?
+        room.ok_or_else(|| explain(io::Error::from_raw_os_error(libc::ENOEXEC)))?
             .copy_from_slice(policy);
         request.size = policy.len() as u32;
-        self.ioctl(WRITE, 0xc2, request).map(drop)
+        match keys::LOAD_POLICY.call(&self.0, request) {
+            Err(error) if error.raw_os_error() == Some(libc::EBUSY) => Err(io::Error::other(
+                "a migration or a backup is under way: see `nestedsgx migrate --status`",
+            )),
+            result => result.map(drop).map_err(explain),
+        }
     }
 
     /// The signed policy in force.
     pub fn policy(&self) -> io::Result<Option<Vec<u8>>> {
-        let Policy { size, policy, .. } = self.ioctl(READ, 0xc3, Policy::new_zeroed())?;
+        let Policy { size, policy, .. } = keys::READ_POLICY.get(&self.0).map_err(explain)?;
         Ok((size != 0).then(|| policy[..size as usize].into()))
     }
 
     pub fn cpusvn(&self) -> io::Result<CpuSvn> {
-        self.ioctl(READ, 0xc4, CpuSvn::new_zeroed())
+        match keys::CPUSVN.get(&self.0) {
+            Ok(keys::CpuSvn { in_force, latest }) => Ok(CpuSvn {
+                current: in_force,
+                latest,
+            }),
+            Err(error) if error.raw_os_error() == Some(libc::ENOKEY) => Err(io::Error::other(
+                "no fleet record is in force: run `nestedsgx fleet load`",
+            )),
+            Err(error) => Err(explain(error)),
+        }
     }
 
     /// Makes one of the monitor's calls on the fleet. The inner error is the monitor's status.
     pub fn fleet_call(&self, call: u32, input: &[u8]) -> io::Result<Result<Vec<u8>, u32>> {
-        let mut bytes = input.to_vec();
-        bytes.resize(RECORD_BYTES, 0);
-        let mut request = Fleet {
-            address: bytes.as_mut_ptr() as u64,
-            size: input.len().try_into().unwrap_or(u32::MAX),
-            call,
-            ..Fleet::new_zeroed()
-        };
-        match self.ioctl_on(READ | WRITE, 0xcc, &mut request) {
-            Err(error) if error.raw_os_error() == Some(libc::EREMOTEIO) => Ok(Err(request.status)),
-            outcome => outcome.map(|()| Ok(bytes[..request.size as usize].into())),
-        }
-    }
-
-    fn ioctl<T: FromBytes + IntoBytes>(&self, way: u32, number: u32, mut data: T) -> io::Result<T> {
-        self.ioctl_on(way, number, &mut data).map(|()| data)
-    }
-
-    fn ioctl_on<T: FromBytes + IntoBytes>(
-        &self,
-        way: u32,
-        number: u32,
-        data: &mut T,
-    ) -> io::Result<()> {
-        let request = way << 30 | (size_of::<T>() as u32) << 16 | 0xa4 << 8 | number;
-        loop {
-            // SAFETY: the request carries the size of `T`, and the driver touches only that and a
-            // buffer that the caller has borrowed for it. Any bytes are a valid `T`.
-            if unsafe { libc::ioctl(self.0.as_raw_fd(), request as _, &raw mut *data) } == 0 {
-                return Ok(());
-            }
-            let error = io::Error::last_os_error();
-            if error.kind() != ErrorKind::Interrupted {
-                return Err(explain(number, error));
-            }
+        match keys::FLEET.call(&self.0, call, input) {
+            Ok(output) => Ok(Ok(output)),
+            Err(error) => refusal(&error).map(Err).ok_or_else(|| explain(error)),
         }
     }
 }
 
-fn explain(number: u32, error: io::Error) -> io::Error {
+fn explain(error: io::Error) -> io::Error {
     use ErrorKind::{InvalidInput, Other, PermissionDenied, TimedOut};
     let (kind, cause) = match error.raw_os_error().unwrap_or(0) {
         libc::EBADMSG => (
             InvalidInput,
             "no enclave in this VM made that report for the quoting target",
         ),
-        libc::ENOKEY if number == 0xc4 => (
-            Other,
-            "no fleet record is in force: run `nestedsgx fleet load`",
-        ),
         libc::ENOKEY => (Other, "the host has disabled the chip's own key (the VCEK)"),
         libc::ETIMEDOUT => (TimedOut, "the host does not relay requests to the AMD-SP"),
         libc::EPERM => (
             PermissionDenied,
             "only root may load a policy or change the fleet",
-        ),
-        libc::EBUSY if number == 0xc2 => (
-            Other,
-            "a migration or a backup is under way: see `nestedsgx migrate --status`",
         ),
         libc::ENOEXEC => (InvalidInput, "the firmware cannot read that policy"),
         libc::EKEYREJECTED => (InvalidInput, "the policy's signature is not its owner's"),

@@ -4,100 +4,25 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 
 use anyhow::{Context, Result, ensure};
-use nestedsgx_abi::protocol::migration::{Changes, Description, GROUP, form};
+use nestedsgx_abi::protocol::migration::{Changes, GROUP, form};
+use nestedsgx_driver_client::machine::{ENCLAVE_INFO, EnclaveInfo};
+use nestedsgx_driver_client::migration::{
+    self as ioctl, Group, Page, PageRange, PagesIoctl, SealedPage as Entry,
+};
+use nestedsgx_driver_client::pager::FORM_STORED as STORED;
 use serde::{Deserialize, Serialize};
-use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
-use super::pager::STORED;
-use super::{READ, WRITE, ioctl, judged, refusal};
+use super::{judged, refusal};
 
 pub const PAGE: u64 = 4096;
 pub const GROUP_BYTES: u64 = GROUP * PAGE;
 /// In a demand: the page's group must be learned first.
-pub const UNLEARNED: u64 = 1;
+pub const UNLEARNED: u64 = ioctl::DEMAND_UNLEARNED;
 const BATCH_PAGES: usize = GROUP as usize;
 
 /// A bit for each page of a group.
 pub type Missing = [u64; GROUP as usize / 64];
-
-#[derive(FromBytes, IntoBytes)]
-#[repr(C)]
-pub struct Info {
-    /// Never used again on this machine.
-    pub id: u64,
-    identity: [u64; 12],
-    pub size: u64,
-    pub pages: u64,
-    resident: u64,
-    /// By `EENTER` and by `ERESUME`.
-    entries: [u64; 2],
-    counts: [u64; 14],
-}
-
-impl Info {
-    /// On this machine.
-    pub fn was_entered(&self) -> bool {
-        self.entries != [0; 2]
-    }
-}
-
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub(super) struct Entry {
-    pub offset: u64,
-    pub form: u64,
-    pub tag: [u8; 16],
-    pub status: u32,
-    reserved: u32,
-}
-
-#[derive(FromBytes, IntoBytes, Immutable)]
-#[repr(C, align(4096))]
-pub(super) struct Page(pub [u8; PAGE as usize]);
-
-#[derive(FromBytes, IntoBytes)]
-#[repr(C)]
-struct Pages {
-    entries: u64,
-    data: u64,
-    count: u32,
-    flags: u32,
-    cursor: u64,
-    end: u64,
-    status: u32,
-    reserved: u32,
-}
-
-const DESCRIBED_BYTES: usize = size_of::<Description>() + GROUP as usize;
-
-#[derive(FromBytes, IntoBytes)]
-#[repr(C)]
-struct Group {
-    described: [u8; DESCRIBED_BYTES],
-    group: u64,
-    missing: Missing,
-    status: u32,
-    reserved: u32,
-}
-
-#[derive(FromBytes, IntoBytes)]
-#[repr(C)]
-struct ChangesRequest {
-    changes: Changes,
-    status: u32,
-    reserved: u32,
-}
-
-#[derive(FromBytes, IntoBytes)]
-#[repr(C)]
-struct DemandsRequest {
-    flags: u32,
-    count: u32,
-    unlearned_groups: u64,
-    first_unlearned: u64,
-    missing_pages: u64,
-    offsets: [u64; 64],
-}
 
 #[derive(Deserialize, Serialize)]
 pub struct Demands {
@@ -186,50 +111,33 @@ impl Batch {
     pub(super) fn transfer(
         &mut self,
         file: &OwnedFd,
-        number: u32,
+        request: PagesIoctl,
         range: Option<Range<u64>>,
     ) -> Result<u64> {
-        let mut request = Pages {
-            entries: self.entries.as_mut_ptr() as u64,
-            data: self.pages.as_mut_ptr() as u64,
-            count: self.entries.len().min(self.pages.len()) as u32,
-            flags: u32::from(range.is_some()) | u32::from(self.may_be_clear) << 1,
-            cursor: range.as_ref().map_or(0, |range| range.start),
-            end: range.map_or(0, |range| range.end),
-            ..Pages::new_zeroed()
-        };
-        // SAFETY: both arrays have at least `count` items, and any bytes are valid in them.
-        let result = unsafe { ioctl(file, READ | WRITE, number, &mut request) };
-        judged(result, request.status)?;
-        self.entries.truncate(request.count as usize);
-        Ok(request.cursor)
+        let flags = u32::from(self.may_be_clear) * ioctl::PAGES_MAY_BE_CLEAR;
+        judged(request.call(file, &mut self.entries, &mut self.pages, flags, range))
     }
 }
 
 pub struct Enclave(pub OwnedFd);
 
 impl Enclave {
-    pub fn info(&self) -> Result<Info> {
-        let mut info = Info::new_zeroed();
-        // SAFETY: it holds no address that the driver uses.
-        unsafe { ioctl(&self.0, READ, 0x81, &mut info) }?;
-        Ok(info)
+    pub fn info(&self) -> Result<EnclaveInfo> {
+        Ok(ENCLAVE_INFO.get(&self.0)?)
     }
 
     /// Seals those of the range's first pages that have changed, and gives the offset after them.
     pub fn export_changed(&self, range: Range<u64>, batch: &mut Batch) -> Result<u64> {
         batch.entries = vec![Entry::new_zeroed(); BATCH_PAGES];
-        batch.transfer(&self.0, 0xb0, Some(range))
+        batch.transfer(&self.0, ioctl::EXPORT, Some(range))
     }
 
     /// The offsets of the pages that have changed in a stretch from `offset` on, and its end.
     pub fn changes(&self, offset: u64) -> Result<(Vec<u64>, u64)> {
-        let mut request = ChangesRequest::new_zeroed();
-        request.changes.first = offset / PAGE;
-        // SAFETY: it holds no address.
-        let result = unsafe { ioctl(&self.0, READ | WRITE, 0xb6, &mut request) };
-        judged(result, request.status)?;
-        let Changes { first, pages } = &request.changes;
+        let mut request = ioctl::Changes::new_zeroed();
+        request.changed.first = offset / PAGE;
+        let answer = judged(ioctl::CHANGES.call(&self.0, request))?;
+        let ioctl::ChangedPages { first, pages } = &answer.changed;
         let is_set = |bit: &u64| pages[*bit as usize / 64] >> (bit % 64) & 1 == 1;
         let offset = |bit| (first + bit) * PAGE;
         let offsets = (0..Changes::PAGES).filter(is_set).map(offset);
@@ -243,7 +151,7 @@ impl Enclave {
             ..Entry::new_zeroed()
         };
         batch.entries = offsets.iter().map(entry).collect();
-        batch.transfer(&self.0, 0xb0, None).map(drop)
+        batch.transfer(&self.0, ioctl::EXPORT, None).map(drop)
     }
 
     /// The same for a frozen enclave, which must give every one.
@@ -258,46 +166,43 @@ impl Enclave {
 
     /// The first group from `group` on that may have pages, and what `learn` takes for it.
     pub fn describe(&self, group: u64) -> Result<(u64, Vec<u8>)> {
-        let mut request = Group {
+        let request = Group {
             group,
             ..Group::new_zeroed()
         };
-        // SAFETY: it holds no address.
-        let result = unsafe { ioctl(&self.0, READ | WRITE, 0xb1, &mut request) };
-        judged(result, request.status)?;
-        Ok((request.group, request.described.into()))
+        let answer = judged(ioctl::DESCRIBE.call(&self.0, request))?;
+        Ok((
+            answer.group,
+            [&answer.description[..], &answer.max_access].concat(),
+        ))
     }
 
     pub fn import(&self, batch: &mut Batch) -> Result<()> {
-        batch.transfer(&self.0, 0xb2, None).map(drop)
+        batch.transfer(&self.0, ioctl::IMPORT, None).map(drop)
     }
 
     pub fn learn(&self, described: &[u8]) -> Result<Missing> {
         let mut request = Group::new_zeroed();
-        request.described = described
-            .try_into()
+        let (description, max_access) = (described.split_first_chunk())
+            .and_then(|(first, rest)| Some((*first, rest.try_into().ok()?)))
             .context("a description has the wrong size")?;
-        // SAFETY: it holds no address.
-        let result = unsafe { ioctl(&self.0, READ | WRITE, 0xb3, &mut request) };
-        judged(result, request.status)?;
-        Ok(request.missing)
+        (request.description, request.max_access) = (description, max_access);
+        Ok(judged(ioctl::LEARN.call(&self.0, request))?.missing)
     }
 
     pub fn demands(&self, again: bool) -> Result<Demands> {
-        let mut request = DemandsRequest::new_zeroed();
-        request.flags = again.into();
-        // SAFETY: it holds no address.
-        unsafe { ioctl(&self.0, READ | WRITE, 0xb4, &mut request) }?;
+        let mut request = ioctl::Demands::new_zeroed();
+        request.flags = u32::from(again) * ioctl::DEMANDS_AGAIN;
+        let answer = ioctl::DEMANDS.call(&self.0, request)?;
         Ok(Demands {
-            offsets: request.offsets[..request.count as usize].into(),
-            arrived: request.unlearned_groups == 0 && request.missing_pages == 0,
+            offsets: answer.offsets[..answer.count as usize].into(),
+            arrived: answer.unlearned_groups == 0 && answer.missing_pages == 0,
         })
     }
 
     pub fn prefetch(&self, range: Range<u64>) -> Result<()> {
-        let mut request = [range.start, range.end.saturating_sub(range.start)];
-        // SAFETY: it holds no address.
-        unsafe { ioctl(&self.0, WRITE, 0xb5, &mut request) }?;
+        let (offset, length) = (range.start, range.end.saturating_sub(range.start));
+        ioctl::PREFETCH.call(&self.0, PageRange { offset, length })?;
         Ok(())
     }
 }

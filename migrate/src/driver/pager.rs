@@ -1,27 +1,23 @@
 //! The ioctls of `nestedsgx_pager.h`.
 
 use std::io;
-use std::os::fd::{FromRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 
 use anyhow::{Result, bail};
 use nestedsgx_abi::protocol::migration::{GROUP, form};
-use nestedsgx_abi::protocol::split;
-use zerocopy::{FromBytes, FromZeros, IntoBytes};
+use nestedsgx_driver_client::machine::next_enclave;
+use nestedsgx_driver_client::migration::{PagesIoctl, SealedPage as Entry};
+use nestedsgx_driver_client::pager::{
+    self as ioctl, COPY_ABSENT as ABSENT, COPY_AWAITED as AWAITED, COPY_OBSOLETE as OBSOLETE,
+    COPY_REFUSED as REFUSED, FORM_STORED as STORED, PagerInfo,
+};
+pub use nestedsgx_driver_client::pager::{
+    PAGER_BACKLOG as BACKLOG_PAGES, PagerState, SAMPLE_PAGES, Sample,
+};
+use zerocopy::FromZeros;
 
-use super::enclave::Entry;
-use super::{Batch, Device, Enclave, PAGE, READ, WRITE, ioctl};
+use super::{Batch, Device, Enclave};
 use crate::split::Name;
-
-/// In a form: a sub-host has the page's content.
-pub const STORED: u64 = 0x10000;
-/// How many evicted pages may wait for a pager before their enclave must.
-pub const BACKLOG_PAGES: u64 = 2048;
-pub const SAMPLE_PAGES: usize = split::SAMPLE_PAGES as usize;
-
-const AWAITED: u32 = 1;
-const ABSENT: u32 = 2;
-const REFUSED: u32 = 3;
-const OBSOLETE: u32 = 4;
 
 /// None if the driver says that there is no such thing, or no more.
 fn found<T>(result: Result<T, impl Into<anyhow::Error>>) -> Result<Option<T>> {
@@ -31,26 +27,7 @@ fn found<T>(result: Result<T, impl Into<anyhow::Error>>) -> Result<Option<T>> {
     };
     match error.downcast_ref().and_then(io::Error::raw_os_error) {
         Some(libc::ENOENT) => Ok(None),
-        Some(libc::ENOTTY | libc::EOPNOTSUPP) => {
-            bail!("the driver or the firmware is too old to split an enclave")
-        }
         _ => Err(error),
-    }
-}
-
-/// A bit for each page of the block at `offset`.
-#[derive(FromBytes, IntoBytes)]
-#[repr(C)]
-pub struct Sample {
-    pub offset: u64,
-    pub present: [u8; SAMPLE_PAGES / 8],
-    pub resident: [u8; SAMPLE_PAGES / 8],
-    pub used: [u8; SAMPLE_PAGES / 8],
-}
-
-impl Sample {
-    pub fn end(&self) -> u64 {
-        self.offset + split::SAMPLE_PAGES * PAGE
     }
 }
 
@@ -59,50 +36,40 @@ impl Enclave {
     pub fn sample_use(&self, offset: u64) -> Result<Option<Sample>> {
         let mut sample = Sample::new_zeroed();
         sample.offset = offset;
-        // SAFETY: it holds no address.
-        let result = unsafe { ioctl(&self.0, READ | WRITE, 0xd1, &mut sample) };
-        Ok(found(result)?.map(|_| sample))
+        found(ioctl::SAMPLE_USE.call(&self.0, sample))
     }
 }
 
 impl Device {
     /// The PID of an enclave's process.
     pub fn owner_of(&self, enclave: u64) -> Option<u32> {
-        let mut info = [0_u64; 32];
-        info[0] = enclave.checked_sub(1)?;
-        // SAFETY: it holds no address that the driver uses.
-        unsafe { ioctl(&self.0, READ | WRITE, 0x82, &mut info) }.ok()?;
-        (info[0] == enclave).then_some(info[1] as u32)
+        let info = next_enclave(&self.0, enclave.checked_sub(1)?).ok()??;
+        (info.id == enclave).then_some(info.pid)
     }
 }
 
-impl Entry {
-    fn name(&self) -> Name {
-        Name {
-            offset: self.offset,
-            tag: self.tag,
-        }
-    }
+fn name(&Entry { offset, tag, .. }: &Entry) -> Name {
+    Name { offset, tag }
+}
 
-    fn has_content(&self) -> bool {
-        self.status == 0 && self.form & form::ZERO == 0
-    }
+fn has_content(entry: &Entry) -> bool {
+    entry.status == 0 && entry.form & form::ZERO == 0
 }
 
 impl Batch {
     /// The copies that have content.
     pub fn copies(&self) -> Vec<(Name, &[u8])> {
         let all = self.entries.iter().zip(&self.pages);
-        let copies = all.filter(|(entry, _)| entry.has_content());
+        let copies = all.filter(|(entry, _)| has_content(entry));
         copies
-            .map(|(entry, page)| (entry.name(), &page.0[..]))
+            .map(|(entry, page)| (name(entry), &page.0[..]))
             .collect()
     }
 
     /// Says of the copies at these offsets that a sub-host has them.
     pub fn mark_stored(&mut self, is_stored: impl Fn(u64) -> bool) {
         for entry in &mut self.entries {
-            if entry.has_content() && is_stored(entry.offset) {
+            if has_content(entry) && is_stored(entry.offset) {
                 entry.form |= STORED;
             }
         }
@@ -110,40 +77,7 @@ impl Batch {
 
     pub fn obsolete(&self) -> impl Iterator<Item = Name> {
         let obsolete = self.entries.iter().filter(|entry| entry.status == OBSOLETE);
-        obsolete.map(Entry::name)
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum PagerState {
-    Split,
-    Gathering,
-    Gathered,
-    Lost,
-}
-
-#[derive(FromBytes, IntoBytes)]
-#[repr(C)]
-pub struct PagerInfo {
-    state: u64,
-    pub far: u64,
-    pub backlog: u64,
-    pub fetched: u64,
-    pub refused: u64,
-    pub written: u64,
-    pub kept: u64,
-    pub zero: u64,
-    reserved: [u64; 8],
-}
-
-impl PagerInfo {
-    pub fn state(&self) -> PagerState {
-        match self.state {
-            0 => PagerState::Split,
-            1 => PagerState::Gathering,
-            2 => PagerState::Gathered,
-            _ => PagerState::Lost,
-        }
+        obsolete.map(name)
     }
 }
 
@@ -160,26 +94,23 @@ pub enum Fetched {
 pub struct Pager(OwnedFd);
 
 impl Pager {
-    pub fn open(mut enclave: u64) -> Result<Option<Self>> {
-        // SAFETY: it holds no address.
-        let file = unsafe { ioctl(Device::open()?.0, WRITE, 0xd0, &mut enclave) };
-        // SAFETY: this ioctl returns a new descriptor.
-        Ok(found(file)?.map(|file| Self(unsafe { OwnedFd::from_raw_fd(file) })))
+    pub fn open(enclave: u64) -> Result<Option<Self>> {
+        Ok(found(ioctl::OPEN_PAGER.open(Device::open()?.0, enclave))?.map(Self))
     }
 
-    fn transfer(&self, number: u32, batch: &mut Batch) -> Result<bool> {
-        Ok(found(batch.transfer(&self.0, number, None))?.is_some())
+    fn transfer(&self, request: PagesIoctl, batch: &mut Batch) -> Result<bool> {
+        Ok(found(batch.transfer(&self.0, request, None))?.is_some())
     }
 
-    fn await_entries(&self, number: u32, batch: &mut Batch) -> Result<bool> {
+    fn await_entries(&self, request: PagesIoctl, batch: &mut Batch) -> Result<bool> {
         batch.entries.resize(GROUP as usize, Entry::new_zeroed());
-        self.transfer(number, batch)
+        self.transfer(request, batch)
     }
 
     /// Waits for copies to fetch. With each comes whether somebody is waiting for it.
     pub fn wanted(&self, batch: &mut Batch) -> Result<Option<Vec<(Name, bool)>>> {
-        let is_needed = self.await_entries(0xd2, batch)?;
-        let wanted = |entry: &Entry| (entry.name(), entry.status == AWAITED);
+        let is_needed = self.await_entries(ioctl::PAGER_WANTED, batch)?;
+        let wanted = |entry: &Entry| (name(entry), entry.status == AWAITED);
         Ok(is_needed.then(|| batch.entries.iter().map(wanted).collect()))
     }
 
@@ -196,7 +127,7 @@ impl Pager {
                 None => entry.status = ABSENT,
             }
         }
-        let is_alive = self.transfer(0xd3, batch)?;
+        let is_alive = self.transfer(ioctl::PAGER_SUPPLY, batch)?;
         let outcome = |entry: &Entry| match entry.status {
             ABSENT => Fetched::Absent,
             REFUSED => Fetched::Refused,
@@ -207,19 +138,16 @@ impl Pager {
 
     /// Waits for copies to store or to delete.
     pub fn take(&self, batch: &mut Batch) -> Result<bool> {
-        self.await_entries(0xd4, batch)
+        self.await_entries(ioctl::PAGER_TAKE, batch)
     }
 
     /// Says that the sub-hosts have acknowledged those.
     pub fn stored(&self, batch: &mut Batch) -> Result<bool> {
-        self.transfer(0xd5, batch)
+        self.transfer(ioctl::PAGER_STORED, batch)
     }
 
     pub fn info(&self) -> Result<Option<PagerInfo>> {
-        let mut info = PagerInfo::new_zeroed();
-        // SAFETY: it holds no address.
-        let result = unsafe { ioctl(&self.0, READ, 0xd6, &mut info) };
-        Ok(found(result)?.map(|_| info))
+        found(ioctl::PAGER_INFO.get(&self.0))
     }
 
     pub fn needs_store(&self) -> Result<bool> {
@@ -231,8 +159,7 @@ impl Pager {
     }
 
     pub fn gather(&self) -> Result<()> {
-        // SAFETY: it takes no argument.
-        match unsafe { ioctl(&self.0, 0, 0xd7, &mut ()) } {
+        match ioctl::PAGER_GATHER.get(&self.0) {
             Err(error) if error.raw_os_error() == Some(libc::EBUSY) => {
                 bail!("the enclave is still arriving: see `nestedsgx migrate --status`")
             }
@@ -245,7 +172,6 @@ impl Pager {
         for (to, from) in text.iter_mut().zip(cause.bytes()) {
             *to = from;
         }
-        // SAFETY: it holds no address.
-        found(unsafe { ioctl(&self.0, WRITE, 0xd8, &mut text) }).map(drop)
+        found(ioctl::PAGER_LOSE.call(&self.0, text)).map(drop)
     }
 }
