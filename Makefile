@@ -46,7 +46,13 @@ MAKEFLAGS += --no-print-directory
 include $(sort $(wildcard */build.mk))
 
 # Last, so that the unit tests have built what it needs by then.
-VM_TARGETS += vm-workspace
+VM_TARGETS += vm-workspace vm-system
+
+.PHONY: test-programs vm-system
+test-programs: products $(TEST_PROGRAMS)
+
+vm-system: $(TEST_PROGRAMS)
+	$(CARGO) run --locked -p nestedsgx-system-tests
 
 .PHONY: all setup test-setup kernel-source products release-packages demo test lint unit vm-test install uninstall \
 	clean lint-workspace lint-shell unit-workspace vm-workspace FORCE

@@ -7,6 +7,11 @@ RELEASE_PACKAGES += nestedsgx-test-harness
 $(RUN_CASES): release-packages
 	install -C -D $(RELEASE)/run-cases $@
 
+RELEASE_PACKAGES += nestedsgx-rig
+TEST_PROGRAMS += $(TESTS)/rig-guest
+$(TESTS)/rig-guest: release-packages
+	install -C -D $(RELEASE)/rig-guest $@
+
 # The kernel's own selftests, unchanged. They look for test_encl.elf in the working directory.
 SELFTESTS := $(CACHE)/sgx-selftests
 
