@@ -77,8 +77,8 @@ test-uefi: example-provision
 	@vm/setup.sh uefi '$(UEFI_PARTS)'
 	deploy/tests/uefi.sh '$(UEFI_PARTS)' '$(KERNEL_DIR)' $(BUILD) $(LAUNCH_FLAGS)
 
-test-evacuate: all $(addprefix $(BUILD)/migrate/demo/,server.app small.enclave)
-	deploy/tests/evacuate.sh $(BUILD)/migrate/demo
+test-evacuate: all $(addprefix $(BUILD)/examples/migrate/,server.app small.enclave)
+	deploy/tests/evacuate.sh $(BUILD)/examples/migrate
 
 test-kubernetes:
 	deploy/tests/kubernetes.sh

@@ -5,7 +5,7 @@ TEST_APT_PACKAGES += $(HSM_PACKAGES) libnss3-tools opensc
 VM_TARGETS += keyd-guests
 BUILD_TARGETS += $(LIB)/nestedsgx-keyd.service
 
-HSM := $(BUILD)/keyd/demo
+HSM := $(BUILD)/examples/hsm
 HSM_PROGRAMS := $(addprefix $(HSM)/,teller.app counter.enclave other.enclave)
 UNSTEADY_TOKEN := $(BUILD)/keyd/unsteady_token.so
 TEST_TOKENS := $(UNSTEADY_TOKEN) $(addprefix $(BUILD)/keyd/,nss_token.so strict_token.so)
@@ -16,9 +16,9 @@ $(LIB)/nestedsgx-keyd.service: keyd/nestedsgx-keyd.service
 	install -D -m 644 $< $@
 
 $(HSM)/teller.app $(HSM)/counter.elf: KIT_CFLAGS += -Iexamples/provision -Iguest-driver/include
-$(HSM)/teller.app: keyd/demo/counter.h $(wildcard guest-driver/include/*.h)
+$(HSM)/teller.app: examples/hsm/counter.h $(wildcard guest-driver/include/*.h)
 
-$(HSM)/counter.elf: keyd/demo/counter.c keyd/demo/counter.h \
+$(HSM)/counter.elf: examples/hsm/counter.c examples/hsm/counter.h \
 		$(addprefix examples/provision/,channel.c channel.h hardening.c) $(KIT_ENCLAVE)
 	@mkdir -p $(@D)
 	$(LINK_ENCLAVE) -l:libbearssl.a
@@ -42,7 +42,7 @@ demo-hsm: hsm-setup
 	@keyd/demo/demo.sh $(HSM)
 
 bench-hsm: hsm-setup
-	@keyd/demo/bench.sh $(HSM) $(abspath $(UNSTEADY_TOKEN)) $(BUILD)/keyd/bench.json
+	@bench/hsm/bench.sh $(HSM) $(abspath $(UNSTEADY_TOKEN)) $(BUILD)/keyd/bench.json
 
 keyd-guests: $(HSM_PROGRAMS)
 	keyd/tests/guests.sh $(HSM)

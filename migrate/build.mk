@@ -3,7 +3,7 @@
 APT_PACKAGES += criu iproute2 nftables
 BUILD_TARGETS += $(LIB)/criu/nestedsgx.so $(LIB)/criu/gate.sh $(LIB)/nestedsgx-agent.service
 
-MIGRATE := $(BUILD)/migrate/demo
+MIGRATE := $(BUILD)/examples/migrate
 MIGRATE_DEMO := $(addprefix $(MIGRATE)/,server.app client store.enclave)
 
 .PHONY: demo-migrate
@@ -18,10 +18,10 @@ $(LIB)/criu/gate.sh: migrate/criu/gate.sh
 $(LIB)/nestedsgx-agent.service: migrate/nestedsgx-agent.service
 	install -D -m 644 $< $@
 
-$(MIGRATE)/server.app $(MIGRATE)/store.elf: migrate/demo/store.h
+$(MIGRATE)/server.app $(MIGRATE)/store.elf: examples/migrate/store.h
 $(MIGRATE)/store.enclave: SIGN_FLAGS := --threads 4 --heap 8M
 
-$(MIGRATE)/client: migrate/demo/client.c
+$(MIGRATE)/client: examples/migrate/client.c
 	@mkdir -p $(@D)
 	$(CC) $(KIT_CFLAGS) -pthread -o $@ $<
 
@@ -36,7 +36,7 @@ VM_TARGETS += migrate-moving
 $(MIGRATE)/family.app: $(BUILD)/migrate/tests/family.app
 	cp $< $@
 
-$(BUILD)/migrate/tests/family.app: migrate/demo/store.h
+$(BUILD)/migrate/tests/family.app: examples/migrate/store.h
 $(MIGRATE)/small.enclave: SIGN_FLAGS := --threads 4 --heap 64K
 $(MIGRATE)/medium.enclave: SIGN_FLAGS := --threads 4 --heap 4M
 $(MIGRATE)/small.enclave $(MIGRATE)/medium.enclave: $(MIGRATE)/store.elf $(KIT_SIGNER) $(KIT_KEY)
@@ -79,7 +79,7 @@ $(MIGRATE)/sdk: migrate/tests/sdk.c $(BUILD)/compat/Calls_u_hot.c
 	$(SDK_APP) -I$(HOT_TESTS) -Isdk-patches/hotcalls/runtime -Wl,--wrap=sgx_destroy_enclave
 endif
 
-include migrate/bench/bench.mk
+include bench/migrate/bench.mk
 include migrate/split/split.mk
 
 ifdef GRAMINE

@@ -6,14 +6,14 @@ BUILD_TARGETS += $(LIB)/include/enclave_protection.h
 $(LIB)/include/enclave_protection.h: sdk-patches/protection/enclave_protection.h
 	install -D -m 644 $< $@
 
-SPLIT := $(BUILD)/migrate/split
+SPLIT := $(BUILD)/examples/split
 # The benchmark's size, a multiple of 16, and how often it takes each way.
 SPLIT_MIB ?= 32
 SPLIT_RUNS ?= 3
 VM_TARGETS += migrate-split
 .PHONY: demo-split migrate-split bench-split split-setup
 
-$(SPLIT)/reader.app $(SPLIT)/book.elf: migrate/split/book.h
+$(SPLIT)/reader.app $(SPLIT)/book.elf: examples/split/book.h
 $(SPLIT)/book.elf: sdk-patches/protection/enclave_protection.h
 $(SPLIT)/book.elf: KIT_CFLAGS += -Isdk-patches/protection
 
@@ -25,7 +25,7 @@ $(addprefix $(SPLIT)/,small.enclave medium.enclave $(SPLIT_MIB)M.enclave large.e
 		$(SPLIT)/book.elf $(KIT_SIGNER) $(KIT_KEY)
 	$(SIGN_ENCLAVE)
 
-$(SPLIT)/reencrypt: migrate/split/reencrypt.c
+$(SPLIT)/reencrypt: bench/split/reencrypt.c
 	@mkdir -p $(@D)
 	$(CC) $(KIT_CFLAGS) -pthread -o $@ $< -lssl -lcrypto
 
@@ -40,4 +40,4 @@ migrate-split: $(SPLIT)/reader.app $(SPLIT)/medium.enclave $(SPLIT)/small.enclav
 	migrate/split/tests.sh $(SPLIT)
 
 bench-split: split-setup $(SPLIT)/reader.app $(SPLIT)/$(SPLIT_MIB)M.enclave $(SPLIT)/reencrypt
-	@migrate/split/bench.sh $(SPLIT) $(SPLIT_MIB) $(SPLIT_RUNS)
+	@bench/split/bench.sh $(SPLIT) $(SPLIT_MIB) $(SPLIT_RUNS)

@@ -12,7 +12,7 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-#include "../demo/store.h"
+#include "../../examples/migrate/store.h"
 #include "host.h"
 
 static void load_low(struct enclave *e, const char *path)

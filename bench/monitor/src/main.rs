@@ -6,7 +6,7 @@ mod leaves;
 mod memory;
 mod pages;
 #[allow(dead_code, unused_imports, reason = "the monitor's tests use the rest")]
-#[path = "../../tests/machine/rig/mod.rs"]
+#[path = "../../../monitor/tests/machine/rig/mod.rs"]
 mod rig;
 mod yardsticks;
 

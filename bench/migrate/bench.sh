@@ -24,7 +24,7 @@ start() {
     for machine in 1 2; do
         # A real machine has its programs on a local disk, not on its host.
         on $machine "mkdir /run/bench && cp $programs/probe.so $programs/workloads/{server.app,*.enclave} /run/bench"
-        on $machine "source migrate/bench/link.sh && hold_link eth1 $LINK_MBIT"
+        on $machine "source bench/migrate/link.sh && hold_link eth1 $LINK_MBIT"
     done
 }
 
