@@ -43,7 +43,7 @@ DEMO_TARGETS :=
 .DELETE_ON_ERROR:
 MAKEFLAGS += --no-print-directory
 
-include $(sort $(wildcard */build.mk))
+include $(sort $(wildcard */build.mk)) tests/fuzz/fuzz.mk
 
 # Last, so that the unit tests have built what it needs by then.
 VM_TARGETS += vm-workspace vm-system
@@ -101,7 +101,7 @@ lint-workspace:
 
 lint-shell:
 	find . \( -name target -o -name .git -o -path ./$(BUILD) \) -prune -o -name '*.sh' -print0 \
-		| xargs -0 shellcheck -x .ci/run .ci/tally deploy/debian/*.preinst
+		| xargs -0 shellcheck -x .ci/run .ci/tally packaging/debian/*.preinst
 
 # A Rust test that boots a VM has `in_vm` in its name or in its module's.
 unit-workspace:
@@ -110,7 +110,7 @@ unit-workspace:
 vm-workspace:
 	$(CARGO) test --locked --workspace --no-fail-fast --tests -- in_vm --test-threads=1
 
-KEEP_FIRMWARE = LIBRARY='$(DESTDIR)$(PREFIX)/lib/nestedsgx' deploy/keep-firmware.sh
+KEEP_FIRMWARE = LIBRARY='$(DESTDIR)$(PREFIX)/lib/nestedsgx' packaging/keep-firmware.sh
 
 install: all
 	$(KEEP_FIRMWARE)

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, ensure};
-use nestedsgx_deploy::bundle::Bundle;
-use nestedsgx_deploy::owner::Owner;
+use nestedsgx_launch::bundle::Bundle;
+use nestedsgx_launch::owner::Owner;
 
 use crate::fields;
 use crate::log::note;

@@ -7,7 +7,7 @@ static ARCHIVE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/bundle.tar.gz"
 
 fn try_unpack() -> Result<()> {
     let directory = Installation::locate()?.directory;
-    nestedsgx_deploy::cargo_install::unpack(ARCHIVE, env!("NESTEDSGX_BUNDLE_ID"), &directory)
+    crate::unpack::unpack(ARCHIVE, env!("NESTEDSGX_BUNDLE_ID"), &directory)
         .with_context(|| format!("cannot unpack into {}", directory.display()))
 }
 

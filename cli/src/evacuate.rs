@@ -6,8 +6,8 @@ use std::process::{Command, ExitCode};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use crate::evacuation::{Obstacle, Program, survey};
 use anyhow::Result;
-use nestedsgx_deploy::evacuation::{Obstacle, Program, survey};
 use nestedsgx_vm::Installation;
 use serde_json::json;
 

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use nestedsgx_attest::Product;
 use nestedsgx_attest_tools::firmware::{self, Launch};
-use nestedsgx_deploy::owner::{Approval, Owner};
+use nestedsgx_launch::owner::{Approval, Owner};
 use nestedsgx_vm::Installation;
 
 use crate::fields;

@@ -7,9 +7,9 @@ use std::process::{Command, ExitCode};
 
 use anyhow::{Result, bail, ensure};
 use nestedsgx_attest_tools::output;
-use nestedsgx_deploy::firmware::Firmware;
-use nestedsgx_deploy::launch::Launch;
-use nestedsgx_deploy::machine::Choice;
+use nestedsgx_launch::firmware::Firmware;
+use nestedsgx_launch::launch::Launch;
+use nestedsgx_launch::machine::Choice;
 use nestedsgx_vm::{Publish, doctor, parse_size};
 use serde_json::json;
 

@@ -6,8 +6,8 @@ use anyhow::{Context, Result};
 use nestedsgx_attest::input;
 use nestedsgx_attest_core::policy::Policy;
 use nestedsgx_attest_tools::id_block::Signed;
-use nestedsgx_deploy::bundle::Bundle;
-use nestedsgx_deploy::machine::{Choice, Request};
+use nestedsgx_launch::bundle::Bundle;
+use nestedsgx_launch::machine::{Choice, Request};
 use nestedsgx_vm::Installation;
 use nestedsgx_vm::binding::NO_OWNER;
 

@@ -10,6 +10,7 @@ mod bundle;
 mod cargo_install;
 mod doctor;
 mod evacuate;
+mod evacuation;
 mod fields;
 mod fleet;
 mod hotcalls;
@@ -27,6 +28,7 @@ mod pager;
 mod policy;
 mod run;
 mod run_keys;
+mod unpack;
 mod verify;
 
 use std::process::ExitCode;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use nestedsgx_attest::input;
 use nestedsgx_attest_tools::firmware;
-use nestedsgx_deploy::bundle::Bundle;
+use nestedsgx_launch::bundle::Bundle;
 use nestedsgx_vm::{Chip, Machine, Trust};
 
 use crate::input::read_binary;

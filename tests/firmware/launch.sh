@@ -101,7 +101,7 @@ it_serves_nothing_under_another_measurement_than_the_computed_one() {
 without_a_kernel() {
     local state
     state=$(mktemp -d)
-    timeout 100 "$NESTEDSGX" launch --qemu deploy/tests/simulated-qemu.sh --cpus 1 --no-network "$@" \
+    timeout 100 "$NESTEDSGX" launch --qemu packaging/tests/simulated-qemu.sh --cpus 1 --no-network "$@" \
         --state "$state" </dev/null 2>&1 || true
     rm -r "$state"
 }

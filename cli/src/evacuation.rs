@@ -5,12 +5,10 @@ use std::fs;
 use anyhow::{Result, ensure};
 
 /// A process tree with enclaves.
-#[non_exhaustive]
 pub struct Program {
     /// The leader of its session, which is what `nestedsgx migrate` takes.
     pub pid: u32,
-    /// The process that made its oldest enclave, and that one's name.
-    pub creator: u32,
+    /// The name of the process that made its oldest enclave.
     pub command: Option<String>,
     pub obstacle: Option<Obstacle>,
     enclaves: Vec<u64>,
@@ -25,7 +23,6 @@ impl Program {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Obstacle {
     /// A migration carries neither mounts nor a pod's place in Kubernetes.
     Container,
@@ -65,7 +62,6 @@ pub fn survey() -> Result<Vec<Program>> {
             }
             None => programs.push(Program {
                 pid,
-                creator,
                 command: enclave.command,
                 obstacle,
                 enclaves: vec![enclave.info.id],

@@ -59,10 +59,10 @@ kubectl create -f - <<'END'
 {"apiVersion": "v1", "kind": "Node", "metadata": {"name": "sgx", "labels": {"nestedsgx": "true"}},
  "status": {"capacity": {"pods": 9, "sgx.intel.com/enclave": 9}}}
 END
-kubectl apply --validate=strict --warnings-as-errors -k deploy/kubernetes
+kubectl apply --validate=strict --warnings-as-errors -k packaging/kubernetes
 eventually shows 'sgx sgx' '{..spec.nodeName}' pods -n nestedsgx
 
-kubectl apply --validate=strict -f deploy/kubernetes/example.yaml
+kubectl apply --validate=strict -f packaging/kubernetes/example.yaml
 waiting() { kubectl get pods -o jsonpath='{..message}' | grep 'Insufficient sgx.intel.com/epc'; }
 eventually waiting
 
@@ -77,7 +77,7 @@ kubectl patch node sgx --subresource=status --type=json -p '[
 eventually shows sgx '{..spec.nodeName}' pods
 
 # 12 MiB of EPC have no room for a second pod of 8.
-sed 's/nestedsgx-example/second/' deploy/kubernetes/example.yaml | kubectl apply -f -
+sed 's/nestedsgx-example/second/' packaging/kubernetes/example.yaml | kubectl apply -f -
 eventually waiting
 
 # The agent's pod is found as docs/kubernetes.md says, and a drain spares it.

@@ -50,12 +50,12 @@ openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -subj /CN=n
 for name in ca keyd keyd-clients; do cp "$root"/etc/nestedsgx/{agent,$name}.crt; done
 cp "$root"/etc/nestedsgx/{agent,keyd}.key
 openssl pkey -in "$work/owner.pem" -pubout -out "$root/opt/owner.pub"
-cp deploy/tests/in-guest.sh deploy/kubernetes/agent.yaml "$root/opt/"
+cp packaging/tests/in-guest.sh packaging/kubernetes/agent.yaml "$root/opt/"
 cp -R --parents build/tests/{run-cases,sgx,enclaves/{probe,small,bare,notify}.enclave} "$root/opt/"
 mkfs.ext4 -q -d "$root" "$work/disk, raw" 4G
 
 # The CPUSVN is beyond the machine's unless the ID block, with its GUEST_SVN of 1, is in force.
-timeout 1800 "$NESTEDSGX" launch --qemu deploy/tests/simulated-qemu.sh --no-network --cpus 1 \
+timeout 1800 "$NESTEDSGX" launch --qemu packaging/tests/simulated-qemu.sh --no-network --cpus 1 \
     --memory 768M --epc 32M --disk "$work/disk, raw" \
     --kernel "$root/boot/vmlinuz-$newest" --initrd "$root/boot/initrd.img-$newest" \
     --policy "$root/etc/nestedsgx/policy" --id-block "$work/release.id" \

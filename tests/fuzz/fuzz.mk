@@ -7,13 +7,13 @@ FUZZ_SECONDS ?= 600
 .PHONY: fuzz
 fuzz: setup
 	@vm/setup.sh packages g++ procps
-	RUSTC_WRAPPER='$(CURDIR)/fuzz/rustc.sh' $(CARGO) build --locked --profile fuzz -p nestedsgx-fuzz --features libfuzzer
+	RUSTC_WRAPPER='$(CURDIR)/tests/fuzz/rustc.sh' $(CARGO) build --locked --profile fuzz -p nestedsgx-fuzz --features libfuzzer
 	@for target in $(FUZZ_TARGETS); do \
-		fuzz/run.sh $(dir $(RELEASE))fuzz/nestedsgx-fuzz $$target $(BUILD)/fuzz/$$target $(FUZZ_SECONDS) || exit; \
+		tests/fuzz/run.sh $(dir $(RELEASE))fuzz/nestedsgx-fuzz $$target $(BUILD)/fuzz/$$target $(FUZZ_SECONDS) || exit; \
 	done
 
 # Removes each check in turn, or those in the files whose paths contain CHECKS.
-MUTANTS_CARGO = $(CARGO) $(1) --locked --manifest-path fuzz/mutants/Cargo.toml
+MUTANTS_CARGO = $(CARGO) $(1) --locked --manifest-path tests/mutants/Cargo.toml
 LINT_TARGETS += lint-mutants
 
 .PHONY: mutants lint-mutants
@@ -21,7 +21,7 @@ mutants: setup
 	$(call MUTANTS_CARGO,run) -- $(BUILD)/mutants $(CHECKS)
 
 lint-mutants:
-	$(CARGO) fmt --check --manifest-path fuzz/mutants/Cargo.toml
+	$(CARGO) fmt --check --manifest-path tests/mutants/Cargo.toml
 	$(call MUTANTS_CARGO,clippy) -- -D warnings
 
 SOAK_MINUTES ?= 30

@@ -14,7 +14,7 @@ for name in $("$root/usr/bin/nestedsgx" help | sed -n '/^Commands:/,/^$/s/^  \([
         grep -rqw "$name" "$root/usr/share/$shell"
     done
 done
-deploy/tests/example.sh "$root/usr"
+packaging/tests/example.sh "$root/usr"
 
 # An upgrade or a removal keeps the firmware.
 for script in preinst prerm; do

@@ -1,4 +1,4 @@
-# kubectl apply -k deploy/kubernetes
+# kubectl apply -k packaging/kubernetes
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: nestedsgx

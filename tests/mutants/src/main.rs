@@ -29,7 +29,7 @@ const CHECKED: [&str; 8] = [
     "svsm/core/src/",
     "svsm/guest-message/src/",
 ];
-const EXCUSED: &str = "fuzz/mutants/survivors.txt";
+const EXCUSED: &str = "tests/mutants/survivors.txt";
 
 /// Leaves a file alone if it is right, so that Cargo builds only what has changed.
 fn update(path: &Path, bytes: &[u8]) -> Result<()> {

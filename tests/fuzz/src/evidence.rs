@@ -48,8 +48,8 @@ const FORMS: [Form; 7] = [
     Form::Settings,
 ];
 
-const QUOTE: &[u8] = include_bytes!("../../attest/samples/quote.bin");
-const EXPECTED: &[u8] = include_bytes!("../../attest/samples/expected.toml");
+const QUOTE: &[u8] = include_bytes!("../../../attest/samples/quote.bin");
+const EXPECTED: &[u8] = include_bytes!("../../../attest/samples/expected.toml");
 const SIGNED_BYTES: usize = 0x2a0;
 const ARCS: [&str; 8] = ["2", "3.1", "3.2", "3.3", "3.8", "3.9", "4", "5"];
 /// What svsm/src/boot.rs has beside the monitor's own, less a call on the fleet.

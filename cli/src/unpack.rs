@@ -12,7 +12,7 @@ use rustix::fs::{FlockOperation, flock};
 /// Holds the ID of the archive that a folder came from.
 const STAMP: &str = "bundle";
 
-const KEEP_FIRMWARE: &str = include_str!("../keep-firmware.sh");
+const KEEP_FIRMWARE: &str = include_str!("../../packaging/keep-firmware.sh");
 
 fn keep_firmware(directory: &Path) -> Result<()> {
     let mut shell = Command::new("sh");

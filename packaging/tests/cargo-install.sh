@@ -11,4 +11,4 @@ rm -rf "$top/repository"
 for copy in "${CARGO_HOME:-$HOME/.cargo}"/git/db/repository-*; do
     ! grep -qF "$top/repository" "$copy/FETCH_HEAD" || rm -rf "$copy" "${copy/\/db\//\/checkouts\/}"
 done
-deploy/tests/example.sh "$top/prefix"
+packaging/tests/example.sh "$top/prefix"

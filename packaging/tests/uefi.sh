@@ -28,7 +28,7 @@ cp "$kernel/vmlinuz" "$root/boot/"
 cp "$parts/usr/bin/busybox" "$root/bin/"
 cp "$NESTEDSGX" "$lib"/{nestedsgx.ko,example/*} "$3"/examples/provision/{holder.enclave,program.app,server} "$root/"
 ldd "$root"/{*.app,server,nestedsgx} | grep -o '/[^ ]* (' | tr -d '(' | sort -u | xargs cp -L --parents -t "$root"
-install deploy/tests/in-uefi.sh "$root/init"
+install packaging/tests/in-uefi.sh "$root/init"
 measured() { "$NESTEDSGX" measure --json "${@:2}" | grep -oP "\"$1\": *\"\K[0-9a-f]+"; }
 measurement=$(measured measurement)
 echo "measurement=$measurement mrenclave=$(measured mrenclave "$root/holder.enclave")" >"$root/expected"
@@ -50,7 +50,7 @@ mkfs.ext4 -q -F -L root -E offset=$((33 << 20)) -d "$root" "$disk" 64M
 
 boot() {
     log=$work/$1.log
-    timeout 600 "$NESTEDSGX" launch --qemu deploy/tests/simulated-qemu.sh --no-network --disk "$disk" \
+    timeout 600 "$NESTEDSGX" launch --qemu packaging/tests/simulated-qemu.sh --no-network --disk "$disk" \
         "${@:2}" </dev/null 2>&1 | cat >"$log" || true
 }
 

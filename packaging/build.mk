@@ -13,10 +13,10 @@ BUILD_TARGETS += $(LIB)/nestedsgx-policy.service $(LIB)/keep-firmware.sh $(EXAMP
 .PHONY: install-share uninstall-share deb test-packages test-cargo-install test-guest test-evacuate \
 	test-kubernetes test-uefi
 
-$(LIB)/nestedsgx-policy.service: deploy/nestedsgx-policy.service
+$(LIB)/nestedsgx-policy.service: packaging/nestedsgx-policy.service
 	install -D -m 644 $< $@
 
-$(LIB)/keep-firmware.sh: deploy/keep-firmware.sh
+$(LIB)/keep-firmware.sh: packaging/keep-firmware.sh
 	install -D $< $@
 
 $(EXAMPLE): $(LIB)/example/%: $(BUILD)/examples/secret/%
@@ -49,7 +49,7 @@ deb: all
 	@vm/setup.sh packages debhelper dh-dkms
 	rm -rf $(DEB)
 	mkdir -p $(DEB_FILES)/driver
-	cp -R deploy/debian $(DEB)/source/
+	cp -R packaging/debian $(DEB)/source/
 	$(MAKE) -s --assume-old=all install DESTDIR=$(DEB_FILES) PREFIX=/usr
 	cp -R README.md CHANGELOG.md LICENSE-MIT docs guest-driver/*.rules $(DEB_FILES)/
 	cp -R guest-driver/*.[ch] guest-driver/include guest-driver/Kbuild $(DEB_FILES)/driver/
@@ -59,15 +59,15 @@ deb: all
 
 # These are too slow for `make test`, or need more than it has: see docs/packages.md.
 test-packages: deb
-	deploy/tests/packages.sh $(DEB)
+	packaging/tests/packages.sh $(DEB)
 
 test-cargo-install: setup
-	deploy/tests/cargo-install.sh
+	packaging/tests/cargo-install.sh
 
 test-guest: deb $(BUILD)/tests/run-cases $(patsubst %,$(BUILD)/tests/sgx/%.app,entry registers outside) \
 		$(patsubst %,$(BUILD)/tests/enclaves/%.enclave,probe small bare notify)
 	@vm/setup.sh packages mmdebstrap e2fsprogs
-	deploy/tests/guest.sh $(DEB) $(BUILD)/guest
+	packaging/tests/guest.sh $(DEB) $(BUILD)/guest
 
 UEFI_PARTS := $(CACHE)/uefi
 LAUNCH_FLAGS ?= --memory 512M --epc 32M
@@ -75,10 +75,10 @@ LAUNCH_FLAGS ?= --memory 512M --epc 32M
 test-uefi: example-provision
 	@vm/setup.sh packages cpio e2fsprogs fdisk mtools
 	@vm/setup.sh uefi '$(UEFI_PARTS)'
-	deploy/tests/uefi.sh '$(UEFI_PARTS)' '$(KERNEL_DIR)' $(BUILD) $(LAUNCH_FLAGS)
+	packaging/tests/uefi.sh '$(UEFI_PARTS)' '$(KERNEL_DIR)' $(BUILD) $(LAUNCH_FLAGS)
 
 test-evacuate: all $(addprefix $(BUILD)/examples/migrate/,server.app small.enclave)
-	deploy/tests/evacuate.sh $(BUILD)/examples/migrate
+	packaging/tests/evacuate.sh $(BUILD)/examples/migrate
 
 test-kubernetes:
-	deploy/tests/kubernetes.sh
+	packaging/tests/kubernetes.sh
