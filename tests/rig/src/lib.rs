@@ -4,23 +4,31 @@
 //! none. Every process and machine has a time-out, and ends when its value is dropped.
 
 pub mod guest;
+mod key_value;
 mod machine;
+mod migration;
 mod output;
 mod pair;
 mod paths;
 mod process;
+mod reader;
 mod runner;
+mod sub_hosts;
 mod suite;
 mod transcript;
 mod wait;
 
+pub use key_value::Load;
 pub use machine::{GuestProcess, Launch, Machine};
+pub use migration::{Question, Report, Unfinished};
 pub use output::{Output, Status};
 pub use pair::{Credentials, Pair, Side};
 pub use paths::{built, folder, free_port, nestedsgx, quote, root, shared};
 pub use process::{Process, Run};
+pub use reader::{PageCounts, Pager};
 pub use runner::main;
 pub use rustix::process::Signal;
+pub use sub_hosts::{SubHost, SubHosts};
 pub use suite::{Cases, Suite, skip};
 pub use transcript::note;
 pub use wait::{TIMEOUT, wait_until};

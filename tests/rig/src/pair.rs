@@ -200,6 +200,17 @@ impl Pair {
         }
         Self { sides, credentials }
     }
+
+    /// Shuts the second machine down, and boots another in its place.
+    #[track_caller]
+    pub fn replace_second(&mut self, launch: Launch) {
+        let side = &mut self.sides[1];
+        side.agent = None;
+        side.machine.clone().shut_down().ok();
+        side.machine = plug(launch, 2, side.port, &self.credentials.path("cable")).boot();
+        side.configure(2, self.credentials.0.path()).wait().ok();
+        side.start_agent("");
+    }
 }
 
 /// Gives a machine its end of the cable, and publishes its port 7000.

@@ -25,3 +25,11 @@ pub(crate) fn record<T>(work: impl FnOnce() -> T) -> (T, String) {
     TRANSCRIPT.set(Some(String::new()));
     (work(), TRANSCRIPT.take().unwrap_or_default())
 }
+
+/// Runs `work`, and keeps what it notes out of the running case's transcript.
+pub(crate) fn unrecorded<T>(work: impl FnOnce() -> T) -> T {
+    let transcript = TRANSCRIPT.take();
+    let result = work();
+    TRANSCRIPT.set(transcript);
+    result
+}
