@@ -136,14 +136,14 @@ static int recall_some(struct nsgx_enclave *enclave, struct nsgx_transfer *trans
 		*op = (struct nsgx_page_op){
 			.offset = entries[i].offset,
 			.address = PFN_PHYS(page_to_pfn(transfer->pages[i])),
-			.flags = page_of(enclave, &entries[i])->form,
+			.flags = page_of(enclave, &entries[i])->form | NSGX_WITH_PAGER,
 		};
 		memcpy(op->tag, entries[i].tag, sizeof(op->tag));
 		count++;
 	}
 	*next = i;
 
-	status = nsgx_call_batch(NSGX_CALL_RECALL, enclave->id, batch->ops, count, done);
+	status = nsgx_call_batch(NSGX_CALL_ELDU, enclave->id, batch->ops, count, done);
 	for (i = 0; i < *done; i++)
 		nsgx_page_set_resident(enclave, PHYS_PFN(batch->ops[i].offset), true);
 	pager->info.fetched += *done;

@@ -98,11 +98,12 @@ unsigned int nsgx_pages_evict(struct nsgx_enclave *enclave, struct nsgx_batch *b
 	for (i = 0; i < count; i++) {
 		/* A call that is refused as a whole writes no results. */
 		batch->ops[i].result = NSGX_STATUS_INCOMPLETE;
+		if (pager)
+			batch->ops[i].flags |= NSGX_WITH_PAGER;
 		if (pager && nsgx_has_copy(enclave, PHYS_PFN(batch->ops[i].offset)))
 			batch->ops[i].flags |= NSGX_HAS_COPY;
 	}
-	nsgx_call(pager ? NSGX_CALL_SPILL : NSGX_CALL_EWB,
-		  &(struct nsgx_args){ enclave->id, __pa(batch->ops), count });
+	nsgx_call(NSGX_CALL_EWB, &(struct nsgx_args){ enclave->id, __pa(batch->ops), count });
 
 	for (i = 0; i < count; i++) {
 		struct nsgx_page_op *op = &batch->ops[i];
@@ -176,12 +177,11 @@ static int load_run(struct nsgx_enclave *enclave, pgoff_t first, struct nsgx_bat
 			op->address = PFN_PHYS(page_to_pfn(batch->pages[held++]));
 		}
 		op->offset = PFN_PHYS(first + count);
-		op->flags = page->form;
+		op->flags = page->form | (enclave->pager ? NSGX_WITH_PAGER : 0);
 		memcpy(op->tag, page->tag, sizeof(op->tag));
 	}
 
-	status = nsgx_call_batch(enclave->pager ? NSGX_CALL_RECALL : NSGX_CALL_ELDU, enclave->id,
-				 batch->ops, count, done);
+	status = nsgx_call_batch(NSGX_CALL_ELDU, enclave->id, batch->ops, count, done);
 	release_pages(batch->pages, held);
 	if (!*done) {
 		if (nsgx_sgx_error(status))

@@ -60,7 +60,7 @@ struct Remote {
 }
 
 #[derive(clap::Args)]
-struct Office {
+struct OfficerArgs {
     /// The officer's private key, which signs the order [default: that of --key]
     #[arg(long, value_name = "FILE")]
     officer: Option<PathBuf>,
@@ -145,13 +145,13 @@ enum Action {
         /// What `nestedsgx keyd enrolment` printed there
         file: PathBuf,
         #[command(flatten)]
-        office: Office,
+        signer: OfficerArgs,
     },
     /// As the officer: give a machine no more shares
     Revoke {
         name: String,
         #[command(flatten)]
-        office: Office,
+        signer: OfficerArgs,
     },
     /// As the officer: allow one restore of a backup, or one recovery of an escrow
     Release {
@@ -168,14 +168,14 @@ enum Action {
         #[arg(long, conflicts_with_all = ["to", "minutes"])]
         withdraw: bool,
         #[command(flatten)]
-        office: Office,
+        signer: OfficerArgs,
     },
     /// As the officer: hand the office to another key
     Appoint {
         /// The new officer's public key
         file: PathBuf,
         #[command(flatten)]
-        office: Office,
+        signer: OfficerArgs,
     },
 }
 
@@ -198,7 +198,7 @@ impl Remote {
     }
 }
 
-impl Office {
+impl OfficerArgs {
     fn officer(self) -> Result<Officer> {
         let key = key::load_private(self.officer.as_ref().unwrap_or(&self.remote.key))?;
         Ok(Officer::new(self.remote.client()?, key))
@@ -277,29 +277,29 @@ pub fn run(args: Args) -> Result<ExitCode> {
             let evidence = key_service::enrolment(chip.certs.as_deref())?;
             writeln!(stdout(), "{}", enrolment::write(evidence)?)?;
         }
-        Action::Enrol { name, file, office } => {
+        Action::Enrol { name, file, signer } => {
             let evidence =
                 enrolment::read(&read(&file)?).with_context(|| file.display().to_string())?;
-            writeln!(stdout(), "{}", office.officer()?.enrol(&name, evidence)?)?;
+            writeln!(stdout(), "{}", signer.officer()?.enrol(&name, evidence)?)?;
         }
-        Action::Revoke { name, office } => office.officer()?.revoke(&name)?,
+        Action::Revoke { name, signer } => signer.officer()?.revoke(&name)?,
         Action::Release {
             id,
             to: None,
-            office,
+            signer,
             ..
-        } => office.officer()?.withdraw(&id)?,
+        } => signer.officer()?.withdraw(&id)?,
         Action::Release {
             id,
             to: Some(to),
             minutes,
-            office,
+            signer,
             ..
         } => {
             let span = Duration::from_secs(u64::from(minutes) * 60);
-            office.officer()?.release(&id, &to, span)?;
+            signer.officer()?.release(&id, &to, span)?;
         }
-        Action::Appoint { file, office } => office.officer()?.appoint(&key::load_public(&file)?)?,
+        Action::Appoint { file, signer } => signer.officer()?.appoint(&key::load_public(&file)?)?,
     }
     Ok(ExitCode::SUCCESS)
 }

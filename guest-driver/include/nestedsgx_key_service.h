@@ -16,9 +16,9 @@
 /* On a device. Like OPEN_SOURCE, for the role in @value. */
 #define NESTEDSGX_IOC_OPEN_SESSION	NESTEDSGX_STEP_(0xC8)
 
-/* On a session. Writes a Petition. */
+/* On a session. Writes an AttestedRequest. */
 #define NESTEDSGX_IOC_PETITION		NESTEDSGX_STEP_(0xC9)
-/* Reads a Grant. */
+/* Reads a WrappedShare. */
 #define NESTEDSGX_IOC_UNLOCK		NESTEDSGX_STEP_(0xCA)
 /* Writes an ArchiveKey. */
 #define NESTEDSGX_IOC_ARCHIVE_KEY	NESTEDSGX_STEP_(0xCB)

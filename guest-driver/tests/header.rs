@@ -1,7 +1,7 @@
 //! `protocol.h` against `abi`, with the C compiler as the judge.
 
 use nestedsgx_abi::protocol::fleet::{call as fleet_call, refusal as fleet_refusal};
-use nestedsgx_abi::protocol::key_service::{ArchiveKey, AttestedEnrolment, Petition};
+use nestedsgx_abi::protocol::key_service::{ArchiveKey, AttestedEnrolment, AttestedRequest};
 use nestedsgx_abi::protocol::keys::{call as key_call, policy_refusal};
 use nestedsgx_abi::protocol::migration::{
     Changes, Description, Frozen, Hello, Manifest, Token, call as migrate, form, refusal, role,
@@ -23,8 +23,8 @@ fn facts() -> Vec<Fact> {
         constants!("NESTEDSGX_FLEET_", fleet_call: INFO IMPORT_KEYRING),
         constants!("NSGX_REFUSAL_", fleet_refusal: NO_RECORD),
         constants!("NSGX_POLICY_", policy_refusal: BAD_SIGNATURE OTHER_OWNER SUPERSEDED),
-        constants!("NSGX_CALL_", split_call: SPILL RECALL SAMPLE_USE),
-        constants!("NSGX_", split: HAS_COPY SAMPLE_PAGES),
+        constants!("NSGX_CALL_", split_call: SAMPLE_USE),
+        constants!("NSGX_", split: HAS_COPY WITH_PAGER SAMPLE_PAGES),
         constants!("NESTEDSGX_", split: SAMPLE_PAGES),
         constants!("NSGX_STATUS_", status: INVALID_REQUEST),
         [
@@ -43,7 +43,7 @@ fn facts() -> Vec<Fact> {
         constants!("NSGX_", migration: MAX_ENCLAVES MAX_CERTIFICATES GROUP),
         constants!("NSGX_MIGRATE_", migrate: OPEN ATTEST VERIFY OFFER ADOPT EXPORT FREEZE PREPARE
             READY COMMIT START DESCRIBE LEARN CLOSE STATE CHANGES GIVE_ROOTS TAKE_ROOTS
-            PETITION UNLOCK ARCHIVE_KEY),
+            REQUEST_SHARE UNLOCK ARCHIVE_KEY),
         constants!("NESTEDSGX_ROLE_", role: SOURCE DESTINATION BACKUP RESTORE ESCROW RECOVER),
         constants!("NSGX_FORM_", form: FINAL ZERO SUPPLIED MAY_BE_CLEAR KEPT VERSION_SHIFT),
         constants!("NSGX_REFUSAL_", refusal: MIGRATING FROZEN UNLEARNED),
@@ -53,8 +53,11 @@ fn facts() -> Vec<Fact> {
             ("NESTEDSGX_SNP_REPORT_BYTES", size_of::<AttestationReport>()),
             ("NESTEDSGX_MANIFEST_BYTES", size_of::<Manifest>()),
             ("NESTEDSGX_FROZEN_BYTES", size_of::<Frozen>()),
-            ("NESTEDSGX_PETITION_BYTES", size_of::<Petition>()),
-            ("NESTEDSGX_GRANT_BYTES", size_of::<key_service::Grant>()),
+            ("NESTEDSGX_PETITION_BYTES", size_of::<AttestedRequest>()),
+            (
+                "NESTEDSGX_GRANT_BYTES",
+                size_of::<key_service::WrappedShare>(),
+            ),
             ("NESTEDSGX_ARCHIVE_KEY_BYTES", size_of::<ArchiveKey>()),
             (
                 "sizeof(struct nestedsgx_enrolment)",

@@ -1,10 +1,10 @@
 //! A request for a share: what it asks for, whether it is genuine, and the grants that answer it.
 
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
-use nestedsgx_abi::protocol::key_service::Petition;
+use nestedsgx_abi::protocol::key_service::AttestedRequest;
 use nestedsgx_abi::protocol::migration::refusal::*;
 use nestedsgx_abi::protocol::migration::{Hello, MAX_CERTIFICATES, role};
-use nestedsgx_attest_core::key_service::{self, admit_petition, key_wanted, sender_for};
+use nestedsgx_attest_core::key_service::{self, admit_request, key_wanted, sender_for};
 use nestedsgx_attest_core::policy::Policy;
 use nestedsgx_keyd_protocol::{Evidence, Granted, Hex, key_name};
 use p384::elliptic_curve::rand_core::OsRng;
@@ -38,7 +38,7 @@ pub fn explain(who: &str, status: u32) -> Error {
 /// A request for a share, from one monitor or two. Their parts fit each other, and may yet be forged.
 pub struct ShareRequest<'a> {
     purpose: Purpose,
-    monitors: Vec<(Petition, &'a [u8])>,
+    monitors: Vec<(AttestedRequest, &'a [u8])>,
     key: Hex,
     log: Hex,
 }
@@ -47,7 +47,7 @@ impl<'a> ShareRequest<'a> {
     /// `log` is the service's own, and `made_under` is the one that the client names.
     pub fn read(evidence: &'a [Evidence], log: Hex, made_under: Option<&Hex>) -> Result<Self> {
         let read = |one: &'a Evidence| {
-            let attested = Petition::read_from_bytes(&one.attested.0).ok()?;
+            let attested = AttestedRequest::read_from_bytes(&one.attested.0).ok()?;
             let table = &one.certificates.0[..];
             (table.len() <= MAX_CERTIFICATES).then_some((attested, table))
         };
@@ -101,7 +101,7 @@ impl<'a> ShareRequest<'a> {
 
     /// The log's account of this request, with no names in it yet.
     pub fn claim(&self, policy: Option<u64>) -> Claim {
-        let party = |(attested, _): &(Petition, _)| Party {
+        let party = |(attested, _): &(AttestedRequest, _)| Party {
             name: None,
             machine: enrolment::fingerprint(&attested.request.enrolment),
             session: Hex::of(Sha384::digest(attested.request.as_bytes())),
@@ -117,7 +117,7 @@ impl<'a> ShareRequest<'a> {
     pub fn admit(&self, policy: &Policy) -> Result<()> {
         for (index, (attested, table)) in self.monitors.iter().enumerate() {
             let (who, request) = (self.purpose.party(index), &attested.request);
-            admit_petition(policy, attested, table).map_err(|status| explain(who, status))?;
+            admit_request(policy, attested, table).map_err(|status| explain(who, status))?;
             // A host can boot a machine with any of its owner's policies.
             ensure!(
                 request.own.policy_number >= policy.number(),
@@ -163,7 +163,7 @@ impl<'a> ShareRequest<'a> {
         granted.log = self.log.clone();
         for (attested, _) in &self.monitors {
             let sealed =
-                key_service::seal(&attested.request, &share, &SecretKey::random(&mut OsRng));
+                key_service::wrap(&attested.request, &share, &SecretKey::random(&mut OsRng));
             let mut grant = sealed.context("cannot encrypt a share")?;
             grant.signature = token.sign(key_service::signed_part(&grant))?;
             granted.grants.push(Hex::of(grant.as_bytes()));

@@ -1,9 +1,9 @@
 //! An enclave's SECS as the monitor keeps it, and the table of all enclaves.
 
 use crate::Refusal;
-use crate::encls::seal::PageSealer;
+use crate::encls::page_cipher::PageKey;
 use crate::error::require;
-use crate::lease::{EnclaveLock, Exclusive, Leased, Seats, Shared};
+use crate::lease::{EnclaveLock, Exclusive, LeaseCells, Leased, Shared};
 use crate::memory::epcm::Page;
 use crate::memory::shootdown::Shootdown;
 use crate::memory::tree::Tree;
@@ -47,10 +47,10 @@ pub(crate) struct Enclave {
     pub pages: u64,
     pub resident: u64,
     pub views: ViewList,
-    pub sealer: PageSealer,
-    /// For each resident page that `RECALL` loaded and nothing has written since, the EPCM word that it
-    /// had. Such a page is in no shadow table as writable. It has no root before the first `RECALL`.
-    pub homes: Tree,
+    pub page_key: PageKey,
+    /// For each resident page that a pager loaded and nothing has written since, the EPCM word that it
+    /// had. Such a page is in no shadow table as writable. It has no root before the first such load.
+    pub clean_pages: Tree,
     pub keys: ProtectionKeys,
     pub outbound: Option<Outbound>,
     pub inbound: Option<Inbound>,
@@ -72,8 +72,8 @@ impl Enclave {
             pages: 0,
             resident: 0,
             views: ViewList::EMPTY,
-            sealer: PageSealer::new(),
-            homes: Tree::EMPTY,
+            page_key: PageKey::new(),
+            clean_pages: Tree::EMPTY,
             keys: ProtectionKeys::new(),
             outbound: None,
             inbound: None,
@@ -140,7 +140,7 @@ impl Enclave {
     }
 
     #[inline]
-    pub fn answers_to(&self, id: u64) -> Result<(), Refusal> {
+    pub fn check_id(&self, id: u64) -> Result<(), Refusal> {
         let live = id != 0 && self.id == id && self.teardown.is_none();
         require(live, Refusal::NoEnclave)
     }
@@ -163,12 +163,12 @@ pub(crate) struct Slot {
 impl Slot {
     pub fn read(&self, id: u64) -> Result<Shared<'_>, Refusal> {
         let enclave = self.share();
-        enclave.answers_to(id).map(|()| enclave)
+        enclave.check_id(id).map(|()| enclave)
     }
 
     pub fn write(&self, id: u64) -> Result<Exclusive<'_>, Refusal> {
         let enclave = self.lock();
-        enclave.answers_to(id).map(|()| enclave)
+        enclave.check_id(id).map(|()| enclave)
     }
 
     /// Whichever enclave is in the slot. It cannot change under a thread that is inside it.
@@ -213,19 +213,20 @@ pub(crate) struct Enclaves {
 
 impl Enclaves {
     /// With room for each allocation's counts and padding.
-    pub const HEAP_BYTES: usize =
-        MAX_ENCLAVES * (size_of::<Slot>() + size_of::<Enclave>() + 64) + size_of::<Seats>() + 128;
+    pub const HEAP_BYTES: usize = MAX_ENCLAVES * (size_of::<Slot>() + size_of::<Enclave>() + 64)
+        + size_of::<LeaseCells>()
+        + 128;
 
     pub fn new() -> Result<Self, Refusal> {
         let mut slots = Vec::new();
         slots
             .try_reserve_exact(MAX_ENCLAVES)
             .map_err(|_| Refusal::NoMemory)?;
-        let seats = Seats::new();
+        let cells = LeaseCells::new();
         slots.extend((0..MAX_ENCLAVES).map(|number| Slot {
             taken: AtomicBool::new(false),
             spaces: AtomicU64::new(NO_SPACE),
-            enclave: EnclaveLock::new(number, seats.clone()),
+            enclave: EnclaveLock::new(number, cells.clone()),
         }));
         Ok(Self {
             slots,

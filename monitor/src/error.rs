@@ -6,7 +6,6 @@ use nestedsgx_abi::sgx::ErrorCode;
 
 /// Why a call from the guest failed. [`status`] describes each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Refusal {
     Incomplete,
     UnsupportedCall,

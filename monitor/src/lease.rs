@@ -1,10 +1,10 @@
 //! An enclave's lock, which a thread's entry and exit pass without touching it.
 //!
-//! Each vCPU has a seat, where it keeps a lease on the enclave that it last entered. Holding the
-//! seat is as good as holding that enclave's lock for reading, because a writer first takes back
+//! Each vCPU has a cell, where it keeps a lease on the enclave that it last entered. Holding the
+//! cell is as good as holding that enclave's lock for reading, because a writer first takes back
 //! every lease. So vCPUs that only enter and leave write to no cache line but their own.
 //!
-//! The lock comes before the seat: nothing takes an enclave's lock while it holds a seat.
+//! The lock comes before the cell: nothing takes an enclave's lock while it holds a cell.
 
 use crate::enclave::{COUNTS, Count, Enclave};
 use crate::thread::Recent;
@@ -13,17 +13,17 @@ use core::ops::{Deref, DerefMut};
 use core::sync::atomic::{AtomicU64, Ordering};
 use spin::{Mutex, MutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
-/// More vCPUs than this share seats, which is only slower.
-const SEATS: usize = 256;
+/// More vCPUs than this share cells, which is only slower.
+const CELLS: usize = 256;
 
-/// What a vCPU notes down for as long as its lease lasts.
+/// What a vCPU caches and counts for as long as its lease lasts.
 #[derive(Default)]
-pub(crate) struct Notes {
+pub(crate) struct LeaseState {
     pub recent: Recent,
     counts: [u64; COUNTS],
 }
 
-impl Notes {
+impl LeaseState {
     /// The enclave's own counts have it once the lease has ended.
     pub fn count(&mut self, event: Count) {
         self.counts[event as usize] += 1;
@@ -34,91 +34,91 @@ struct Lease {
     /// Which lock it came from.
     number: usize,
     enclave: Arc<Enclave>,
-    notes: Notes,
+    state: LeaseState,
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.enclave.add_counts(&self.notes.counts);
+        self.enclave.add_counts(&self.state.counts);
     }
 }
 
 #[repr(align(64))]
-struct Seat(Mutex<Option<Lease>>);
+struct LeaseCell(Mutex<Option<Lease>>);
 
-pub(crate) struct Seats([Seat; SEATS]);
+pub(crate) struct LeaseCells([LeaseCell; CELLS]);
 
-impl Seats {
+impl LeaseCells {
     pub fn new() -> Arc<Self> {
-        Arc::new(Self([const { Seat(Mutex::new(None)) }; SEATS]))
+        Arc::new(Self([const { LeaseCell(Mutex::new(None)) }; CELLS]))
     }
 }
 
-struct Shelf {
+struct Locked {
     enclave: Arc<Enclave>,
-    /// A bit for each seat that may have a lease.
-    lent_to: [AtomicU64; SEATS / 64],
+    /// A bit for each cell that may have a lease.
+    lent_to: [AtomicU64; CELLS / 64],
 }
 
 pub(crate) struct EnclaveLock {
     number: usize,
-    shelf: RwLock<Shelf>,
-    seats: Arc<Seats>,
+    locked: RwLock<Locked>,
+    cells: Arc<LeaseCells>,
 }
 
 impl EnclaveLock {
-    /// Each of the locks that share the seats has its own number.
-    pub fn new(number: usize, seats: Arc<Seats>) -> Self {
+    /// Each of the locks that share the cells has its own number.
+    pub fn new(number: usize, cells: Arc<LeaseCells>) -> Self {
         Self {
             number,
-            shelf: RwLock::new(Shelf {
+            locked: RwLock::new(Locked {
                 enclave: Arc::new(Enclave::vacant()),
                 lent_to: Default::default(),
             }),
-            seats,
+            cells,
         }
     }
 
     pub fn read(&self) -> Shared<'_> {
-        Shared(self.shelf.read())
+        Shared(self.locked.read())
     }
 
     pub fn write(&self) -> Exclusive<'_> {
-        let mut shelf = self.shelf.write();
-        for (word, seats) in shelf.lent_to.iter_mut().zip(self.seats.0.chunks(64)) {
+        let mut locked = self.locked.write();
+        for (word, cells) in locked.lent_to.iter_mut().zip(self.cells.0.chunks(64)) {
             let mut bits = core::mem::take(word.get_mut());
             while bits != 0 {
-                let mut seat = seats[bits.trailing_zeros() as usize].0.lock();
-                seat.take_if(|lease| lease.number == self.number);
+                let mut cell = cells[bits.trailing_zeros() as usize].0.lock();
+                cell.take_if(|lease| lease.number == self.number);
                 bits &= bits - 1;
             }
         }
-        Exclusive(shelf)
+        Exclusive(locked)
     }
 
     #[inline(always)]
     pub fn lease(&self, vcpu: usize) -> Leased<'_> {
-        let seat = self.seats.0[vcpu % SEATS].0.lock();
-        if seat.as_ref().is_some_and(|it| it.number == self.number) {
-            return Leased(seat);
+        let cell = self.cells.0[vcpu % CELLS].0.lock();
+        if cell.as_ref().is_some_and(|it| it.number == self.number) {
+            return Leased(cell);
         }
-        drop(seat);
-        self.lend(vcpu % SEATS)
+        drop(cell);
+        self.lend(vcpu % CELLS)
     }
 
     #[cold]
     #[inline(never)]
     fn lend(&self, index: usize) -> Leased<'_> {
-        let shelf = self.shelf.read();
-        shelf.lent_to[index / 64].fetch_or(1 << (index % 64), Ordering::Relaxed);
-        let mut seat = self.seats.0[index].0.lock();
-        // An earlier lease ends while the seat is held, so its enclave's writer finds it gone.
-        *seat = Some(Lease {
+        let locked = self.locked.read();
+        locked.lent_to[index / 64].fetch_or(1 << (index % 64), Ordering::Relaxed);
+        let mut cell = self.cells.0[index].0.lock();
+        // An earlier lease ends while the cell is held, so its enclave's writer finds it gone.
+        *cell = Some(Lease {
             number: self.number,
-            enclave: Arc::clone(&shelf.enclave),
-            notes: Notes::default(),
+            enclave: Arc::clone(&locked.enclave),
+            state: LeaseState::default(),
         });
-        Leased(seat)
+        Leased(cell)
     }
 }
 
@@ -126,13 +126,13 @@ pub(crate) struct Leased<'a>(MutexGuard<'a, Option<Lease>>);
 
 impl Leased<'_> {
     #[inline(always)]
-    pub fn parts(&mut self) -> (&Enclave, &mut Notes) {
-        let lease = self.0.as_mut().expect("the seat has been held since");
-        (&lease.enclave, &mut lease.notes)
+    pub fn parts(&mut self) -> (&Enclave, &mut LeaseState) {
+        let lease = self.0.as_mut().expect("the cell has been held since");
+        (&lease.enclave, &mut lease.state)
     }
 }
 
-pub(crate) struct Shared<'a>(RwLockReadGuard<'a, Shelf>);
+pub(crate) struct Shared<'a>(RwLockReadGuard<'a, Locked>);
 
 impl Deref for Shared<'_> {
     type Target = Enclave;
@@ -142,7 +142,7 @@ impl Deref for Shared<'_> {
     }
 }
 
-pub(crate) struct Exclusive<'a>(RwLockWriteGuard<'a, Shelf>);
+pub(crate) struct Exclusive<'a>(RwLockWriteGuard<'a, Locked>);
 
 impl Deref for Exclusive<'_> {
     type Target = Enclave;
@@ -165,15 +165,15 @@ mod tests {
     use super::*;
 
     fn locks() -> [EnclaveLock; 2] {
-        let seats = Seats::new();
-        [0, 1].map(|number| EnclaveLock::new(number, seats.clone()))
+        let cells = LeaseCells::new();
+        [0, 1].map(|number| EnclaveLock::new(number, cells.clone()))
     }
 
     #[test]
     fn a_second_entry_does_not_touch_the_lock() {
         let [lock, _] = locks();
         drop(lock.lease(3));
-        let shelf = lock.shelf.write();
+        let locked = lock.locked.write();
         std::thread::scope(|scope| {
             let entry = scope.spawn(|| drop(lock.lease(3)));
             let start = std::time::Instant::now();
@@ -181,7 +181,7 @@ mod tests {
                 std::thread::yield_now();
             }
             let passed = entry.is_finished();
-            drop(shelf);
+            drop(locked);
             assert!(passed);
         });
     }
@@ -191,13 +191,13 @@ mod tests {
         const ROUNDS: u64 = 2000;
         let locks = &locks();
         std::thread::scope(|scope| {
-            for vcpu in [0, 70, SEATS] {
+            for vcpu in [0, 70, CELLS] {
                 scope.spawn(move || {
                     for round in 0..2 * ROUNDS {
                         let mut lease = locks[round as usize / 4 % 2].lease(vcpu);
-                        let (enclave, notes) = lease.parts();
+                        let (enclave, state) = lease.parts();
                         assert_eq!(enclave.base, enclave.size);
-                        notes.count(Count::Eenter);
+                        state.count(Count::Eenter);
                     }
                 });
             }

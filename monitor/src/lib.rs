@@ -28,12 +28,11 @@ use core::ops::Range;
 use enclave::Enclaves;
 use encls::Batch;
 use encls::debug::Direction;
-use encls::paging::Paging;
 use error::require;
 use memory::pool::Pool;
 use nestedsgx_abi::protocol::keys::call::LOAD_POLICY;
 use nestedsgx_abi::protocol::migration::call::OPEN;
-use nestedsgx_abi::protocol::split::call::{RECALL, SAMPLE_USE, SPILL};
+use nestedsgx_abi::protocol::split::call::SAMPLE_USE;
 use nestedsgx_abi::protocol::{call, fleet};
 use nestedsgx_abi::sgx::PAGE_SIZE;
 use platform::GuestAddress;
@@ -180,10 +179,8 @@ impl<P: Platform> Machine<'_, P> {
             call::EAUG => batch(arguments)?.each(&mut arguments.rcx, Batch::eaug),
             call::EMODPR => batch(arguments)?.each(&mut arguments.rcx, Batch::emodpr),
             call::EMODT => batch(arguments)?.each(&mut arguments.rcx, Batch::emodt),
-            call::EWB => batch(arguments)?.evict(Paging::Plain, &mut arguments.rcx),
-            call::ELDU => batch(arguments)?.load(Paging::Plain, &mut arguments.rcx),
-            SPILL => batch(arguments)?.evict(Paging::Split, &mut arguments.rcx),
-            RECALL => batch(arguments)?.load(Paging::Split, &mut arguments.rcx),
+            call::EWB => batch(arguments)?.evict(&mut arguments.rcx),
+            call::ELDU => batch(arguments)?.load(&mut arguments.rcx),
             SAMPLE_USE => self.sample_use(rcx, rdx, GuestAddress(r8)),
             call::EDBGRD => self.edbg(Direction::Read, arguments),
             call::EDBGWR => self.edbg(Direction::Write, arguments),

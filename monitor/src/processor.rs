@@ -63,7 +63,7 @@ impl Processor {
     }
 
     /// EAX, EBX, ECX and EDX of CPUID leaf 0x12, for sub-leaves 0 to 3.
-    pub fn sgx_leaves(&self, epc: Region) -> [[u32; 4]; 4] {
+    pub fn sgx_cpuid(&self, epc: Region) -> [[u32; 4]; 4] {
         const SGX1_SGX2_EDECCSSA: u32 = 1 | 1 << 1 | 1 << 11;
         /// The limit outside 64-bit mode is Intel's. Tools take a smaller one for a broken machine.
         const SIZE_LIMITS: u32 = MAX_ENCLAVE_BITS << 8 | 31;

@@ -165,7 +165,7 @@ fn set_up(cpu: &Cpu, guest_features: u64) -> Firmware {
         cpu::mxcsr_mask(),
         component,
     );
-    let sgx_leaves = processor.sgx_leaves(epc);
+    let sgx_cpuid = processor.sgx_cpuid(epc);
     let monitor = Monitor::new(processor, monitor::Layout { epc, tables })
         .unwrap_or_else(|refusal| fatal!("the monitor cannot start: {refusal:?}"));
     if measurement.is_some_and(|expected| expected != own_measurement(cpu, &monitor)) {
@@ -175,7 +175,7 @@ fn set_up(cpu: &Cpu, guest_features: u64) -> Firmware {
     }
 
     let guest_ram = layout.guest_ram(&ram);
-    fill_guest_pages(&layout, &guest_ram, &sgx_leaves, guest_vmpl, guest_features);
+    fill_guest_pages(&layout, &guest_ram, &sgx_cpuid, guest_vmpl, guest_features);
     let apic_id = cpu.timer.apic_id();
     let vcpus = (0..vcpus)
         .map(|_| Vcpu::default())
@@ -286,7 +286,7 @@ unsafe fn validate(page: u64, size: PageSize) -> Result<(), Failure> {
 fn fill_guest_pages(
     layout: &Layout,
     ram: &MemoryMap,
-    sgx_leaves: &[[u32; 4]],
+    sgx_cpuid: &[[u32; 4]],
     vmpl: u8,
     features: u64,
 ) {
@@ -300,7 +300,7 @@ fn fill_guest_pages(
     launch::share_secrets(secrets_page(), &mut secrets, vmpl, &layout.reserved);
     put(launch::GUEST_SECRETS, secrets.as_bytes());
 
-    let table = cpuid::guest_table(cpuid_page(), sgx_leaves).unwrap_or_else(|_| {
+    let table = cpuid::guest_table(cpuid_page(), sgx_cpuid).unwrap_or_else(|_| {
         fatal!("the CPUID page has no room for SGX's leaves; offer fewer CPU features")
     });
     put(launch::GUEST_CPUID, table.as_bytes());

@@ -45,12 +45,10 @@ static const struct shape {
 	{ MONITOR(EAUG), "ehnx", 4, true },
 	{ MONITOR(EMODPR), "elnx", 2, false },
 	{ MONITOR(EMODT), "elnx", 1, false },
-	{ MONITOR(EWB), "elnx", 3, true },
-	{ MONITOR(ELDU), "blnx", 3, false },
+	{ MONITOR(EWB), "elnx", 5, true },
+	{ MONITOR(ELDU), "blnx", 5, false },
 	{ MONITOR(EDBGRD), "boaz", 5, true },
 	{ MONITOR(EDBGWR), "bdaz", 8, true },
-	{ MONITOR(SPILL), "elnx", 2, true },
-	{ MONITOR(RECALL), "blnx", 2, false },
 	{ MONITOR(SAMPLE_USE), "boAx", 1, false },
 	{ MONITOR(SAMPLE_USE) + 1, "xxxx", 1, false },
 	{ OURS(NSGX_MIGRATE_OPEN), "xxAx", 1, false },
@@ -142,7 +140,8 @@ static uint64_t op_list(uint64_t flags, uint64_t first)
 	for (int i = 0; i < 3; i++) {
 		ops[i].offset = is_plain ? (first + below(16)) * SGX_PAGE : some_offset();
 		ops[i].address = below(8) ? some_page() : some_buffer();
-		ops[i].flags = is_plain ? flags : ONE_OF(0, SGX_R, SGX_REG | SGX_W, SGX_TCS, SGX_TRIM, any_number());
+		ops[i].flags = is_plain ? flags : ONE_OF(0, SGX_R, SGX_REG | SGX_W, SGX_TCS, SGX_TRIM, NSGX_WITH_PAGER,
+							 any_number());
 		ops[i].chunks = ONE_OF(0, 0xffff, 0xffff, any_number());
 	}
 	return mostly_or_foreign(OP_LIST);
@@ -285,7 +284,6 @@ static void follow_up(struct raw_call in, struct raw_call out)
 	case MONITOR(ENTER):
 		return check_entry(in.rdx);
 	case MONITOR(EWB):
-	case MONITOR(SPILL):
 		for (uint64_t i = 0; i < in.r8 && i < 3; i++)
 			reloads += !call(in.rax + 1, in.rcx, in.rdx + i * sizeof(struct nsgx_page_op), 1);
 		return;
@@ -295,7 +293,6 @@ static void follow_up(struct raw_call in, struct raw_call out)
 		return;
 	case MONITOR(EADD):
 	case MONITOR(ELDU):
-	case MONITOR(RECALL):
 	case OURS(NSGX_MIGRATE_EXPORT):
 		CHECK(in.rcx != bystander_id || !out.rcx);
 	}

@@ -5,12 +5,12 @@
 //! These are [migration's calls](super::migration::call), by the session's role:
 //!
 //! ```text
-//! SOURCE, DESTINATION  OPEN ATTEST VERIFY PETITION UNLOCK, and on as in any migration
-//! BACKUP               OPEN PETITION UNLOCK ARCHIVE_KEY GIVE_ROOTS OFFER [EXPORT] FREEZE
+//! SOURCE, DESTINATION  OPEN ATTEST VERIFY REQUEST_SHARE UNLOCK, and on as in any migration
+//! BACKUP               OPEN REQUEST_SHARE UNLOCK ARCHIVE_KEY GIVE_ROOTS OFFER [EXPORT] FREEZE
 //!                      DESCRIBE EXPORT CLOSE
-//! RESTORE              OPEN ATTEST PETITION UNLOCK ARCHIVE_KEY TAKE_ROOTS ADOPT PREPARE LEARN START CLOSE
-//! ESCROW               OPEN PETITION UNLOCK ARCHIVE_KEY GIVE_ROOTS CLOSE
-//! RECOVER              OPEN ATTEST PETITION UNLOCK ARCHIVE_KEY TAKE_ROOTS CLOSE
+//! RESTORE              OPEN ATTEST REQUEST_SHARE UNLOCK ARCHIVE_KEY TAKE_ROOTS ADOPT PREPARE LEARN START CLOSE
+//! ESCROW               OPEN REQUEST_SHARE UNLOCK ARCHIVE_KEY GIVE_ROOTS CLOSE
+//! RECOVER              OPEN ATTEST REQUEST_SHARE UNLOCK ARCHIVE_KEY TAKE_ROOTS CLOSE
 //! ```
 //!
 //! In the last four the service stands in for the peer. `ATTEST` then reads the `Hello` of the session
@@ -24,7 +24,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 // Each names a format and its version.
 pub const ENROLMENT_MAGIC: [u8; 8] = *b"NSGXenr1";
 pub const REQUEST_MAGIC: [u8; 8] = *b"NSGXreq1";
-pub const GRANT_MAGIC: [u8; 8] = *b"NSGXgrt1";
+pub const WRAPPED_SHARE_MAGIC: [u8; 8] = *b"NSGXgrt1";
 
 /// A P-384 key, as an uncompressed SEC1 point.
 pub type Point = [u8; 97];
@@ -66,10 +66,10 @@ pub struct Request {
     pub enrolment: Enrolment,
 }
 
-/// What `PETITION` writes.
+/// What `REQUEST_SHARE` writes.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub struct Petition {
+pub struct AttestedRequest {
     pub request: Request,
     /// By the request's own `enrolment.signing`.
     pub signature: Signature,
@@ -80,7 +80,7 @@ pub struct Petition {
 /// What `UNLOCK` reads: a share that only one session of one machine can use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub struct Grant {
+pub struct WrappedShare {
     pub magic: [u8; 8],
     /// The SHA-384 of the [`Request`].
     pub request: [u8; 48],
@@ -95,6 +95,6 @@ pub struct Grant {
 
 const _: () = {
     assert!(size_of::<AttestedEnrolment>() == 1392);
-    assert!(size_of::<Petition>() == 1752);
-    assert!(size_of::<Grant>() == 304);
+    assert!(size_of::<AttestedRequest>() == 1752);
+    assert!(size_of::<WrappedShare>() == 304);
 };

@@ -52,7 +52,7 @@ pub mod call {
     /// entered or changed, but it can be mapped, and its pages loaded and evicted.
     pub const ADOPT: u32 = 0x84;
     /// Source. Batch, on an offered enclave. Like `EWB` it goes on past an entry that fails, writes
-    /// each `result`, and returns how many succeeded. It seals a copy of the page into `address`
+    /// each `result`, and returns how many succeeded. It encrypts a copy of the page into `address`
     /// and `tag`, sets `flags` to the copy's [`form`](super::form), and leaves the page as it is.
     ///
     /// For an evicted page it gives `NOT_RESIDENT`, unless the entry has
@@ -100,10 +100,10 @@ pub mod call {
     /// [`join`](crate::protocol::fleet::join) mode. Returns 0 if the record in force has them all.
     /// Otherwise it writes a record that has, and returns its size: store it, load it, and repeat.
     pub const TAKE_ROOTS: u32 = 0x91;
-    /// Writes a [`Petition`](crate::protocol::key_service::Petition) for the key service. Gives
+    /// Writes an [`AttestedRequest`](crate::protocol::key_service::AttestedRequest) for the key service. Gives
     /// `NOT_PERMITTED` if the policy names none.
-    pub const PETITION: u32 = 0x92;
-    /// Reads the service's [`Grant`](crate::protocol::key_service::Grant).
+    pub const REQUEST_SHARE: u32 = 0x92;
+    /// Reads the service's [`WrappedShare`](crate::protocol::key_service::WrappedShare).
     pub const UNLOCK: u32 = 0x93;
     /// Not for a migration. Writes an [`ArchiveKey`](crate::protocol::key_service::ArchiveKey), for
     /// what the guest adds to a backup. A restore gets the same. No other key follows from it.
@@ -140,7 +140,7 @@ pub mod state {
 
 /// The `flags` of an exported page.
 pub mod form {
-    /// Sealed after `FREEZE`, so it is good whatever the description says.
+    /// Encrypted after `FREEZE`, so it is good whatever the description says.
     pub const FINAL: u64 = 1 << 1;
     /// The page is zero, and the tag is all there is: `address` is not used.
     pub const ZERO: u64 = 1 << 2;
@@ -151,7 +151,7 @@ pub mod form {
     pub const CLEAR: u64 = 1 << 4;
     /// Into `EXPORT` only: the guest can carry `CLEAR`.
     pub const MAY_BE_CLEAR: u64 = 1 << 5;
-    /// From `SPILL` only: nothing was written, and the copy that `RECALL` took is good again.
+    /// From `EWB` only: nothing was written, and the copy that `ELDU` took is good again.
     pub const KEPT: u64 = 1 << 6;
     /// From this bit up, the version of a copy that is not `FINAL`. It is good if the description
     /// gives the same.

@@ -69,12 +69,13 @@ pub mod call {
     pub const EMODPR: u32 = 12;
     /// Batch. `flags` has the new type in bits 15:8. The page need not be resident.
     pub const EMODT: u32 = 13;
-    /// Batch. `EBLOCK`, `ETRACK` and `EWB`: seals each page into `address` and `tag`, and frees
+    /// Batch. `EBLOCK`, `ETRACK` and `EWB`: encrypts each page into `address` and `tag`, and frees
     /// its frame. It goes on past an entry that fails, writes each entry's `result`, and returns
-    /// in RCX how many were evicted. Takes [`ONLY_IDLE`](super::page_flag). Threads need not
+    /// in RCX how many were evicted. Takes [`ONLY_IDLE`](super::page_flag) and the flags of
+    /// [`split`](super::split), and sets `flags` to the copy's form. Threads need not
     /// leave; the TCS and SSA pages that they are using give `EPC_PAGE_CONFLICT`.
     pub const EWB: u32 = 14;
-    /// Batch. Opens `address` and `tag` into a new frame.
+    /// Batch. Decrypts `address` and `tag`, in the form that `flags` gives, into a new frame.
     pub const ELDU: u32 = 15;
     /// RCX: the enclave, RDX: an offset, R8: a buffer, R9: a length that stays within one page.
     pub const EDBGRD: u32 = 16;

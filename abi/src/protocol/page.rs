@@ -17,7 +17,7 @@ pub struct PageOp {
     /// Bit n measures bytes 256n to 256n + 255.
     pub chunks: u32,
     pub result: u32,
-    /// Authenticates a sealed page.
+    /// Authenticates an encrypted page.
     pub tag: [u8; 16],
 }
 

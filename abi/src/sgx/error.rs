@@ -3,7 +3,6 @@
 /// The subset of the SDM's error codes that this machine can return.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
-#[non_exhaustive]
 pub enum ErrorCode {
     InvalidSigStruct = 1,
     InvalidAttribute = 2,

@@ -3,8 +3,8 @@
 
 use aes_gcm::{AeadInPlace, Aes256Gcm, KeyInit};
 use nestedsgx_abi::protocol::key_service::{
-    AttestedEnrolment, ENROLMENT_MAGIC, Enrolment, GRANT_MAGIC, Grant, Petition, Point,
-    REQUEST_MAGIC, Request,
+    AttestedEnrolment, AttestedRequest, ENROLMENT_MAGIC, Enrolment, Point, REQUEST_MAGIC, Request,
+    WRAPPED_SHARE_MAGIC, WrappedShare,
 };
 use nestedsgx_abi::protocol::migration::refusal::{NOT_AUTHENTIC, NOT_PERMITTED, OTHER_VERSION};
 use nestedsgx_abi::protocol::migration::{Hello, VERSION, role};
@@ -91,10 +91,14 @@ pub fn admit_enrolment(
     .map(drop)
 }
 
-/// Accepts a petition that is attested, is signed by the enrolment in it, and has a role that `policy`
+/// Accepts a request that is attested, is signed by the enrolment in it, and has a role that `policy`
 /// allows. Whether that enrolment is known, and the share still to be had, is for the service to say.
-pub fn admit_petition(policy: &Policy<'_>, petition: &Petition, table: &[u8]) -> Result<(), u32> {
-    let request = &petition.request;
+pub fn admit_request(
+    policy: &Policy<'_>,
+    attested: &AttestedRequest,
+    table: &[u8],
+) -> Result<(), u32> {
+    let request = &attested.request;
     let known = request.magic == REQUEST_MAGIC
         && request.enrolment.magic == ENROLMENT_MAGIC
         && request.own.version == VERSION;
@@ -102,12 +106,12 @@ pub fn admit_petition(policy: &Policy<'_>, petition: &Petition, table: &[u8]) ->
     let expected = Purpose::KeyService.report_data(request.as_bytes());
     admit_peer(
         policy,
-        &zerocopy::transmute!(petition.report),
+        &zerocopy::transmute!(attested.report),
         table,
         &expected,
     )?;
     let key = VerifyingKey::from_sec1_bytes(&request.enrolment.signing).ok();
-    check_signature(key, request.as_bytes(), &petition.signature)?;
+    check_signature(key, request.as_bytes(), &attested.signature)?;
     let needed = permission_for(request.own.role);
     let allowed = needed.is_some_and(|needed| policy.permissions().contains(needed));
     holds(allowed, NOT_PERMITTED)
@@ -115,42 +119,42 @@ pub fn admit_petition(policy: &Policy<'_>, petition: &Petition, table: &[u8]) ->
 
 /// Encrypts `share` for one request, with a key that is used for nothing else. The service then signs
 /// [`signed_part`]. `None` if a key of the request's is no point of the curve.
-pub fn seal(request: &Request, share: &Share, ephemeral: &SecretKey) -> Option<Grant> {
-    let mut grant = Grant {
-        magic: GRANT_MAGIC,
+pub fn wrap(request: &Request, share: &Share, ephemeral: &SecretKey) -> Option<WrappedShare> {
+    let mut wrapped = WrappedShare {
+        magic: WRAPPED_SHARE_MAGIC,
         request: Sha384::digest(request.as_bytes()).into(),
         ephemeral: point(&ephemeral.public_key()),
-        ..Grant::new_zeroed()
+        ..WrappedShare::new_zeroed()
     };
     let pairs = [&request.enrolment.encryption, &request.own.key].map(|to| (ephemeral, to));
-    let cipher = cipher(pairs, &grant)?;
-    grant.share = **share;
-    let tag = cipher.encrypt_in_place_detached(&Default::default(), &[], &mut grant.share);
-    grant.tag = tag.ok()?.into();
-    Some(grant)
+    let cipher = cipher(pairs, &wrapped)?;
+    wrapped.share = **share;
+    let tag = cipher.encrypt_in_place_detached(&Default::default(), &[], &mut wrapped.share);
+    wrapped.tag = tag.ok()?.into();
+    Some(wrapped)
 }
 
-pub fn signed_part(grant: &Grant) -> &[u8] {
-    &grant.as_bytes()[..core::mem::offset_of!(Grant, signature)]
+pub fn signed_part(wrapped: &WrappedShare) -> &[u8] {
+    &wrapped.as_bytes()[..core::mem::offset_of!(WrappedShare, signature)]
 }
 
-/// The share, if `service` granted it to `request`. `keys` are the secret halves of the request's
+/// The share, if `service` wrapped it for `request`. `keys` are the secret halves of the request's
 /// [`Enrolment::encryption`] and of its hello's key. The second lasts for one session, so an enrolment
-/// key that has leaked opens no grant that the true machine asked for.
-pub fn open(
-    grant: &Grant,
+/// key that has leaked opens no share that the true machine asked for.
+pub fn unwrap(
+    wrapped: &WrappedShare,
     request: &Request,
     service: &policy::PublicKey,
     keys: [&SecretKey; 2],
 ) -> Result<Share, u32> {
-    holds(grant.magic == GRANT_MAGIC, OTHER_VERSION)?;
+    holds(wrapped.magic == WRAPPED_SHARE_MAGIC, OTHER_VERSION)?;
     let service = VerifyingKey::from_public_key_der(service).ok();
-    check_signature(service, signed_part(grant), &grant.signature)?;
-    let ours = grant.request[..] == Sha384::digest(request.as_bytes())[..];
+    check_signature(service, signed_part(wrapped), &wrapped.signature)?;
+    let ours = wrapped.request[..] == Sha384::digest(request.as_bytes())[..];
     holds(ours, NOT_AUTHENTIC)?;
-    let mut share = Zeroizing::new(grant.share);
-    let cipher = cipher(keys.map(|key| (key, &grant.ephemeral)), grant).ok_or(NOT_AUTHENTIC)?;
-    (cipher.decrypt_in_place_detached(&Default::default(), &[], &mut *share, &grant.tag.into()))
+    let mut share = Zeroizing::new(wrapped.share);
+    let cipher = cipher(keys.map(|key| (key, &wrapped.ephemeral)), wrapped).ok_or(NOT_AUTHENTIC)?;
+    (cipher.decrypt_in_place_detached(&Default::default(), &[], &mut *share, &wrapped.tag.into()))
         .or(Err(NOT_AUTHENTIC))?;
     Ok(share)
 }
@@ -166,8 +170,8 @@ pub fn enrolment(signing: &SecretKey, encryption: &SecretKey) -> Enrolment {
 }
 
 /// Each ephemeral key gives a key of its own, so the nonce can be zero.
-fn cipher(pairs: [(&SecretKey, &Point); 2], grant: &Grant) -> Option<Aes256Gcm> {
-    let head = &grant.as_bytes()[..core::mem::offset_of!(Grant, share)];
+fn cipher(pairs: [(&SecretKey, &Point); 2], wrapped: &WrappedShare) -> Option<Aes256Gcm> {
+    let head = &wrapped.as_bytes()[..core::mem::offset_of!(WrappedShare, share)];
     let mut key = Zeroizing::new([0; 32]);
     for (own, other) in pairs {
         let other = PublicKey::from_sec1_bytes(other).ok()?;

@@ -32,7 +32,7 @@ pub struct KeyServer {
     url: String,
     cache: PathBuf,
     /// How long one download may take, with the pauses that the server asks for.
-    pub patience: Duration,
+    pub timeout: Duration,
 }
 
 /// A file on the server.
@@ -50,7 +50,7 @@ impl KeyServer {
         Self {
             url: url.trim_end_matches('/').to_owned(),
             cache: cache.to_owned(),
-            patience: Duration::from_secs(30),
+            timeout: Duration::from_secs(30),
         }
     }
 
@@ -222,7 +222,7 @@ impl KeyServer {
             .tls_config(tls.build())
             .http_status_as_error(false)
             .max_redirects(0)
-            .timeout_global(Some(self.patience));
+            .timeout_global(Some(self.timeout));
         if matches!(uri.host(), Some("127.0.0.1" | "[::1]" | "localhost")) {
             config = config.proxy(None);
         }
@@ -230,7 +230,7 @@ impl KeyServer {
         let (started, pause_file) = (Instant::now(), self.cache.join("pause"));
         loop {
             let pause = remaining_pause(&pause_file);
-            if started.elapsed() + pause > self.patience {
+            if started.elapsed() + pause > self.timeout {
                 let seconds = pause.as_secs() + 1;
                 return Err(format!(
                     "the server limits requests; try again in {seconds} s"

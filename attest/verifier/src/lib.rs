@@ -16,13 +16,13 @@
 #![forbid(unsafe_code)]
 
 mod collateral;
-mod currency;
 pub mod input;
 #[cfg(feature = "kds")]
 pub mod kds;
 mod settings;
 #[cfg(feature = "tls")]
 pub mod tls;
+mod validity;
 mod verdict;
 mod verifier;
 pub mod wrappers;
@@ -35,7 +35,7 @@ pub use nestedsgx_attest_core::product::{Product, Tcb};
 pub use nestedsgx_attest_core::quote::Floors;
 pub use nestedsgx_attest_core::verify::{Cause, Check, Link, Outcome};
 pub use settings::{SettingError, parse_chip_id, parse_flags, parse_tcb};
-pub use verdict::{Claims, Verdict, tcb_json};
+pub use verdict::{Claims, Verdict, link_title, tcb_json};
 pub use verifier::{Verifier, is_quote};
 
 /// The system's time, in Unix seconds.

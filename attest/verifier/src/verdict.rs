@@ -232,12 +232,22 @@ impl fmt::Display for Verdict {
                 Outcome::Warning => "note",
                 Outcome::Fail(_) => "FAIL",
             };
-            writeln!(f, "{result}  {:<18} {}", check.link.title(), check.detail)?;
+            writeln!(
+                f,
+                "{result}  {:<18} {}",
+                link_title(check.link),
+                check.detail
+            )?;
         }
         let claims = match self.claims() {
             Ok(claims) => claims,
             Err(check) => {
-                return write!(f, "\nREFUSED at {}: {}", check.link.title(), check.detail);
+                return write!(
+                    f,
+                    "\nREFUSED at {}: {}",
+                    link_title(check.link),
+                    check.detail
+                );
             }
         };
         write!(f, "\nPlatform flags {:#x}", claims.snp_report.platform_info)?;
@@ -281,5 +291,35 @@ impl fmt::Display for Verdict {
                  expect with --measurement or --id-key.",
             ),
         }
+    }
+}
+
+/// The name of a link in a verdict's text.
+pub const fn link_title(link: Link) -> &'static str {
+    match link {
+        Link::Wrapper => "wrapper",
+        Link::Format => "format",
+        Link::Root => "root (ARK)",
+        Link::Intermediate => "ARK -> ASK",
+        Link::SigningCertificate => "ASK -> VCEK/VLEK",
+        Link::Validity => "validity",
+        Link::Revocation => "revocation",
+        Link::CertificateTcb => "certificate's TCB",
+        Link::ChipId => "chip ID",
+        Link::ReportSignature => "report signature",
+        Link::Vmpl => "VMPL",
+        Link::GuestPolicy => "guest policy",
+        Link::Tcb => "least TCB",
+        Link::Platform => "platform",
+        Link::Firmware => "firmware",
+        Link::AttestationKey => "attestation key",
+        Link::QuoteSignature => "quote signature",
+        Link::Owner => "owner and policy",
+        Link::Permissions => "permissions",
+        Link::Enclave => "enclave",
+        Link::Identity => "enclave identity",
+        Link::ReportData => "report data",
+        Link::Binding => "binding",
+        Link::Handshake => "TLS handshake",
     }
 }

@@ -8,7 +8,7 @@ use nestedsgx_attest_core::verify::{self, Anchors, Cause, Certificate, Findings,
 use zerocopy::FromBytes;
 
 use crate::wrappers::{self, Opened};
-use crate::{Claims, Collateral, Verdict, currency};
+use crate::{Claims, Collateral, Verdict, validity};
 
 /// How the answer to Linux's `SNP_GET_REPORT` begins: no error, and the size of a report.
 const RESPONSE_START: [u8; 8] = [0, 0, 0, 0, 0xa0, 4, 0, 0];
@@ -159,7 +159,7 @@ impl Verifier {
         }
         let Findings { mut checks, chain } = self.find(evidence, &mut collateral, now);
         if let Some(chain) = &chain {
-            checks.push(currency::check_validity(chain, now));
+            checks.push(validity::check_validity(chain, now));
             checks.push(self.check_revocation(chain, collateral, now));
         }
         checks.sort_by_key(|check| check.link);
@@ -189,7 +189,7 @@ impl Verifier {
     ) -> verify::Check {
         let lists = &have.revocation_lists;
         let anchors = self.anchors.completed_by(&have.certificates);
-        currency::check_revocation(chain, lists, &anchors, now, self.require_crl)
+        validity::check_revocation(chain, lists, &anchors, now, self.require_crl)
     }
 }
 

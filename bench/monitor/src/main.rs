@@ -5,13 +5,9 @@ mod direct;
 mod leaves;
 mod memory;
 mod pages;
-#[allow(dead_code, unused_imports, reason = "the monitor's tests use the rest")]
-#[path = "../../../monitor/tests/machine/rig/mod.rs"]
-mod rig;
 mod yardsticks;
 
-// For `rig::chip`.
-use nestedsgx_monitor::keys;
+use nestedsgx_monitor_rig as rig;
 use serde_json::{Value, json};
 use std::time::Instant;
 

@@ -3,7 +3,7 @@
 use std::sync::{LazyLock, Mutex};
 
 use nestedsgx_abi::protocol::key_service::{
-    AttestedEnrolment, Enrolment, Petition, REQUEST_MAGIC, Request,
+    AttestedEnrolment, AttestedRequest, Enrolment, REQUEST_MAGIC, Request,
 };
 use nestedsgx_abi::protocol::migration::{Hello, VERSION, role};
 use nestedsgx_amd_sp::{AmdSp, Launch, PAGE_SIZE, Settings};
@@ -165,7 +165,7 @@ impl Machine {
         };
         let signature: Signature = SigningKey::from(&self.signing).sign(request.as_bytes());
         let (report, table) = self.attest(request.as_bytes());
-        let attested = Petition {
+        let attested = AttestedRequest {
             request,
             signature: signature.to_vec().try_into().unwrap(),
             report,
@@ -223,7 +223,7 @@ impl Session {
             .unwrap()
             .get(&self.request.own.key)?
             .clone();
-        let share = key_service::open(
+        let share = key_service::unwrap(
             &grant,
             &self.request,
             service,

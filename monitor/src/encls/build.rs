@@ -46,14 +46,14 @@ struct Extension {
 /// Room for one page after another, so that none has to be cleared.
 #[derive(FromBytes)]
 #[repr(C, align(64))]
-struct Loading {
+struct LoadBuffer {
     content: PageBytes,
     /// Gathered, since SHA-NI is faster on one long input than on 32 short ones.
     stream: [Extension; PAGE_SIZE as usize / CHUNK],
 }
 
 /// A page can be written only if it can be read.
-pub(crate) fn is_coherent(flags: SecInfoFlags) -> bool {
+pub(crate) fn is_readable_if_writable(flags: SecInfoFlags) -> bool {
     flags.contains(SecInfoFlags::R) || !flags.contains(SecInfoFlags::W)
 }
 
@@ -146,21 +146,21 @@ impl<'a, P: Platform> Machine<'a, P> {
 
 impl<P: Platform> Batch<'_, P> {
     pub(crate) fn add(self, added: &mut u64) -> Result<(), Refusal> {
-        let mut room = Loading::new_zeroed();
+        let mut room = LoadBuffer::new_zeroed();
         self.each(added, |batch, op| batch.eadd(op, &mut room))
     }
 
     /// `EADD`, then `EEXTEND`. The guest's page is read once, and that copy is both what the EPC
     /// gets and what is measured.
-    fn eadd(&mut self, op: &PageOp, room: &mut Loading) -> Result<(), Refusal> {
-        let Loading { content, stream } = room;
+    fn eadd(&mut self, op: &PageOp, room: &mut LoadBuffer) -> Result<(), Refusal> {
+        let LoadBuffer { content, stream } = room;
         let source = guest_page(op)?;
         let mut flags = SecInfoFlags::from_bits_retain(op.flags);
         require((SecInfoFlags::RWX | SecInfoFlags::TYPE).contains(flags), GP)?;
         let chunks = u16::try_from(op.chunks).map_err(|_| Refusal::InvalidParameter)?;
         self.platform.read_guest(source, content)?;
         match flags.page_type() {
-            Some(PageType::Reg) => require(is_coherent(flags), GP)?,
+            Some(PageType::Reg) => require(is_readable_if_writable(flags), GP)?,
             Some(PageType::Tcs) => {
                 reset_tcs(content)?;
                 flags -= SecInfoFlags::RWX;

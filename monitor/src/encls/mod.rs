@@ -3,9 +3,9 @@
 pub(crate) mod build;
 pub(crate) mod debug;
 pub(crate) mod modify;
+pub(crate) mod page_cipher;
 pub(crate) mod paging;
 pub(crate) mod remove;
-pub(crate) mod seal;
 mod sigstruct;
 mod usage;
 

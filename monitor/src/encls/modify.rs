@@ -4,7 +4,7 @@
 //! by the time that `EACCEPT` can look.
 
 use super::Batch;
-use super::build::is_coherent;
+use super::build::is_readable_if_writable;
 use crate::Refusal;
 use crate::error::require;
 use crate::memory::epcm::Page;
@@ -23,7 +23,7 @@ impl<P: Platform> Batch<'_, P> {
 
     pub(crate) fn emodpr(&mut self, op: &PageOp) -> Result<(), Refusal> {
         let keep = SecInfoFlags::from_bits(op.flags).ok_or(GP)?;
-        require(is_coherent(keep), GP)?;
+        require(is_readable_if_writable(keep), GP)?;
         let page = self.enclave.page(self.platform, op.offset)?;
         require(!page.is_unaccepted(), ErrorCode::PageNotModifiable)?;
         require(page.is(PageType::Reg), Refusal::WrongPage)?;

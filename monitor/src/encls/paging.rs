@@ -1,10 +1,9 @@
-//! Paging: `EBLOCK`, `ETRACK` and `EWB` as one call, and `ELDU`. `SPILL` and `RECALL` are the same two
-//! for a guest that keeps each page's form, and so can be spared bytes and writes.
+//! Paging: `EBLOCK`, `ETRACK` and `EWB` as one call, and `ELDU`.
 //!
 //! Intel has the kernel drive three steps because only the kernel can make threads leave. The
-//! monitor flushes every TLB itself, so it blocks a run of pages, flushes once, and seals them.
+//! monitor flushes every TLB itself, so it blocks a run of pages, flushes once, and encrypts them.
 
-use super::seal::{Binding, Cipher, Forms, Scratch, next_version};
+use super::page_cipher::{Binding, Cipher, Forms, Scratch, next_version};
 use super::{Batch, guest_page};
 use crate::enclave::{Count, Enclave};
 use crate::error::require;
@@ -14,47 +13,29 @@ use crate::platform::Platform;
 use crate::{Machine, Refusal};
 use nestedsgx_abi::protocol::migration::form::{CLEAR, KEPT, ZERO};
 use nestedsgx_abi::protocol::page_flag::ONLY_IDLE;
-use nestedsgx_abi::protocol::split::HAS_COPY;
+use nestedsgx_abi::protocol::split::{HAS_COPY, WITH_PAGER};
 use nestedsgx_abi::protocol::{PageOp, status};
 use nestedsgx_abi::sgx::{ErrorCode, PAGE_SIZE};
 
 /// How many pages share a TLB flush.
 pub(crate) const RUN: usize = 64;
 
-/// Which pair of calls the guest made.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Paging {
-    Plain,
-    Split,
-}
-
 /// The keys of an enclave's pages that are out.
-pub(crate) struct Opener {
+pub(crate) struct Decryptor {
     own: Cipher,
     inherited: Option<Cipher>,
-    /// The bits of an entry's flags that give the form of a page which was evicted here.
-    own_forms: u64,
 }
 
-impl Opener {
-    pub fn new(
-        platform: &impl Platform,
-        enclave: &mut Enclave,
-        paging: Paging,
-    ) -> Result<Self, Refusal> {
+impl Decryptor {
+    pub fn new(platform: &impl Platform, enclave: &mut Enclave) -> Result<Self, Refusal> {
         Ok(Self {
-            own: enclave.sealer.cipher(platform)?,
+            own: enclave.page_key.cipher(platform)?,
             inherited: (enclave.inbound.as_ref()).map(|inbound| inbound.secret.page_cipher()),
-            own_forms: if paging == Paging::Split {
-                ZERO | CLEAR
-            } else {
-                0
-            },
         })
     }
 
-    /// Gives the content of a page that is not resident, from the sealed copy that `op` names.
-    pub fn open(
+    /// Gives the content of a page that is not resident, from the encrypted copy that `op` names.
+    pub fn decrypt(
         &self,
         platform: &impl Platform,
         page: Page,
@@ -62,8 +43,8 @@ impl Opener {
         scratch: &mut Scratch,
     ) -> Result<(), Refusal> {
         let (cipher, version, form) = match (page.place(), &self.inherited) {
-            (Place::Evicted { version }, _) => (&self.own, version, op.flags & self.own_forms),
-            // Where the source had no good copy the version is 0, under which nothing is sealed.
+            (Place::Evicted { version }, _) => (&self.own, version, op.flags & (ZERO | CLEAR)),
+            // Where the source had no good copy the version is 0, under which nothing is encrypted.
             (Place::Inherited { version }, Some(cipher)) => (cipher, version, op.flags),
             _ => return Err(Refusal::WrongPage),
         };
@@ -71,15 +52,15 @@ impl Opener {
             0 => platform.read_guest(guest_page(op)?, scratch.content())?,
             _ => scratch.content().fill(0),
         }
-        Ok(cipher.open(Binding::new(page.number, version, form), scratch, op.tag)?)
+        Ok(cipher.decrypt(Binding::new(page.number, version, form), scratch, op.tag)?)
     }
 }
 
 impl<P: Platform> Batch<'_, P> {
-    pub(crate) fn evict(mut self, paging: Paging, evicted: &mut u64) -> Result<(), Refusal> {
+    pub(crate) fn evict(mut self, evicted: &mut u64) -> Result<(), Refusal> {
         let platform = self.platform;
-        let cipher = self.enclave.sealer.cipher(platform)?;
-        let flags = ONLY_IDLE | if paging == Paging::Split { HAS_COPY } else { 0 };
+        let cipher = self.enclave.page_key.cipher(platform)?;
+        let flags = ONLY_IDLE | WITH_PAGER | HAS_COPY;
         let mut scratch = Scratch::new();
         let list = self.list;
         list.in_runs(platform, |ops| {
@@ -89,10 +70,8 @@ impl<P: Platform> Batch<'_, P> {
             }
             self.shootdown.complete();
             for op in ops.iter_mut().filter(|op| op.result == status::SUCCESS) {
-                let form = self.write_back(op, paging, &cipher, &mut scratch);
-                if let (Paging::Split, Ok(form)) = (paging, form) {
-                    op.flags = form;
-                }
+                let form = self.write_back(op, &cipher, &mut scratch);
+                op.flags = form.unwrap_or(op.flags);
                 op.result = Refusal::status_of(form.map(drop));
                 *evicted += u64::from(op.result == status::SUCCESS);
             }
@@ -118,7 +97,6 @@ impl<P: Platform> Batch<'_, P> {
     fn write_back(
         &mut self,
         op: &mut PageOp,
-        paging: Paging,
         cipher: &Cipher,
         scratch: &mut Scratch,
     ) -> Result<u64, Refusal> {
@@ -127,19 +105,19 @@ impl<P: Platform> Batch<'_, P> {
         // Read again: an earlier entry of this run may have named the same page.
         let page = self.enclave.page(platform, op.offset)?;
         let frame = page.frame().ok_or(Refusal::NotResident)?;
-        let home = self.enclave.homes.get(platform, page.number);
-        let (page, form) = if home != 0 && op.flags & HAS_COPY != 0 {
-            (page.with_place_of(home), KEPT)
+        let clean = self.enclave.clean_pages.get(platform, page.number);
+        let (page, form) = if clean != 0 && op.flags & HAS_COPY != 0 {
+            (page.with_place_of(clean), KEPT)
         } else {
             platform.read(frame, scratch.content());
             // Asked after the page is read, so that no call outlasts the policy that allowed it.
             let forms = Forms {
-                zero: paging == Paging::Split && monitor.keys.shows_zero_pages(),
-                clear: paging == Paging::Split,
+                zero: op.flags & WITH_PAGER != 0 && monitor.keys.shows_zero_pages(),
+                clear: op.flags & WITH_PAGER != 0,
             };
             let form = forms.choose(page, scratch.content());
-            let version = next_version(&mut self.enclave.sealer.last_version)?;
-            let tag = cipher.seal(Binding::new(page.number, version, form), scratch)?;
+            let version = next_version(&mut self.enclave.page_key.last_version)?;
+            let tag = cipher.encrypt(Binding::new(page.number, version, form), scratch)?;
             if form != ZERO {
                 platform.write_guest(destination, scratch.content())?;
             }
@@ -147,40 +125,43 @@ impl<P: Platform> Batch<'_, P> {
             (page.with_place(Place::Evicted { version }), form)
         };
         page.store(platform);
-        self.enclave.homes.erase(platform, page.number);
+        self.enclave.clean_pages.erase(platform, page.number);
         self.shootdown.retire(&monitor.epc, frame);
         self.enclave.resident -= 1;
         self.enclave.count(Count::Eviction);
         Ok(form)
     }
 
-    pub(crate) fn load(mut self, paging: Paging, loaded: &mut u64) -> Result<(), Refusal> {
+    pub(crate) fn load(mut self, loaded: &mut u64) -> Result<(), Refusal> {
         let Machine { platform, monitor } = self.machine;
-        let opener = Opener::new(platform, &mut self.enclave, paging)?;
+        let decryptor = Decryptor::new(platform, &mut self.enclave)?;
         let mut scratch = Scratch::new();
         self.each(loaded, |batch, op| {
             let page = batch.enclave.page(platform, op.offset)?;
-            opener.open(platform, page, op, &mut scratch)?;
+            decryptor.decrypt(platform, page, op, &mut scratch)?;
             let frame = monitor.epc.take_filled(platform, scratch.content())?;
             // Marked as used, so that it lasts until the thread that wants it has come back.
             (page.with_place(Place::Resident(frame)).with_used(true)).store(platform);
             batch.enclave.resident += 1;
-            if paging == Paging::Split {
+            if op.flags & WITH_PAGER != 0 {
                 // With no room to watch it, the page is only written out once more.
-                let _ = batch.remember_home(page);
+                let _ = batch.mark_clean(page);
             }
             Ok(())
         })
     }
 
     /// `page` is as it was before it was loaded. No shadow table has it yet.
-    fn remember_home(&mut self, page: Page) -> Result<(), Refusal> {
+    fn mark_clean(&mut self, page: Page) -> Result<(), Refusal> {
         let (platform, pool) = (self.platform, &self.machine.monitor.metadata);
-        if self.enclave.homes.is_rootless() {
+        if self.enclave.clean_pages.is_rootless() {
             let pages = self.enclave.size / PAGE_SIZE;
-            self.enclave.homes = Tree::new(pool.take_zeroed(platform)?, pages);
+            self.enclave.clean_pages = Tree::new(pool.take_zeroed(platform)?, pages);
         }
-        let at = self.enclave.homes.reach(platform, pool, page.number)?;
+        let at = self
+            .enclave
+            .clean_pages
+            .reach(platform, pool, page.number)?;
         platform.store(at, page.word());
         Ok(())
     }

@@ -68,8 +68,9 @@ impl<P: Platform> Machine<'_, P> {
 
         let copies = enclave.outbound.as_ref().map(|outbound| outbound.copies);
         let known = enclave.inbound.as_ref().map(|inbound| inbound.known);
-        let homes = Some(enclave.homes).filter(|homes| !homes.is_rootless());
-        for tree in [Some(enclave.epcm), copies, known, homes]
+        let clean_pages =
+            Some(enclave.clean_pages).filter(|clean_pages| !clean_pages.is_rootless());
+        for tree in [Some(enclave.epcm), copies, known, clean_pages]
             .into_iter()
             .flatten()
         {

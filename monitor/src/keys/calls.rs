@@ -56,9 +56,9 @@ impl Keys {
             platform.read_guest(GuestAddress(args.rcx), &mut bytes)?;
             let owner = &self.launch(platform)?.binding.host_data;
             let mut in_force = self.policy.lock();
-            policy::replace(&mut in_force, bytes, owner).map(|terms| {
-                let shows = terms.permissions.contains(Permissions::SKIP_ZERO_PAGES);
-                self.policy_number.store(terms.number, Ordering::SeqCst);
+            policy::replace(&mut in_force, bytes, owner).map(|summary| {
+                let shows = summary.permissions.contains(Permissions::SKIP_ZERO_PAGES);
+                self.policy_number.store(summary.number, Ordering::SeqCst);
                 self.shows_zero_pages.store(shows, Ordering::SeqCst);
             })
         } else {

@@ -20,8 +20,8 @@ pub(crate) struct Enrolled {
     pub public: Enrolment,
 }
 
-/// The AMD-SP's word that this firmware says `body` to a key service.
-pub(crate) fn vouch_for(
+/// A VMPL0 report that binds `body`, for a key service.
+pub(crate) fn report_on(
     platform: &impl Platform,
     body: &(impl IntoBytes + Immutable),
 ) -> Result<[u8; AttestationReport::SIZE], Refusal> {
@@ -66,7 +66,7 @@ impl Keys {
         platform: &P,
     ) -> Result<AttestedEnrolment, Refusal> {
         let enrolment = self.enrolled(platform)?.public;
-        let report = vouch_for(platform, &enrolment)?;
+        let report = report_on(platform, &enrolment)?;
         Ok(AttestedEnrolment { enrolment, report })
     }
 }

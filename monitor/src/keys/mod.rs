@@ -4,6 +4,7 @@
 //! Nothing is asked of the AMD-SP before an enclave or the guest needs it, and each answer is kept,
 //! so a call that a throttling host interrupts gets further every time that it is repeated.
 
+mod cache;
 mod calls;
 mod chip;
 mod cpusvn;
@@ -12,12 +13,11 @@ mod fleet;
 mod local;
 mod policy;
 mod quote;
-mod recent;
 mod request;
 mod seal;
 mod services;
 #[cfg(test)]
-pub(crate) mod tests;
+mod tests;
 
 use core::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
@@ -31,12 +31,12 @@ use zeroize::Zeroizing;
 use crate::platform::NoEntropy;
 use crate::{Platform, Refusal};
 pub use cpusvn::CpuSvn;
-pub(crate) use enrolment::vouch_for;
+pub(crate) use enrolment::report_on;
 pub use fleet::Usage;
 pub(crate) use fleet::{Incoming, is_as_strong};
 pub(crate) use local::History;
 pub(crate) use quote::target as quoting_target;
-use request::Wanted;
+use request::KeyKind;
 
 /// Room for the host's certificate table.
 pub type Certificates = [u8; 0x4000];
@@ -104,7 +104,7 @@ pub struct Keys {
     fleet: RwLock<Option<fleet::InForce>>,
     /// Its lock is taken under `fleet`'s, and held alone.
     usage: Mutex<Usage>,
-    recent: recent::Recent,
+    cache: cache::SvnCache,
     quoting: Mutex<quote::Quoting>,
     policy: Mutex<Option<policy::InForce>>,
     // Two of the policy's terms, for callers that hold an enclave's lock.
@@ -153,12 +153,12 @@ impl Keys {
         request: &KeyRequest,
     ) -> Result<Zeroizing<[u8; 16]>, KeyError> {
         match request::check(identity, request)? {
-            Wanted::Report => {
+            KeyKind::Report => {
                 let own = local::as_target(identity);
                 Ok(self.local(platform)?.report_key(&own, &request.keyid))
             }
-            Wanted::Lasting(scope, details) => Ok(self
-                .leaves(platform, identity, scope, &details)?
+            KeyKind::Persistent(scope, details) => Ok(self
+                .svn_secrets(platform, identity, scope, &details)?
                 .key(&details)),
         }
     }
@@ -174,8 +174,8 @@ impl Keys {
     }
 
     /// What the policy in force says of this machine, without the cost of reading it again.
-    pub(crate) fn terms(&self) -> policy::Terms {
-        (self.policy.lock().as_ref()).map_or_else(Default::default, |policy| policy.terms)
+    pub(crate) fn policy_summary(&self) -> policy::PolicySummary {
+        (self.policy.lock().as_ref()).map_or_else(Default::default, |policy| policy.summary)
     }
 
     pub(crate) fn shows_zero_pages(&self) -> bool {

@@ -49,14 +49,14 @@ impl Keys {
 
         let Quoting {
             aik,
-            report: voucher,
+            report: attested,
         } = &mut *self.quoting.lock();
         let aik = match aik {
             Some(aik) => aik,
             none => none.insert(random_key(platform)?.into()),
         };
-        let (snp_report, certificates) = match voucher {
-            Some(voucher) => voucher,
+        let (snp_report, certificates) = match attested {
+            Some(attested) => attested,
             none => {
                 let mut certificates = Certificates::new_box_zeroed().or(Err(Refusal::NoMemory))?;
                 let report_data = quote::aik_report_data(aik.verifying_key());

@@ -10,10 +10,10 @@ use super::seal::{Details, Scope};
 use crate::error::require;
 
 #[expect(clippy::large_enum_variant, reason = "it lives for one call")]
-pub(super) enum Wanted {
+pub(super) enum KeyKind {
     Report,
     /// A key that outlives the VM.
-    Lasting(Scope, Details),
+    Persistent(Scope, Details),
 }
 
 const NEEDS_KSS: KeyPolicy = KeyPolicy::NOISVPRODID
@@ -23,7 +23,7 @@ const NEEDS_KSS: KeyPolicy = KeyPolicy::NOISVPRODID
 const ALWAYS_SEALED: AttributeFlags = AttributeFlags::INIT.union(AttributeFlags::DEBUG);
 
 /// The CPUSVN is left to the caller, which knows the machine's.
-pub(super) fn check(enclave: &ReportBody, request: &KeyRequest) -> Result<Wanted, KeyError> {
+pub(super) fn check(enclave: &ReportBody, request: &KeyRequest) -> Result<KeyKind, KeyError> {
     let policy = KeyPolicy::from_bits(request.keypolicy).ok_or(KeyError::GeneralProtection)?;
     let reserved_clear = request.reserved1 == [0; 2] && request.reserved2 == [0; 434];
     require(reserved_clear, KeyError::GeneralProtection)?;
@@ -32,7 +32,7 @@ pub(super) fn check(enclave: &ReportBody, request: &KeyRequest) -> Result<Wanted
     require(has_kss || !uses_kss, KeyError::GeneralProtection)?;
 
     let (needed, follows_policy) = match request.keyname {
-        key_name::REPORT => return Ok(Wanted::Report),
+        key_name::REPORT => return Ok(KeyKind::Report),
         key_name::SEAL => (AttributeFlags::empty(), true),
         key_name::EINITTOKEN => (AttributeFlags::EINITTOKEN_KEY, false),
         key_name::PROVISION => (AttributeFlags::PROVISIONKEY, false),
@@ -76,7 +76,7 @@ pub(super) fn check(enclave: &ReportBody, request: &KeyRequest) -> Result<Wanted
         configsvn: only_if(has(KeyPolicy::CONFIGID), request.configsvn),
         reserved: 0,
     };
-    Ok(Wanted::Lasting(scope, details))
+    Ok(KeyKind::Persistent(scope, details))
 }
 
 fn only_if<T: FromZeros>(included: bool, value: T) -> T {

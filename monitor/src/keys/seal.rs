@@ -2,8 +2,8 @@
 //! never changes.
 //!
 //! ```text
-//! root(CPUSVN) -> scope -+-> ISVSVN tree ----> leaf -+-> key
-//!                        +-> CONFIGSVN tree -> leaf -+
+//! root(CPUSVN) -> scope -+-> ISVSVN tree ----> secret -+-> key
+//!                        +-> CONFIGSVN tree -> secret -+
 //! ```
 //!
 //! The trees are there for the keys of format version 1, which are some of their nodes.
@@ -48,14 +48,14 @@ pub(super) struct Details {
 }
 
 impl Scope {
-    pub fn leaves(&self, root: &[u8; 32], details: &Details) -> Leaves {
+    pub fn svn_secrets(&self, root: &[u8; 32], details: &Details) -> SvnSecrets {
         let scope = expand(root, &[b"NestedSGX scope", self.as_bytes()]);
         let top = |name: &[u8]| Node {
             first: 0,
             depth: 0,
             value: *expand(&scope, &[name]),
         };
-        Leaves::under(&top(b"isvsvn"), &top(b"configsvn"), details)
+        SvnSecrets::under(&top(b"isvsvn"), &top(b"configsvn"), details)
     }
 
     /// Names the scope, whatever its CPUSVN.
@@ -85,7 +85,7 @@ impl Node {
         self.range().contains(&version)
     }
 
-    /// The half in which `version` lies, or `None` for a leaf.
+    /// The half in which `version` lies, or `None` if the node has one version.
     fn towards(&self, version: u16) -> Option<Self> {
         let bit = version & 0x8000u16.checked_shr(self.depth.into())?;
         Some(Self {
@@ -95,7 +95,7 @@ impl Node {
         })
     }
 
-    fn leaf(&self, version: u16) -> Self {
+    fn descend(&self, version: u16) -> Self {
         let mut node = self.clone();
         while let Some(child) = node.towards(version) {
             node = child;
@@ -112,17 +112,17 @@ impl Drop for Node {
 
 /// The secrets of one ISVSVN and one CONFIGSVN.
 #[derive(Clone)]
-pub(super) struct Leaves {
+pub(super) struct SvnSecrets {
     isv: Node,
     config: Node,
 }
 
-impl Leaves {
+impl SvnSecrets {
     /// `isv` and `config` must cover the versions in `details`.
     pub fn under(isv: &Node, config: &Node, details: &Details) -> Self {
         Self {
-            isv: isv.leaf(details.isvsvn),
-            config: config.leaf(details.configsvn),
+            isv: isv.descend(details.isvsvn),
+            config: config.descend(details.configsvn),
         }
     }
 

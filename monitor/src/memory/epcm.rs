@@ -33,7 +33,7 @@ pub(crate) enum Place {
     Evicted {
         version: u64,
     },
-    /// Not loaded since it came from another machine, and sealed under that migration's key.
+    /// Not loaded since it came from another machine, and encrypted under that migration's key.
     Inherited {
         version: u64,
     },

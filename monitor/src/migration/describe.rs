@@ -1,6 +1,6 @@
 //! The frozen EPCM, which moves a group of pages at a time and after the pause.
 
-use super::transit::Motion;
+use super::transit::RunState;
 use crate::error::require;
 use crate::memory::epcm::Page;
 use crate::platform::{GuestAddress, Platform};
@@ -17,7 +17,7 @@ impl<P: Platform> Machine<'_, P> {
         let platform = self.platform;
         let enclave = self.monitor.enclaves.slot(id).read(id)?;
         let outbound = (enclave.outbound.as_ref())
-            .filter(|outbound| outbound.motion == Motion::Frozen)
+            .filter(|outbound| outbound.run_state == RunState::Frozen)
             .ok_or(Refusal::Migration(WRONG_STATE))?;
         require(from < enclave.groups(), Refusal::InvalidParameter)?;
 

@@ -1,13 +1,13 @@
-//! Sealing copies of an enclave's pages for the destination.
+//! Encrypting copies of an enclave's pages for the destination.
 //!
 //! Before the freeze, each copy has a version that is given out once, and stays good until the
-//! page is next written. After it, a page cannot change, so its final copy is sealed under its own
+//! page is next written. After it, a page cannot change, so its final copy is encrypted under its own
 //! number. No nonce is used for two contents, even if a write should escape the tracking.
 
-use super::transit::{Motion, Outbound};
+use super::transit::{Outbound, RunState};
 use crate::enclave::Enclave;
-use crate::encls::paging::{Opener, Paging, RUN};
-use crate::encls::seal::{Binding, Cipher, Forms, Scratch, next_version};
+use crate::encls::page_cipher::{Binding, Cipher, Forms, Scratch, next_version};
+use crate::encls::paging::{Decryptor, RUN};
 use crate::encls::{OpList, guest_page};
 use crate::error::require;
 use crate::memory::shootdown::Shootdown;
@@ -23,14 +23,14 @@ use nestedsgx_abi::protocol::{PageOp, status};
 use nestedsgx_abi::sgx::{ErrorCode, PAGE_SIZE};
 use zerocopy::{FromZeros, IntoBytes};
 
-/// One call's work. It seals with no lock held, so that several vCPUs can share an enclave.
+/// One call's work. It encrypts with no lock held, so that several vCPUs can share an enclave.
 struct Export<'a, P> {
     machine: Machine<'a, P>,
     id: u64,
     session: u64,
     skips_zero_pages: bool,
     cipher: Cipher,
-    opener: Opener,
+    decryptor: Decryptor,
 }
 
 impl<P: Platform> Machine<'_, P> {
@@ -63,7 +63,7 @@ impl<P: Platform> Machine<'_, P> {
         let (platform, slot) = (self.platform, self.monitor.enclaves.slot(id));
         let list = OpList::new(list, length)?;
         let mut enclave = slot.write(id)?;
-        let opener = Opener::new(platform, &mut enclave, Paging::Split)?;
+        let decryptor = Decryptor::new(platform, &mut enclave)?;
         let outbound = enclave
             .outbound
             .as_ref()
@@ -74,7 +74,7 @@ impl<P: Platform> Machine<'_, P> {
             session: outbound.session,
             skips_zero_pages: outbound.skips_zero_pages,
             cipher: outbound.secret.page_cipher(),
-            opener,
+            decryptor,
         };
         drop(enclave);
 
@@ -89,12 +89,12 @@ impl<P: Platform> Machine<'_, P> {
             drop(shootdown);
             drop(enclave);
             for (op, form) in ops.iter_mut().zip(forms) {
-                let sealed = form.and_then(|form| {
+                let encrypted = form.and_then(|form| {
                     export
-                        .seal(op, form, &mut scratch)
+                        .encrypt(op, form, &mut scratch)
                         .inspect_err(|_| export.unclaim(op))
                 });
-                op.result = Refusal::status_of(sealed);
+                op.result = Refusal::status_of(encrypted);
                 *done += u64::from(op.result == status::SUCCESS);
             }
             Ok(())
@@ -104,9 +104,9 @@ impl<P: Platform> Machine<'_, P> {
 
 impl<P: Platform> Export<'_, P> {
     /// The session may have ended, and another begun, while no lock was held.
-    fn check_session(&self, outbound: Option<&Outbound>) -> Result<Motion, Refusal> {
+    fn check_session(&self, outbound: Option<&Outbound>) -> Result<RunState, Refusal> {
         let ours = outbound.filter(|outbound| outbound.session == self.session);
-        Ok(ours.ok_or(Refusal::Migration(WRONG_STATE))?.motion)
+        Ok(ours.ok_or(Refusal::Migration(WRONG_STATE))?.run_state)
     }
 
     /// Chooses the copy's form, and starts to watch the page for writes.
@@ -117,15 +117,16 @@ impl<P: Platform> Export<'_, P> {
         op: &PageOp,
     ) -> Result<u64, Refusal> {
         let Machine { platform, monitor } = self.machine;
-        let motion = self.check_session(enclave.outbound.as_ref())?;
+        let run_state = self.check_session(enclave.outbound.as_ref())?;
         let page = enclave.page(platform, op.offset)?;
-        let unchanged = motion != Motion::Frozen && enclave.copy_of(platform, page.number) != 0;
+        let unchanged =
+            run_state != RunState::Frozen && enclave.copy_of(platform, page.number) != 0;
         require(!unchanged, Refusal::Migration(UNCHANGED))?;
         require(
             page.frame().is_some() || op.flags & SUPPLIED != 0,
             Refusal::NotResident,
         )?;
-        if motion == Motion::Frozen {
+        if run_state == RunState::Frozen {
             return Ok(FINAL);
         }
         // The monitor writes to a pinned page without looking it up again.
@@ -152,7 +153,12 @@ impl<P: Platform> Export<'_, P> {
     }
 
     /// If the page was written since its claim, no description will name this copy.
-    fn seal(&self, op: &mut PageOp, mut form: u64, scratch: &mut Scratch) -> Result<(), Refusal> {
+    fn encrypt(
+        &self,
+        op: &mut PageOp,
+        mut form: u64,
+        scratch: &mut Scratch,
+    ) -> Result<(), Refusal> {
         let Machine { platform, monitor } = self.machine;
         let destination = guest_page(op)?;
         let enclave = monitor.enclaves.slot(self.id).read(self.id)?;
@@ -160,7 +166,9 @@ impl<P: Platform> Export<'_, P> {
         let page = enclave.page(platform, op.offset)?;
         match page.frame() {
             Some(frame) => platform.read(frame, scratch.content()),
-            None if op.flags & SUPPLIED != 0 => self.opener.open(platform, page, op, scratch)?,
+            None if op.flags & SUPPLIED != 0 => {
+                self.decryptor.decrypt(platform, page, op, scratch)?
+            }
             None => return Err(Refusal::NotResident),
         }
         drop(enclave);
@@ -171,7 +179,7 @@ impl<P: Platform> Export<'_, P> {
         };
         form |= forms.choose(page, scratch.content());
         let binding = Binding::new(page.number, form >> VERSION_SHIFT, form);
-        op.tag = self.cipher.seal(binding, scratch)?;
+        op.tag = self.cipher.encrypt(binding, scratch)?;
         op.flags = form;
         if form & ZERO == 0 {
             platform.write_guest(destination, scratch.content())?;

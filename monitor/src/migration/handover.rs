@@ -2,7 +2,7 @@
 //! looks at a page, so the pause does not grow with an enclave.
 
 use super::commit::{Role, Stage};
-use super::transit::{Inbound, Motion, Outbound};
+use super::transit::{Inbound, Outbound, RunState};
 use super::{Session, Transfer};
 use crate::enclave::Enclave;
 use crate::error::require;
@@ -83,7 +83,7 @@ impl<P: Platform> Machine<'_, P> {
         Ok(Outbound {
             session: session.id,
             secret: session.secret()?.derive(ENCLAVE, index as u64),
-            motion: Motion::Running,
+            run_state: RunState::Running,
             skips_zero_pages: session.skips_zero_pages,
             last_version: 0,
             copies: Tree::new(
@@ -162,10 +162,10 @@ impl<P: Platform> Machine<'_, P> {
                 .outbound
                 .as_mut()
                 .ok_or(Refusal::Migration(WRONG_STATE))?;
-            outbound.motion = if running {
-                Motion::Stopping
+            outbound.run_state = if running {
+                RunState::Stopping
             } else {
-                Motion::Frozen
+                RunState::Frozen
             };
             still &= !running;
             let (protection_keys, key_generation) = enclave.keys.to_parts();
@@ -229,12 +229,12 @@ impl<P: Platform> Machine<'_, P> {
     }
 
     pub(super) fn start(self, session: &mut Session, input: GuestAddress) -> Result<(), Refusal> {
-        // In a restore the service's grant, which serves this session alone, takes the token's place.
+        // In a restore the service's share, which serves this session alone, takes the token's place.
         if session.transfer == Transfer::Migration {
             (session.secret()?).check(GO, &self.platform.guest_value::<Token>(input)?)?;
         }
         session.commit.start()?;
-        self.each_that_is_left(session, |enclave| {
+        self.each_remaining_enclave(session, |enclave| {
             if let Some(inbound) = &mut enclave.inbound {
                 inbound.started = true;
             }
@@ -245,7 +245,7 @@ impl<P: Platform> Machine<'_, P> {
     /// This is the only way in which a source's enclave runs again.
     pub(super) fn close(self, session: &Session) {
         if session.commit.role() == Role::Source && session.commit.owns_enclaves() {
-            self.each_that_is_left(session, |enclave| {
+            self.each_remaining_enclave(session, |enclave| {
                 if let Some(Outbound { copies, .. }) = enclave.outbound.take() {
                     let mut shootdown = Shootdown::new(self.platform);
                     copies.free(self.platform, &self.monitor.metadata, &mut shootdown);
@@ -254,7 +254,7 @@ impl<P: Platform> Machine<'_, P> {
         }
     }
 
-    fn each_that_is_left(self, session: &Session, action: impl Fn(&mut Enclave)) {
+    fn each_remaining_enclave(self, session: &Session, action: impl Fn(&mut Enclave)) {
         for (_, id) in session.enclaves() {
             if let Ok(mut enclave) = self.monitor.enclaves.slot(id).write(id) {
                 action(&mut enclave);

@@ -83,10 +83,10 @@ impl<P: Platform> Machine<'_, P> {
             (meaning(role).zip(permission_for(role))).ok_or(Refusal::InvalidParameter)?;
         // The policy cannot change from here until the session ends.
         let _admission = self.monitor.sessions.admission.lock();
-        let terms = self.monitor.keys.terms();
+        let summary = self.monitor.keys.policy_summary();
         let has_peer = transfer == Transfer::Migration;
         let permitted =
-            terms.permissions.contains(needed) && (has_peer || terms.key_service.is_some());
+            summary.permissions.contains(needed) && (has_peer || summary.key_service.is_some());
         require(permitted, Refusal::Migration(NOT_PERMITTED))?;
 
         let (key, (root, fleet)) = (random_key(self.platform)?, self.monitor.keys.roots()?);
@@ -94,10 +94,10 @@ impl<P: Platform> Machine<'_, P> {
         let hello = Hello {
             version: VERSION,
             role,
-            policy_number: terms.number,
+            policy_number: summary.number,
             key: point(&key.public_key()),
             fleet,
-            reserved: [terms.key_service.map_or(0, |_| NEEDS_SHARE), 0, 0],
+            reserved: [summary.key_service.map_or(0, |_| NEEDS_SHARE), 0, 0],
         };
         self.platform.write_guest(output, hello.as_bytes())?;
         let is_stored = !has_peer && direction == Role::Source;
@@ -110,11 +110,11 @@ impl<P: Platform> Machine<'_, P> {
             peer: Hello::new_zeroed(),
             secret: is_stored.then(|| stored_under(&hello)),
             admitted: !has_peer,
-            service: terms.key_service.map(|key| Service {
+            service: summary.key_service.map(|key| Service {
                 key,
-                has_granted: false,
+                has_share: false,
             }),
-            skips_zero_pages: terms.permissions.contains(Permissions::SKIP_ZERO_PAGES),
+            skips_zero_pages: summary.permissions.contains(Permissions::SKIP_ZERO_PAGES),
             root,
             has_roots: false,
             peer_reaches,
@@ -171,11 +171,11 @@ impl<P: Platform> Machine<'_, P> {
         require(alike, Refusal::Migration(PEER_ROOT))?;
         // No root, and no enclave that has keys from it, goes to a platform below its versions.
         session.peer_reaches = CpuSvn::latest(&report);
-        let sinks = session.commit.role() == Role::Source
+        let downgrades = session.commit.role() == Role::Source
             && CpuSvn(session.root.cpusvn).is_beyond(session.peer_reaches);
-        require(!sinks, Refusal::Migration(PEER_CPUSVN))?;
+        require(!downgrades, Refusal::Migration(PEER_CPUSVN))?;
         session.admitted = true;
-        session.open_if_cleared();
+        session.advance_if_admitted();
         Ok(())
     }
 }

@@ -70,8 +70,8 @@ impl Session {
     }
 
     /// The only way past `Stage::Opened`.
-    fn open_if_cleared(&mut self) {
-        if self.admitted && self.service.is_none_or(|service| service.has_granted) {
+    fn advance_if_admitted(&mut self) {
+        if self.admitted && self.service.is_none_or(|service| service.has_share) {
             self.commit.verified();
         }
     }
@@ -163,7 +163,7 @@ impl<P: Platform> Machine<'_, P> {
         match number {
             call::ATTEST => self.attest(session, input, output)?,
             call::VERIFY => self.verify(session, input, r8)?,
-            call::PETITION => self.petition(session, output)?,
+            call::REQUEST_SHARE => self.request_share(session, output)?,
             call::UNLOCK => self.unlock(session, input)?,
             call::ARCHIVE_KEY => self.archive_key(session, output)?,
             call::OFFER => self.offer(session, rdx, output)?,

@@ -1,7 +1,7 @@
 //! The secret that two monitors share, and what they derive from it.
 
 use crate::Refusal;
-use crate::encls::seal::Cipher;
+use crate::encls::page_cipher::Cipher;
 use hkdf::Hkdf;
 use hkdf::hmac::{Hmac, Mac as _};
 use nestedsgx_abi::protocol::migration::Mac;

@@ -3,10 +3,10 @@
 use super::secret::Secret;
 use super::{Session, Transfer};
 use crate::error::require;
-use crate::keys::vouch_for;
+use crate::keys::report_on;
 use crate::platform::{GuestAddress, Platform};
 use crate::{Machine, Refusal};
-use nestedsgx_abi::protocol::key_service::{Grant, Petition, REQUEST_MAGIC, Request};
+use nestedsgx_abi::protocol::key_service::{AttestedRequest, REQUEST_MAGIC, Request, WrappedShare};
 use nestedsgx_abi::protocol::migration::refusal::{NOT_PERMITTED, WRONG_STATE};
 use nestedsgx_attest_core::{key_service, policy};
 use p384::ecdsa::signature::Signer;
@@ -19,7 +19,7 @@ const ARCHIVE: &[u8; 8] = b"archive ";
 #[derive(Clone, Copy)]
 pub(super) struct Service {
     pub key: policy::PublicKey,
-    pub has_granted: bool,
+    pub has_share: bool,
 }
 
 impl<P: Platform> Machine<'_, P> {
@@ -35,35 +35,39 @@ impl<P: Platform> Machine<'_, P> {
         Ok((service, request))
     }
 
-    pub(super) fn petition(self, session: &Session, output: GuestAddress) -> Result<(), Refusal> {
+    pub(super) fn request_share(
+        self,
+        session: &Session,
+        output: GuestAddress,
+    ) -> Result<(), Refusal> {
         let (_, request) = self.request(session)?;
         let key = SigningKey::from(&self.monitor.keys.enrolled(self.platform)?.signing);
         let signature: Signature =
             (key.try_sign(request.as_bytes())).or(Err(Refusal::InvalidRequest))?;
-        let mut petition = Petition {
+        let mut attested = AttestedRequest {
             request,
             signature: [0; 96],
-            report: vouch_for(self.platform, &request)?,
+            report: report_on(self.platform, &request)?,
         };
-        petition.signature.copy_from_slice(&signature.to_bytes());
-        Ok(self.platform.write_guest(output, petition.as_bytes())?)
+        attested.signature.copy_from_slice(&signature.to_bytes());
+        Ok(self.platform.write_guest(output, attested.as_bytes())?)
     }
 
     pub(super) fn unlock(self, session: &mut Session, input: GuestAddress) -> Result<(), Refusal> {
         let (service, request) = self.request(session)?;
-        let grant: Grant = self.platform.guest_value(input)?;
+        let wrapped: WrappedShare = self.platform.guest_value(input)?;
         let key = &self.monitor.keys.enrolled(self.platform)?.encryption;
-        let share = key_service::open(&grant, &request, &service.key, [key, &session.key]);
+        let share = key_service::unwrap(&wrapped, &request, &service.key, [key, &session.key]);
         let share = share.map_err(Refusal::Migration)?;
         // A repeat must not change a secret that is in use.
-        if let (false, Some(secret)) = (service.has_granted, &mut session.secret) {
+        if let (false, Some(secret)) = (service.has_share, &mut session.secret) {
             *secret = Secret::new(secret.bytes(), &*share);
             session.service = Some(Service {
-                has_granted: true,
+                has_share: true,
                 ..service
             });
         }
-        session.open_if_cleared();
+        session.advance_if_admitted();
         Ok(())
     }
 

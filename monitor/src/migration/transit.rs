@@ -12,7 +12,7 @@ use nestedsgx_abi::protocol::migration::refusal::{FROZEN, UNLEARNED};
 use nestedsgx_abi::sgx::PAGE_SIZE;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Motion {
+pub(crate) enum RunState {
     Running,
     /// No thread may enter, and some may not have left yet.
     Stopping,
@@ -24,7 +24,7 @@ pub(crate) struct Outbound {
     pub session: u64,
     /// Belongs to this enclave and this session, so each migration is a new epoch of page keys.
     pub secret: Secret,
-    pub motion: Motion,
+    pub run_state: RunState,
     pub skips_zero_pages: bool,
     pub last_version: u64,
     /// For each page, the version of a copy that it still equals. A page that has one is in no
@@ -55,7 +55,7 @@ impl Enclave {
 
     /// Whether a migration bars entry and change.
     pub fn is_held(&self) -> bool {
-        (self.outbound.as_ref()).is_some_and(|outbound| outbound.motion != Motion::Running)
+        (self.outbound.as_ref()).is_some_and(|outbound| outbound.run_state != RunState::Running)
             || self
                 .inbound
                 .as_ref()
@@ -84,12 +84,12 @@ impl Enclave {
 
     /// Whether a write to the page must fault, so that a copy of it stops being good.
     pub fn is_watched(&self, platform: &impl Platform, number: u64) -> bool {
-        self.copy_of(platform, number) != 0 || self.homes.get(platform, number) != 0
+        self.copy_of(platform, number) != 0 || self.clean_pages.get(platform, number) != 0
     }
 
     /// Call it before a page is written or removed, in the same hold of the enclave's lock.
     pub fn note_write(&self, platform: &impl Platform, number: u64) {
-        self.homes.erase(platform, number);
+        self.clean_pages.erase(platform, number);
         if let Some(outbound) = &self.outbound {
             outbound.copies.erase(platform, number);
         }

@@ -6,7 +6,7 @@
 use super::Thread;
 use super::leaves::Outcome;
 use crate::enclave::Enclave;
-use crate::encls::build::is_coherent;
+use crate::encls::build::is_readable_if_writable;
 use crate::error::{Fault, is_zero, require};
 use crate::memory::access::Access;
 use crate::platform::{Platform, PrivateAddress};
@@ -56,7 +56,7 @@ impl<P: Platform> Thread<'_, P> {
         let Registers { rcx, rdx, .. } = self.context.registers;
         let wanted = self.secinfo(enclave)?;
         require(
-            is_coherent(wanted) && wanted.page_type() == Some(PageType::Reg),
+            is_readable_if_writable(wanted) && wanted.page_type() == Some(PageType::Reg),
             GP,
         )?;
         let target = self.target(enclave, rcx, PAGE_SIZE, Access::Write)?;
@@ -74,7 +74,7 @@ impl<P: Platform> Thread<'_, P> {
         let more = self.secinfo(enclave)? & Flags::RWX;
         let target = self.target(enclave, self.context.registers.rcx, PAGE_SIZE, Access::Read)?;
         let page = target.check(target.page.is_accepted(PageType::Reg))?.page;
-        require(is_coherent(page.flags() | more), GP)?;
+        require(is_readable_if_writable(page.flags() | more), GP)?;
         (page.with_flags(page.flags() | more)).store(self.machine.platform);
         Ok(())
     }

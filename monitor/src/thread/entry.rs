@@ -1,14 +1,14 @@
 //! `EENTER` and `ERESUME`, with AEX-Notify.
 
 use super::pkey::Rights;
-use super::recent::Door;
+use super::recent::MappedTcs;
 use super::ssa::{FramePages, SsaFrame};
 use super::xstate::VectorState;
 use super::{Outside, Recent, Stop, Thread, rflags};
 use crate::Machine;
 use crate::enclave::{Count, Enclave, Slot};
 use crate::error::{Fault, require};
-use crate::lease::Notes;
+use crate::lease::LeaseState;
 use crate::memory::access::{Access, Target};
 use crate::memory::is_canonical;
 use crate::memory::view::View;
@@ -40,7 +40,7 @@ fn find_tcs(
     platform: &impl Platform,
     enclave: &Enclave,
     (space, address): (u64, u64),
-) -> Result<Door, Fault> {
+) -> Result<MappedTcs, Fault> {
     require(!enclave.is_held(), Fault::page(address, 0, need::RETRY))?;
     let view = enclave.views.find(platform, space);
     let target = Target::mapped(platform, enclave, view, address, Access::Write)?;
@@ -50,7 +50,7 @@ fn find_tcs(
     require(enclave.has(AttributeFlags::INIT), GP)?;
     // The TCS is mapped and resident, so there are both.
     let (view, tcs) = view.zip(target.page.pinnable()).ok_or(GP)?;
-    Ok(Door {
+    Ok(MappedTcs {
         view: view.id(),
         root: view.shadow().root(),
         tcs,
@@ -64,7 +64,7 @@ impl<'a, P: Platform> Thread<'a, P> {
     pub(super) fn enter(
         machine: Machine<'a, P>,
         slot: &'a Slot,
-        (enclave, notes): (&Enclave, &mut Notes),
+        (enclave, state): (&Enclave, &mut LeaseState),
         (leaf, space, xfrm): (u32, u64, u64),
         context: &'a mut Context,
         vectors: &mut VectorState,
@@ -77,10 +77,10 @@ impl<'a, P: Platform> Thread<'a, P> {
             GP,
         )?;
         let find = move |key| find_tcs(platform, enclave, key);
-        let &door = notes.recent.tcs.or_find((space, outside.tcs), find)?;
-        let view = door.view.on(platform);
+        let &mapped = state.recent.tcs.or_find((space, outside.tcs), find)?;
+        let view = mapped.view.on(platform);
         // Pinned before it is read, since a thread that is leaving it still changes CSSA.
-        let tcs_page = door.tcs.pin(platform).ok_or(GP)?;
+        let tcs_page = mapped.tcs.pin(platform).ok_or(GP)?;
         let tcs: Tcs = platform.value(tcs_page.frame);
 
         let mut entry = Entry {
@@ -90,7 +90,7 @@ impl<'a, P: Platform> Thread<'a, P> {
             tcs,
             context: &mut *context,
         };
-        let start = match entry.start(leaf, &mut notes.recent, vectors) {
+        let start = match entry.start(leaf, &mut state.recent, vectors) {
             Ok(start) => start,
             Err(fault) => {
                 tcs_page.release(platform);
@@ -99,7 +99,7 @@ impl<'a, P: Platform> Thread<'a, P> {
         };
 
         let counted = view.count_thread();
-        notes.count(match leaf {
+        state.count(match leaf {
             enclu::EENTER => Count::Eenter,
             _ => Count::Eresume,
         });
@@ -110,7 +110,7 @@ impl<'a, P: Platform> Thread<'a, P> {
             machine,
             slot,
             view,
-            root: door.root,
+            root: mapped.root,
             counted,
             xfrm,
             context,
@@ -214,7 +214,7 @@ impl<P: Platform> Entry<'_, '_, P> {
     }
 }
 
-/// Loading one that is not canonical would fault in the firmware.
+/// LoadBuffer one that is not canonical would fault in the firmware.
 #[inline(always)]
 fn can_load(context: &Context) -> bool {
     is_canonical(context.registers.rip)

@@ -22,7 +22,7 @@ impl<P: Platform> Thread<'_, P> {
         vectors: &mut VectorState,
     ) -> Exit {
         let platform = self.machine.platform;
-        let (enclave, notes) = lease.parts();
+        let (enclave, state) = lease.parts();
         platform.write(self.tcs_page.frame, self.rights().as_bytes());
         let only = |cause| Exit {
             cause,
@@ -31,18 +31,18 @@ impl<P: Platform> Thread<'_, P> {
         let exit = match stop {
             Stop::Eexit => {
                 self.eexit(vectors);
-                notes.count(Count::Eexit);
+                state.count(Count::Eexit);
                 only(cause::EEXIT)
             }
             Stop::Interrupt => {
                 self.aex(enclave, None, vectors);
-                notes.count(Count::Interrupt);
+                state.count(Count::Interrupt);
                 only(cause::INTERRUPT)
             }
             Stop::Exception(mut fault) => {
                 self.aex(enclave, Some(fault), vectors);
                 fault.address -= fault.address % PAGE_SIZE;
-                notes.count(match fault.vector {
+                state.count(match fault.vector {
                     vector::PF => Count::PageFault,
                     _ => Count::Exception,
                 });

@@ -121,7 +121,7 @@ impl Fault {
 /// Keeps rarer work, and what it borrows, out of the code of a plain call.
 #[cold]
 #[inline(never)]
-fn apart<T>(work: impl FnOnce() -> T) -> T {
+fn out_of_line<T>(work: impl FnOnce() -> T) -> T {
     work()
 }
 
@@ -156,18 +156,18 @@ impl<'a, P: Platform> Machine<'a, P> {
         let slot = self.monitor.enclaves.slot(request.id);
         let mut lease = slot.lease(self.platform);
         let (enclave, _) = lease.parts();
-        enclave.answers_to(request.id)?;
+        enclave.check_id(request.id)?;
         let xfrm = enclave.identity.attributes.xfrm;
         // All that goes back to the guest comes from it now, so nothing of an earlier thread's can.
         (self.platform).read_thread(request.page, area, xsave_size(xfrm))?;
         match area.context.registers.rax as u32 {
-            enclu::EENTER => self.visit(enclu::EENTER, (slot, lease), xfrm, area, request),
-            leaf => apart(move || self.visit(leaf, (slot, lease), xfrm, area, request)),
+            enclu::EENTER => self.enter_by(enclu::EENTER, (slot, lease), xfrm, area, request),
+            leaf => out_of_line(move || self.enter_by(leaf, (slot, lease), xfrm, area, request)),
         }
     }
 
     #[inline(always)]
-    fn visit(
+    fn enter_by(
         self,
         leaf: u32,
         (slot, mut lease): (&'a Slot, Leased),
@@ -190,10 +190,10 @@ impl<'a, P: Platform> Machine<'a, P> {
         drop(lease);
         match entered {
             Ok((thread, pending)) => {
-                thread.stay(pending, vectors, &mut area.exit);
+                thread.run_to_exit(pending, vectors, &mut area.exit);
                 Ok(platform.write_thread(page, area, xsave_size(xfrm))?)
             }
-            Err(fault) => apart(move || {
+            Err(fault) => out_of_line(move || {
                 let field = GuestAddress(page.0 + offset_of!(ThreadArea, exit) as u64);
                 Ok(platform.write_guest(field, fault.exit(cause::FAULT).as_bytes())?)
             }),
@@ -204,10 +204,10 @@ impl<'a, P: Platform> Machine<'a, P> {
 impl<P: Platform> Thread<'_, P> {
     /// Runs the thread until it has left. A call that ends in `EEXIT` at once takes no other turn.
     #[inline(always)]
-    fn stay(mut self, pending: Option<Stop>, mut vectors: VectorState, exit: &mut Exit) {
+    fn run_to_exit(mut self, pending: Option<Stop>, mut vectors: VectorState, exit: &mut Exit) {
         let platform = self.machine.platform;
         if let Some(stop) = pending {
-            return apart(move || *exit = self.stop(stop, vectors));
+            return out_of_line(move || *exit = self.stop(stop, vectors));
         }
         platform.begin_slice();
         // The entry has found RIP canonical.
@@ -220,8 +220,8 @@ impl<P: Platform> Thread<'_, P> {
                 return;
             }
         }
-        apart(move || {
-            let stop = self.go_on(event, vectors.area);
+        out_of_line(move || {
+            let stop = self.handle_events(event, vectors.area);
             *exit = self.stop(stop, vectors);
         });
     }
@@ -240,7 +240,7 @@ impl<P: Platform> Thread<'_, P> {
 
     /// Answers `event` and those after it, until one makes the thread leave.
     #[inline(never)]
-    fn go_on(&mut self, mut event: Event, xsave: &mut XsaveArea) -> Stop {
+    fn handle_events(&mut self, mut event: Event, xsave: &mut XsaveArea) -> Stop {
         let (platform, slot) = (self.machine.platform, self.slot);
         loop {
             // The lease ends here, because a leaf takes the enclave's lock.
@@ -267,8 +267,8 @@ impl<P: Platform> Thread<'_, P> {
     #[inline(always)]
     fn is_at_enclu(&self, lease: &mut Leased) -> bool {
         let (platform, rip) = (self.machine.platform, self.context.registers.rip);
-        let (enclave, notes) = lease.parts();
-        decode::is_plain_enclu(platform, enclave, &mut notes.recent, rip)
+        let (enclave, state) = lease.parts();
+        decode::is_plain_enclu(platform, enclave, &mut state.recent, rip)
     }
 
     /// Does what an SGX processor would have done in the place of this exception.

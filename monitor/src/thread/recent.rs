@@ -11,7 +11,7 @@ use crate::platform::PrivateAddress;
 
 /// A TCS, as one process has it mapped.
 #[derive(Clone, Copy)]
-pub(super) struct Door {
+pub(super) struct MappedTcs {
     pub view: ViewId,
     /// The view's shadow table.
     pub root: PrivateAddress,
@@ -21,7 +21,7 @@ pub(super) struct Door {
 #[derive(Default)]
 pub(crate) struct Recent {
     /// By space and address.
-    pub(super) tcs: Last<(u64, u64), Door>,
+    pub(super) tcs: Last<(u64, u64), MappedTcs>,
     /// By view and address.
     pub(super) ssa: Last<(ViewId, u64), FramePages>,
     /// The frame of a page of code, by the page's address.

@@ -85,7 +85,7 @@ fn cpuid_tells_what_ecreate_takes() {
         [0x2000_0001, 1, 0x800_0001, 0],
         [0; 4],
     ];
-    assert_eq!(processor().sgx_leaves(epc), leaves);
+    assert_eq!(processor().sgx_cpuid(epc), leaves);
     let image = Image::with(|image| {
         (image.secs.base, image.secs.size, image.secs.miscselect) = (0, 1 << 0x2d, 1);
         image.secs.attributes = Attributes {

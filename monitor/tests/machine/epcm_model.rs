@@ -2,8 +2,7 @@
 //! `EPCM_SEEDS=N` runs more of them.
 
 use crate::rig::migration::form::KEPT;
-use crate::rig::split::HAS_COPY;
-use crate::rig::split::call::{RECALL, SPILL};
+use crate::rig::split::{HAS_COPY, WITH_PAGER};
 use crate::rig::*;
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{RngCore, SeedableRng};
@@ -133,14 +132,14 @@ impl Run {
     }
 
     fn evict(&mut self, offset: u64) -> bool {
-        let (leaf, flags) = self.pick(&[(call::EWB, 0), (SPILL, 0), (SPILL, HAS_COPY)]);
+        let flags = self.pick(&[0, WITH_PAGER, WITH_PAGER | HAS_COPY]);
         let mut ops = [PageOp {
             offset,
             flags,
             address: self.rig.page(),
             ..PageOp::default()
         }];
-        self.rig.batch(leaf, self.id, &mut ops);
+        self.rig.batch(call::EWB, self.id, &mut ops);
         let expected = match self.pages.get_mut(&offset) {
             None => status::WRONG_PAGE,
             Some(page) if page.is_out => status::NOT_RESIDENT,
@@ -157,10 +156,7 @@ impl Run {
     }
 
     fn load(&mut self, offset: u64) -> bool {
-        let (leaf, age) = (
-            self.pick(&[call::ELDU, RECALL]),
-            self.pick(&[0, 0, 0, 1, 2]),
-        );
+        let (pager, age) = (self.pick(&[0, WITH_PAGER]), self.pick(&[0, 0, 0, 1, 2]));
         let copies = self.copies.entry(offset).or_default();
         let Some(&copy) = copies.iter().rev().nth(age) else {
             return false;
@@ -173,7 +169,8 @@ impl Run {
                 OK
             }
         };
-        assert_eq!(self.rig.batch(leaf, self.id, &mut [copy]).0, expected);
+        let flags = copy.flags | pager;
+        assert_eq!(self.rig.reload(self.id, PageOp { flags, ..copy }), expected);
         expected == OK
     }
 }

@@ -1,9 +1,6 @@
 //! The monitor's leaves against the SDM, through the calls that a guest makes.
 
-// For `rig::chip`, which is also part of the library's own tests.
-use nestedsgx_monitor::keys;
-
-mod rig;
+use nestedsgx_monitor_rig as rig;
 
 mod access;
 mod arguments;

@@ -1,8 +1,8 @@
-//! `SPILL`, `RECALL` and `SAMPLE_USE`, and the enclave's mark for integrity only.
+//! Paging with a pager, `SAMPLE_USE`, and the enclave's mark for integrity only.
 
 use crate::rig::moving::{Host, Move, form, step};
-use crate::rig::split::call::{RECALL, SAMPLE_USE, SPILL};
-use crate::rig::split::{HAS_COPY, SAMPLE_PAGES};
+use crate::rig::split::call::SAMPLE_USE;
+use crate::rig::split::{HAS_COPY, SAMPLE_PAGES, WITH_PAGER};
 use crate::rig::*;
 
 const REFUSED: u32 = status::SGX_ERROR + ErrorCode::MacCompareFail as u32;
@@ -10,16 +10,17 @@ const REFUSED: u32 = status::SGX_ERROR + ErrorCode::MacCompareFail as u32;
 fn spill(rig: &Rig, id: u64, offset: u64, flags: u64) -> PageOp {
     let mut ops = [PageOp {
         offset,
-        flags,
+        flags: flags | WITH_PAGER,
         address: rig.put(rig.page(), &[0xeeu8; 4096]),
         ..PageOp::default()
     }];
-    assert_eq!(rig.batch(SPILL, id, &mut ops), (OK, 1));
+    assert_eq!(rig.batch(call::EWB, id, &mut ops), (OK, 1));
     ops[0]
 }
 
 fn recall(rig: &Rig, id: u64, op: PageOp) -> u32 {
-    rig.batch(RECALL, id, &mut [op]).0
+    let flags = op.flags | WITH_PAGER;
+    rig.reload(id, PageOp { flags, ..op })
 }
 
 fn is_untouched(rig: &Rig, op: PageOp) -> bool {
@@ -125,11 +126,11 @@ fn only_a_page_that_the_enclave_marked_leaves_in_the_clear_and_it_cannot_be_chan
     let (rig, id) = loaded(&Image::new());
     let mut forced = [PageOp {
         offset: VAULT,
-        flags: form::CLEAR,
+        flags: form::CLEAR | WITH_PAGER,
         address: rig.page(),
         ..PageOp::default()
     }];
-    assert_eq!(rig.batch(SPILL, id, &mut forced), (OK, 0));
+    assert_eq!(rig.batch(call::EWB, id, &mut forced), (OK, 0));
     assert_eq!(protect(&rig, id, VAULT, 1, protection::INTEGRITY_ONLY), 0);
     assert_eq!(spill(&rig, id, READ_ONLY, 0).flags, 0);
 

@@ -70,7 +70,13 @@ pub fn judge_with(
     let verdict = verifier.verify(quote);
     let Some(failure) = verdict.failure() else {
         let warnings = (verdict.checks().iter()).filter(|check| check.outcome == Outcome::Warning);
-        let warnings = warnings.map(|check| format!("{}: {}", check.link.title(), check.detail));
+        let warnings = warnings.map(|check| {
+            format!(
+                "{}: {}",
+                nestedsgx_attest::link_title(check.link),
+                check.detail
+            )
+        });
         let is_current = verdict
             .claims()
             .is_ok_and(|claims| claims.outdated == Some(false));

@@ -143,7 +143,7 @@ pub fn add(
 }
 
 /// The guest's table: the validated one, with SGX, and without state that it does not describe.
-pub fn guest_table(own: &CpuidPage, sgx_leaves: &[[u32; 4]]) -> Result<CpuidPage, TableFull> {
+pub fn guest_table(own: &CpuidPage, sgx_cpuid: &[[u32; 4]]) -> Result<CpuidPage, TableFull> {
     let mut page = CpuidPage::new_zeroed();
     for function in functions(own) {
         if function.output != [0; 4] && function.eax_in != SGX {
@@ -171,7 +171,7 @@ pub fn guest_table(own: &CpuidPage, sgx_leaves: &[[u32; 4]]) -> Result<CpuidPage
         output[EBX] |= 1 << 2;
         output[ECX] |= 1 << 30;
     });
-    for (subleaf, &output) in (0..).zip(sgx_leaves) {
+    for (subleaf, &output) in (0..).zip(sgx_cpuid) {
         if output != [0; 4] {
             add(&mut page, SGX, subleaf, output)?;
         }
@@ -183,7 +183,7 @@ pub fn guest_table(own: &CpuidPage, sgx_leaves: &[[u32; 4]]) -> Result<CpuidPage
 mod tests {
     use super::*;
 
-    const SGX_LEAVES: [[u32; 4]; 4] = [
+    const SGX_CPUID: [[u32; 4]; 4] = [
         [3, 1, 0, 0x2424],
         [0xb6, 0, 7, 0],
         [1, 0, 0x400_0001, 0],
@@ -222,14 +222,14 @@ mod tests {
 
     #[test]
     fn the_guest_sees_sgx() {
-        let guest = guest_table(&table(&milan()), &SGX_LEAVES).unwrap();
+        let guest = guest_table(&table(&milan()), &SGX_CPUID).unwrap();
         assert_eq!(lookup(&guest, 0, 0), [SGX, 1, 2, 3]);
         let [_, ebx, ecx, _] = lookup(&guest, 7, 0);
         assert_eq!((ebx & 4, ecx >> 30), (4, 1));
         assert!(
             (0..4)
                 .map(|subleaf| lookup(&guest, SGX, subleaf))
-                .eq(SGX_LEAVES)
+                .eq(SGX_CPUID)
         );
     }
 
@@ -237,7 +237,7 @@ mod tests {
     fn state_without_its_subleaves_is_not_advertised() {
         let own = table(&milan());
         assert_eq!(supported_xcr0(&own), 0x207);
-        let guest = guest_table(&own, &SGX_LEAVES).unwrap();
+        let guest = guest_table(&own, &SGX_CPUID).unwrap();
         assert_eq!(lookup(&guest, XSAVE, 0)[EAX], 0x207);
         assert_eq!(lookup(&guest, XSAVE, 1)[ECX], 0);
         let [_, ebx, ecx, _] = lookup(&guest, 7, 0);
@@ -258,8 +258,8 @@ mod tests {
         let mut entries = milan();
         entries.extend([(2, 0, [1; 4]), (3, 0, [0; 4]), (0x8000_000a, 0, [1; 4])]);
         needed(&mut entries);
-        let guest = guest_table(&table(&entries), &SGX_LEAVES).unwrap();
-        assert_eq!(lookup(&guest, SGX, 2), SGX_LEAVES[2]);
+        let guest = guest_table(&table(&entries), &SGX_CPUID).unwrap();
+        assert_eq!(lookup(&guest, SGX, 2), SGX_CPUID[2]);
         for (leaf, subleaf, _) in entries
             .iter()
             .filter(|entry| ![2, 3, 0x8000_000a].contains(&entry.0))
@@ -270,7 +270,7 @@ mod tests {
         let mut entries = milan();
         needed(&mut entries);
         assert_eq!(
-            guest_table(&table(&entries), &SGX_LEAVES).err(),
+            guest_table(&table(&entries), &SGX_CPUID).err(),
             Some(TableFull)
         );
     }

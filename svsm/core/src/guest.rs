@@ -254,14 +254,14 @@ impl<'a> Guest<'a> {
     }
 
     /// Opens a page to the guest, and gives the role that it then has.
-    pub(crate) fn grant(&self, machine: &impl Machine, page: u64, size: PageSize) -> Role {
-        let grant =
+    pub(crate) fn open_to_guest(&self, machine: &impl Machine, page: u64, size: PageSize) -> Role {
+        let open =
             |page: u64, size: PageSize| machine.rmpadjust(page, size, self.vmpl, Access::Full);
-        let result = match grant(page, size) {
+        let result = match open(page, size) {
             // The host may split a large page at any time.
             Err(Failure::SIZE_MISMATCH) => (page..page + size.bytes())
                 .step_by(PAGE as usize)
-                .try_for_each(|page| grant(page, PageSize::Small)),
+                .try_for_each(|page| open(page, PageSize::Small)),
             result => result,
         };
         result.map_or(Role::Foreign, |()| Role::Guest)

@@ -70,7 +70,7 @@ impl Guest<'_> {
             hold.role = Role::Foreign;
             let clean = || evict(machine, address, size).and_then(|()| machine.zero(address, size));
             if result.is_ok() && clean().is_ok() {
-                hold.role = self.grant(machine, address, size);
+                hold.role = self.open_to_guest(machine, address, size);
             }
             (hold.role == Role::Guest)
                 .then_some(())
@@ -85,7 +85,7 @@ impl Guest<'_> {
             machine.flush_tlbs();
             hold.role = match result {
                 Ok(()) => Role::Unvalidated,
-                Err(_) => self.grant(machine, address, size),
+                Err(_) => self.open_to_guest(machine, address, size),
             };
             result.map_err(Failure::status)
         }

@@ -120,7 +120,7 @@ impl Guest<'_> {
             hold.role = Role::Vmsa;
             vcpu.bind(apic_id, vmsa, calling_area);
         } else {
-            hold.role = self.grant(machine, vmsa, PageSize::Small);
+            hold.role = self.open_to_guest(machine, vmsa, PageSize::Small);
         }
         result
     }
@@ -164,7 +164,7 @@ impl Guest<'_> {
         for vcpu in self.vcpus {
             let _ = vcpu.vmsa.compare_exchange(vmsa, UNBOUND, SeqCst, SeqCst);
         }
-        hold.role = self.grant(machine, vmsa, PageSize::Small);
+        hold.role = self.open_to_guest(machine, vmsa, PageSize::Small);
         machine.flush_tlbs();
         Ok(())
     }

@@ -45,7 +45,6 @@ mod kind {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Error {
     NotOvmf,
     TooOld,

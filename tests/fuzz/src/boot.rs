@@ -70,7 +70,7 @@ fn run(input: &[u8]) -> bool {
 fn describe_processor(page: &CpuidPage) -> Option<()> {
     let component = |number: u32| cpuid::component(page, number);
     let processor = Processor::new(cpuid::supported_xcr0(page), 0xffff, component);
-    let leaves = processor.sgx_leaves(Region {
+    let leaves = processor.sgx_cpuid(Region {
         start: 1 << 30,
         bytes: 1 << 26,
     });

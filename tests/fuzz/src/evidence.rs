@@ -12,7 +12,6 @@ use nestedsgx_attest_core::policy::{self, Draft, Permissions, Platform, Policy, 
 use nestedsgx_attest_core::product::Tcb;
 use nestedsgx_attest_core::quote::{self, Contents, Quote};
 use nestedsgx_attest_core::verify::{Anchors, admit_peer};
-use nestedsgx_monitor::keys::SecureProcessor;
 use p384::ecdsa::{Signature, SigningKey, signature::Signer};
 use p384::pkcs8::EncodePublicKey;
 use std::sync::LazyLock;

@@ -16,25 +16,16 @@ mod script;
 #[allow(dead_code, reason = "the verifier's tests use the rest")]
 #[path = "../../../attest/verifier/tests/verify/authority.rs"]
 mod authority;
-#[allow(dead_code, reason = "the monitor's tests use the rest")]
-#[path = "../../../monitor/tests/machine/migration/forger.rs"]
-mod forger;
 #[allow(dead_code, reason = "the firmware uses the rest")]
 #[path = "../../../svsm/ghcb/src/fw_cfg.rs"]
 mod fw_cfg;
 #[allow(dead_code, reason = "the firmware's tests use the rest")]
 #[path = "../../../svsm/core/src/tests/model.rs"]
 mod model;
-#[allow(dead_code, unused_imports, reason = "the monitor's tests use the rest")]
-#[path = "../../../monitor/tests/machine/rig/mod.rs"]
-mod rig;
-#[allow(dead_code, reason = "the monitor's tests use the rest")]
-#[path = "../../../monitor/tests/machine/migration/service.rs"]
-mod service;
 
 // What those files expect at the top of their crate.
 use device::{Ghcb, SharedMemory, Width};
-use nestedsgx_monitor::keys;
+use nestedsgx_monitor_rig::{self as rig, forger, service};
 use nestedsgx_svsm_core::{Vcpu, guest, launch, machine, memory_map, record};
 
 struct Target {

@@ -22,7 +22,7 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 const CHECKED: [&str; 8] = [
     "attest/appraisal/src/",
     "attest/core/src/",
-    "attest/verifier/src/currency.rs",
+    "attest/verifier/src/validity.rs",
     "attest/verifier/src/verifier.rs",
     "attest/verifier/src/wrappers/mod.rs",
     "monitor/src/",

@@ -34,37 +34,6 @@ pub enum Link {
     Handshake,
 }
 
-impl Link {
-    pub const fn title(self) -> &'static str {
-        match self {
-            Self::Wrapper => "wrapper",
-            Self::Format => "format",
-            Self::Root => "root (ARK)",
-            Self::Intermediate => "ARK -> ASK",
-            Self::SigningCertificate => "ASK -> VCEK/VLEK",
-            Self::Validity => "validity",
-            Self::Revocation => "revocation",
-            Self::CertificateTcb => "certificate's TCB",
-            Self::ChipId => "chip ID",
-            Self::ReportSignature => "report signature",
-            Self::Vmpl => "VMPL",
-            Self::GuestPolicy => "guest policy",
-            Self::Tcb => "least TCB",
-            Self::Platform => "platform",
-            Self::Firmware => "firmware",
-            Self::AttestationKey => "attestation key",
-            Self::QuoteSignature => "quote signature",
-            Self::Owner => "owner and policy",
-            Self::Permissions => "permissions",
-            Self::Enclave => "enclave",
-            Self::Identity => "enclave identity",
-            Self::ReportData => "report data",
-            Self::Binding => "binding",
-            Self::Handshake => "TLS handshake",
-        }
-    }
-}
-
 /// Why evidence is refused. docs/attestation.md explains each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]

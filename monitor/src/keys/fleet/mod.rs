@@ -10,8 +10,8 @@ use nestedsgx_abi::protocol::fleet::RootInfo;
 use nestedsgx_abi::protocol::fleet::refusal::NO_RECORD;
 use nestedsgx_abi::sgx::{ErrorCode, ReportBody};
 
-use super::seal::{Details, Leaves, Scope};
-use super::{CpuSvn, KeyError, Keys, recent};
+use super::seal::{Details, Scope, SvnSecrets};
+use super::{CpuSvn, KeyError, Keys, cache};
 use crate::error::require;
 use crate::{Platform, Refusal};
 pub(crate) use calls::Incoming;
@@ -68,13 +68,13 @@ impl Keys {
         found.unwrap_or_default()
     }
 
-    pub(super) fn leaves<P: Platform>(
+    pub(super) fn svn_secrets<P: Platform>(
         &self,
         platform: &P,
         identity: &ReportBody,
         scope: Scope,
         details: &Details,
-    ) -> Result<Leaves, KeyError> {
+    ) -> Result<SvnSecrets, KeyError> {
         let in_force = self.fleet.read();
         let InForce { fleet, digest } = in_force.as_ref().ok_or(NO_KEY)?;
         let asked = CpuSvn(scope.cpusvn);
@@ -89,28 +89,28 @@ impl Keys {
         } else {
             fleet.stand_in(identity, asked)
         };
-        let path = recent::Path {
+        let path = cache::Path {
             fleet: *digest,
             scope,
             root: name.0,
             isvsvn: details.isvsvn,
             configsvn: details.configsvn,
         };
-        if let Some(leaves) = self.recent.get(&path) {
-            return Ok(leaves);
+        if let Some(secrets) = self.cache.get(&path) {
+            return Ok(secrets);
         }
         let under = |root: &[u8; 32]| {
             Scope {
                 cpusvn: name.0,
                 ..scope
             }
-            .leaves(root, details)
+            .svn_secrets(root, details)
         };
         let inherited = fleet
-            .inherited_leaves(&scope, details)
+            .inherited_secrets(&scope, details)
             .filter(|_| !is_named);
-        let leaves = match (inherited, fleet.root_for(name)) {
-            (Some(leaves), _) => leaves,
+        let secrets = match (inherited, fleet.root_for(name)) {
+            (Some(secrets), _) => secrets,
             (None, Some(root)) => under(&root.secret),
             (None, None) if fleet.member.has_v1_roots != 0 => {
                 under(&*self.chip.v1_root(platform, name)?)
@@ -118,7 +118,7 @@ impl Keys {
             // Any other key would change once this machine had the root.
             (None, None) => return Err(NO_KEY),
         };
-        self.recent.put(path, leaves.clone());
-        Ok(leaves)
+        self.cache.put(path, secrets.clone());
+        Ok(secrets)
     }
 }

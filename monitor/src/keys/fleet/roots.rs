@@ -115,14 +115,17 @@ impl Fleet {
         self.roots[0].info
     }
 
+    /// Whether this fleet was founded with `root`. A root of format version 1 does not count.
+    fn is_first(&self, root: &Root) -> bool {
+        !root.is_v1() && (root.info.fleet, root.info.generation) == (self.current().fleet, 0)
+    }
+
     /// The root that answers for `asked`: the one that it names, or a later version of that. The fleet's
     /// first root answers where there is no label, so that rotating changes no such key.
     pub(super) fn root_for(&self, asked: CpuSvn) -> Option<&Root> {
-        let is_first =
-            |root: &Root| (root.info.fleet, root.info.generation) == (self.current().fleet, 0);
         self.roots.iter().find(|root| {
-            let is_meant =
-                asked.label() == root.name().label() || asked.label() == NO_LABEL && is_first(root);
+            let is_meant = asked.label() == root.name().label()
+                || asked.label() == NO_LABEL && self.is_first(root);
             asked == root.name() || !root.is_v1() && is_meant && !asked.is_beyond(root.name())
         })
     }
@@ -166,13 +169,10 @@ impl Fleet {
     /// but for a rotation.
     pub(super) fn answers_as(&self, old: &Self) -> bool {
         let current = self.current();
-        let is_first = |root: &Root| {
-            !root.is_v1() && (root.info.fleet, root.info.generation) == (current.fleet, 0)
-        };
         let mut roots = self
             .roots
             .iter()
-            .filter(|root| is_first(root) || root.name().label() == NO_LABEL);
+            .filter(|root| self.is_first(root) || root.name().label() == NO_LABEL);
         let mut keys = self
             .inherited
             .iter()

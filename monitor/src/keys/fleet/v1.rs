@@ -12,7 +12,7 @@ use super::roots::{Fleet, NO_LABEL, Root};
 use crate::Refusal;
 use crate::error::require;
 use crate::keys::CpuSvn;
-use crate::keys::seal::{Details, Leaves, Node, Scope};
+use crate::keys::seal::{Details, Node, Scope, SvnSecrets};
 
 /// Begins a keyring, and the keys in a backup or an escrow.
 pub(super) const MAGIC: [u8; 8] = *b"NSGXKEYS";
@@ -133,12 +133,12 @@ impl Fleet {
             .map_or(asked, |key| CpuSvn(key.arrived_at))
     }
 
-    pub(super) fn inherited_leaves(&self, scope: &Scope, details: &Details) -> Option<Leaves> {
+    pub(super) fn inherited_secrets(&self, scope: &Scope, details: &Details) -> Option<SvnSecrets> {
         let key = self.about(|| [scope.digest()]).rfind(|key| {
             key.cpusvn == scope.cpusvn
                 && key.isv.covers(details.isvsvn)
                 && key.config.covers(details.configsvn)
         })?;
-        Some(Leaves::under(&key.isv, &key.config, details))
+        Some(SvnSecrets::under(&key.isv, &key.config, details))
     }
 }

@@ -11,11 +11,11 @@ use nestedsgx_attest_core::{cert_table, quote::Quote};
 use p384::{PublicKey, ecdsa::SigningKey, pkcs8::EncodePublicKey};
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::chip::LAUNCH;
 use super::vm::{LATER_TCB, MEMORY_SIZE, Vm, at_tcb, cpusvn, enclave, request, settings};
 use crate::keys::local;
 use crate::platform::GuestAddress;
 use crate::{Platform, Refusal};
+use nestedsgx_monitor_rig::chip::LAUNCH;
 
 const INPUT: u64 = 0x4000;
 

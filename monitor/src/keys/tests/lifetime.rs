@@ -7,10 +7,10 @@ use nestedsgx_abi::protocol::migration::refusal::NOT_AUTHENTIC;
 use nestedsgx_abi::sgx::{ErrorCode, KeyRequest};
 use nestedsgx_amd_sp::{Launch, Settings, Tcb};
 
-use super::chip::{LAUNCH, signed, wrapped};
 use super::vm::{LATER_TCB, Vm, at_tcb, cpusvn, enclave, request, settings};
 use crate::Refusal;
 use crate::keys::{CpuSvn, KeyError, expand};
+use nestedsgx_monitor_rig::chip::{LAUNCH, signed, wrapped};
 
 const TOO_NEW: Result<[u8; 16], KeyError> = Err(KeyError::Sgx(ErrorCode::InvalidCpuSvn));
 const OTHER_FIRMWARE: Launch = Launch {
@@ -118,7 +118,7 @@ fn a_record_of_an_old_version_cannot_speak_for_a_later_one() {
         let record = wrapped(
             b"NSGXFLET",
             &key,
-            old,
+            old.0,
             [1, 0],
             &[&[0; 24], &root[..]].concat(),
         );

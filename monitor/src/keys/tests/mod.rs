@@ -1,6 +1,5 @@
 //! The keys, over the firmware's own channel, against the simulator's AMD-SP.
 
-pub(crate) mod chip;
 mod evidence;
 mod leaves;
 mod lifetime;

@@ -13,11 +13,11 @@ use nestedsgx_amd_sp::{Settings, Tcb};
 use sha2::{Digest, Sha256};
 use zerocopy::FromZeros;
 
-use super::chip::{LAUNCH, wrapped};
 use super::vm::{LATER_TCB, Vm, at_tcb, cpusvn, enclave, request};
 use crate::keys::{CpuSvn, Incoming, expand};
 use crate::platform::GuestAddress;
 use crate::{Platform, Refusal};
+use nestedsgx_monitor_rig::chip::{LAUNCH, wrapped};
 
 /// Chip 2's, after [`plain`] had come from chip 1.
 const KEYRING: &[u8] = include_bytes!("keyring-v1.bin");
@@ -131,7 +131,7 @@ pub(super) fn forged_keyring(vm: &Vm, version: CpuSvn, entries: &[Vec<u8>]) -> V
     wrapped(
         b"NSGXKEYS",
         &key,
-        version,
+        version.0,
         [0, entries.len() as u32],
         &entries.concat(),
     )
@@ -393,8 +393,7 @@ fn a_list_of_cpusvns_must_be_whole_and_short_and_end_with_the_latest() {
 
 #[test]
 fn keys_that_displace_an_enclaves_own_come_only_when_asked_for_and_with_no_enclave_running() {
-    let message =
-        |entry: Vec<u8>| wrapped(b"NSGXKEYS", &SESSION_KEY, CpuSvn::default(), [0, 1], &entry);
+    let message = |entry: Vec<u8>| wrapped(b"NSGXKEYS", &SESSION_KEY, [0; 16], [0, 1], &entry);
     let (vm, zeros) = (upgraded(4, Tcb::DEFAULT), CpuSvn::default());
     let own = message(entry(0, labelled(Tcb::DEFAULT, 4), zeros));
     for keys in [ESCROW, &own, &message(entry(0, zeros, zeros))] {
@@ -433,7 +432,10 @@ fn a_record_of_an_old_version_plants_no_key_for_a_root_that_is_yet_to_come() {
     ] {
         let body = [&[0; 24][..], &old.0, &[0; 72], &entry(0, old, arrived_at)].concat();
         assert_eq!(
-            vm.fleet_call(call::LOAD, &wrapped(b"NSGXFLET", &key, old, [1, 1], &body)),
+            vm.fleet_call(
+                call::LOAD,
+                &wrapped(b"NSGXFLET", &key, old.0, [1, 1], &body)
+            ),
             expected
         );
     }

@@ -9,11 +9,11 @@ use nestedsgx_amd_sp::Tcb;
 use sha2::{Digest, Sha256};
 use zerocopy::IntoBytes;
 
-use super::chip::wrapped;
 use super::v1::*;
 use super::vm::{LATER_TCB, Vm};
 use crate::Refusal;
 use crate::keys::CpuSvn;
+use nestedsgx_monitor_rig::chip::wrapped;
 
 /// A keyring's word that the builds of [`plain`]'s product seal to `cpusvn`.
 fn seals_to(cpusvn: CpuSvn, arrived_at: CpuSvn) -> Vec<u8> {
@@ -55,7 +55,7 @@ fn no_other_fleet_takes_over_a_running_enclave() {
     info.cpusvn[12] ^= 1;
     key_for(&vm, [0; 16]);
     let body = [&[0; 24], info.as_bytes(), &[9; 32]].concat();
-    let message = wrapped(b"NSGXFLET", &SESSION_KEY, CpuSvn::default(), [1, 0], &body);
+    let message = wrapped(b"NSGXFLET", &SESSION_KEY, [0; 16], [1, 0], &body);
     let outcomes = [false, true].map(|is_idle| take_as(&vm, &message, false, join::KEEP, is_idle));
     assert_eq!(outcomes, [Err(Refusal::Migration(ENCLAVES_RUN)), Ok(())]);
 }

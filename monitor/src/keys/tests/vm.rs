@@ -12,10 +12,10 @@ use spin::Mutex;
 use zerocopy::FromZeros;
 use zeroize::Zeroizing;
 
-use super::chip::{Chip, LAUNCH};
 use crate::keys::{Certificates, CpuSvn, KeyError, Keys, SecureProcessor};
 use crate::platform::{Event, GuestAddress, NoEntropy, NotGuestMemory, PrivateAddress, XsaveArea};
 use crate::{Arguments, Platform, Refusal};
+use nestedsgx_monitor_rig::chip::{Chip, LAUNCH};
 
 pub const MEMORY_SIZE: u64 = 0x2_8000;
 
@@ -141,7 +141,7 @@ impl Vm {
 
 impl SecureProcessor for Vm {
     fn launch_cpusvn(&self) -> Option<CpuSvn> {
-        self.chip.launch_cpusvn()
+        None
     }
 
     fn derived_key(&self, selection: &KeySelection) -> Result<Zeroizing<[u8; 32]>, RequestError> {

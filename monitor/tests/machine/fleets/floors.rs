@@ -1,9 +1,9 @@
 //! What a quote says of the policies under which an enclave's secrets may have left.
 
 use super::*;
-use crate::migration::forger::Forger;
 use crate::migration::key_service::{quote_of, quote_report, report_of};
-use crate::migration::service::{SHARE, host, unlock};
+use crate::rig::forger::Forger;
+use crate::rig::service::{SHARE, host, unlock};
 use nestedsgx_attest_core::policy::{Permissions, Rule};
 use nestedsgx_attest_core::quote::Quote;
 

@@ -2,8 +2,8 @@
 
 use super::*;
 use crate::migration::key_service::report_of;
-use crate::migration::service::{SHARE, host, unlock};
 use crate::rig::chip::{LAUNCH, signed};
+use crate::rig::service::{SHARE, host, unlock};
 use nestedsgx_attest_core::policy::{Rule, SignedFirmware};
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{RngCore, SeedableRng};

@@ -1,9 +1,8 @@
 //! Joining a fleet, and moving within one.
 
 use super::*;
-use crate::migration::forger::Forger;
 use crate::rig::chip::wrapped;
-use nestedsgx_monitor::keys::CpuSvn;
+use crate::rig::forger::Forger;
 use tempfile::tempdir;
 
 fn pair() -> (Rig, Rig) {
@@ -257,7 +256,7 @@ fn a_peer_cannot_send_more_than_its_report_and_the_policy_bear_out() {
         let message = wrapped(
             b"NSGXFLET",
             &key,
-            CpuSvn::default(),
+            [0; 16],
             counts,
             &[&[0; 24], &body.concat()[..]].concat(),
         );
@@ -302,7 +301,7 @@ fn a_peer_cannot_send_more_than_its_report_and_the_policy_bear_out() {
 
 #[test]
 fn a_file_brings_no_floor_above_its_own_policy_and_no_second_first_root() {
-    let rig = crate::migration::service::host(1).boot();
+    let rig = crate::rig::service::host(1).boot();
     let own = current(&rig);
     let side = Side::open(&rig, role::RECOVER).unwrap();
     let forger = Forger::meet(&side, |hello| hello.policy_number = 4).unwrap();
@@ -317,7 +316,7 @@ fn a_file_brings_no_floor_above_its_own_policy_and_no_second_first_root() {
         let body = [&[0; 24], info.as_bytes(), &[9; 32]].concat();
         let key = forger.derive(b"sealkeys", 0).secret();
         side.take_roots(
-            &wrapped(b"NSGXFLET", &key, CpuSvn::default(), [1, 0], &body),
+            &wrapped(b"NSGXFLET", &key, [0; 16], [1, 0], &body),
             join::NEVER,
         )
         .map(drop)

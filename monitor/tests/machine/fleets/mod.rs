@@ -15,12 +15,6 @@ use nestedsgx_fleet::{Join, Monitor, Refused, Store};
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-impl Monitor for Rig {
-    fn call(&self, number: u32, input: &[u8]) -> anyhow::Result<Vec<u8>> {
-        Ok(self.fleet_call(number, input).map_err(Refused)?)
-    }
-}
-
 pub fn current(rig: &Rig) -> RootInfo {
     *rig.status().unwrap().current().unwrap()
 }

@@ -1,7 +1,7 @@
 //! Messages that are authentic and wrong, as a key service could make them.
 
-use super::forger::Forger;
 use super::*;
+use crate::rig::forger::Forger;
 
 /// A destination, and the test as its source, with what a true source said of the usual image.
 struct Forged {
@@ -99,7 +99,7 @@ fn a_description_must_be_of_the_enclaves_groups_in_order() {
 
 #[test]
 fn a_session_takes_no_step_of_another_role() {
-    let rig = super::service::host(1).boot();
+    let rig = crate::rig::service::host(1).boot();
     let id = rig.load(&Image::new());
     for (role, count) in [(role::BACKUP, 1), (role::RECOVER, 0)] {
         let side = Side::open(&rig, role).unwrap();
@@ -125,7 +125,7 @@ fn a_source_adopts_nothing_and_an_escrow_freezes_nothing() {
     let manifest = (Forger::meet(&source, |_| ()).unwrap()).sign(b"manifest", forged.manifest);
     assert_eq!(source.adopt(&manifest), Err(WRONG_STATE));
 
-    let escrow = Side::open(&super::service::host(1).boot(), role::ESCROW).unwrap();
+    let escrow = Side::open(&crate::rig::service::host(1).boot(), role::ESCROW).unwrap();
     Forger::meet(&escrow, |_| ()).unwrap();
     assert_eq!(escrow.status(step::FREEZE, &()), WRONG_STATE);
 }

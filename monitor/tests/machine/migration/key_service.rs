@@ -1,9 +1,9 @@
 //! Sessions under a policy that names a key service, which the test plays.
 
-use super::forger::Forger;
-use super::service::{SERVICE, SHARE, grant_by, host, key, petition, unlock};
 use super::*;
 use crate::fleets::seal_key;
+use crate::rig::forger::Forger;
+use crate::rig::service::{SERVICE, SHARE, host, key, request_share, unlock, wrapped_by};
 use nestedsgx_abi::protocol::key_service::{ArchiveKey, AttestedEnrolment, Enrolment};
 use nestedsgx_abi::sgx::Report;
 use nestedsgx_attest_core::key_service as service;
@@ -95,7 +95,7 @@ fn a_migration_needs_both_the_peers_evidence_and_the_share() {
     assert_eq!(source.status(step::ARCHIVE_KEY, &()), WRONG_STATE);
 
     let unverified = Side::open(&from, role::SOURCE).unwrap();
-    assert_eq!(unverified.status(step::PETITION, &()), WRONG_STATE);
+    assert_eq!(unverified.status(step::REQUEST_SHARE, &()), WRONG_STATE);
     unverified.evidence(&destination.hello).unwrap();
     unlock(&unverified, SHARE);
     assert_eq!(
@@ -118,14 +118,14 @@ fn the_share_is_part_of_the_secret() {
 fn a_grant_serves_one_session_and_only_under_the_policys_key() {
     let rig = host(1).boot();
     let [first, second] = [(); 2].map(|()| Side::open(&rig, role::BACKUP).unwrap());
-    let asked = petition(&first);
-    let grant = grant_by(SERVICE, &asked, SHARE);
+    let asked = request_share(&first);
+    let grant = wrapped_by(SERVICE, &asked, SHARE);
     assert_eq!(second.status(step::UNLOCK, &grant), NOT_AUTHENTIC);
-    let forged = grant_by(SERVICE + 1, &asked, SHARE);
+    let forged = wrapped_by(SERVICE + 1, &asked, SHARE);
     assert_eq!(first.status(step::UNLOCK, &forged), NOT_AUTHENTIC);
     let mut other = asked;
     other.request.peer = other.request.own;
-    let for_other = grant_by(SERVICE, &other, SHARE);
+    let for_other = wrapped_by(SERVICE, &other, SHARE);
     assert_eq!(first.status(step::UNLOCK, &for_other), NOT_AUTHENTIC);
     assert_eq!(first.status(step::ARCHIVE_KEY, &()), WRONG_STATE);
     assert_eq!(first.status(step::UNLOCK, &grant), OK);
@@ -136,9 +136,10 @@ fn a_grant_serves_one_session_and_only_under_the_policys_key() {
     let mut known = asked;
     known.request.enrolment.encryption = service::point(&keys[0].public_key());
     known.request.own.key = service::point(&keys[1].public_key());
-    let grant = grant_by(SERVICE, &known, SHARE);
+    let grant = wrapped_by(SERVICE, &known, SHARE);
     let open = |pair: [usize; 2]| {
-        service::open(&grant, &known.request, &public, pair.map(|at| &keys[at])).map(|share| *share)
+        service::unwrap(&grant, &known.request, &public, pair.map(|at| &keys[at]))
+            .map(|share| *share)
     };
     // Neither the enrolment's key nor the session's opens it alone.
     assert_eq!(
@@ -148,7 +149,7 @@ fn a_grant_serves_one_session_and_only_under_the_policys_key() {
 }
 
 #[test]
-fn a_service_can_check_an_enrolment_and_a_petition() {
+fn a_service_can_check_an_enrolment_and_a_request() {
     let enrolment = |rig: &Rig| {
         let at = rig.page();
         assert_eq!(rig.call(keys::call::ENROLMENT, [at, 0, 0, 0]).0, OK);
@@ -165,10 +166,10 @@ fn a_service_can_check_an_enrolment_and_a_petition() {
     let policy = Policy::of_any_owner(&signed[..size as usize]).unwrap();
     let mut table = [0; MAX_CERTIFICATES];
     rig.vcpu().report(&[0; 64], Some(&mut table)).unwrap();
-    let good = petition(&Side::open(&rig, role::ESCROW).unwrap());
+    let good = request_share(&Side::open(&rig, role::ESCROW).unwrap());
     assert_eq!(good.request.enrolment, attested.enrolment);
     assert_eq!(service::admit_enrolment(&policy, &attested, &table), Ok(()));
-    assert_eq!(service::admit_petition(&policy, &good, &table), Ok(()));
+    assert_eq!(service::admit_request(&policy, &good, &table), Ok(()));
 
     attested.enrolment.encryption = attested.enrolment.signing;
     let admitted = service::admit_enrolment(&policy, &attested, &table);
@@ -176,7 +177,7 @@ fn a_service_can_check_an_enrolment_and_a_petition() {
     let (mut changed, mut unsigned) = (good, good);
     changed.request.own.role = role::BACKUP;
     unsigned.signature[95] ^= 1;
-    let admitted = [changed, unsigned].map(|bad| service::admit_petition(&policy, &bad, &table));
+    let admitted = [changed, unsigned].map(|bad| service::admit_request(&policy, &bad, &table));
     assert_eq!(admitted, [Err(PEER_SESSION), Err(NOT_AUTHENTIC)]);
 }
 
@@ -186,7 +187,7 @@ fn a_service_on_one_side_only_is_refused() {
     assert_eq!(connect(&with, &without).err(), Some(SHARE_ON_ONE_SIDE));
     assert_eq!(connect(&without, &with).err(), Some(SHARE_ON_ONE_SIDE));
     let (source, _) = connect(&without, &Host::new(3).boot()).unwrap();
-    assert_eq!(source.status(step::PETITION, &()), NOT_PERMITTED);
+    assert_eq!(source.status(step::REQUEST_SHARE, &()), NOT_PERMITTED);
 }
 
 #[test]
@@ -259,7 +260,7 @@ fn a_restore_needs_a_grant_of_its_own_and_the_backups_true_hello() {
     let again = taking(stored.to(), role::RESTORE, &hello).unwrap();
     assert_eq!(again.adopt(&manifest), Err(WRONG_STATE));
     assert_eq!(again.status(step::START, &()), WRONG_STATE);
-    let used = grant_by(SERVICE, &petition(&stored.destination), SHARE);
+    let used = wrapped_by(SERVICE, &request_share(&stored.destination), SHARE);
     assert_eq!(again.status(step::UNLOCK, &used), NOT_AUTHENTIC);
 
     let older = host(3).with(|host| host.number -= 1).boot();

@@ -1,15 +1,13 @@
 //! Migration between two machines.
 
 mod calls;
-pub mod forger;
 mod forgeries;
 mod handover;
 pub mod key_service;
 mod model;
 mod pages;
 mod peers;
-mod petitions;
-pub mod service;
+mod share_requests;
 
 use crate::rig::moving::*;
 use crate::rig::*;

@@ -3,7 +3,7 @@
 mod heap;
 mod stepping;
 
-use crate::migration::forger::Forger;
+use crate::rig::forger::Forger;
 use crate::rig::moving::*;
 use crate::rig::*;
 use heap::Heap;
@@ -64,7 +64,7 @@ fn an_inherited_key_leaves_no_copy_when_it_is_turned_down() {
     let key = forger.derive(b"sealkeys", 0).secret();
     // A root, and a key that did not come under it.
     let body = [&[0; 24 + 88][..], &[7; 112], &[0xa7; 32]].concat();
-    let message = chip::wrapped(b"NSGXFLET", &key, Default::default(), [1, 1], &body);
+    let message = chip::wrapped(b"NSGXFLET", &key, [0; 16], [1, 1], &body);
     let heap = Heap::watch();
     let outcome = side.take_roots(&message, fleet::join::REPLACE);
     assert_eq!(outcome, Err(NOT_AUTHENTIC));

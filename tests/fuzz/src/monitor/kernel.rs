@@ -5,12 +5,12 @@ use crate::rig::moving::{form, step as moving};
 use crate::rig::*;
 use crate::script::{Step, pick};
 use nestedsgx_abi::protocol::keys::call as key;
-use nestedsgx_abi::protocol::split::HAS_COPY;
-use nestedsgx_abi::protocol::split::call::{RECALL, SAMPLE_USE, SPILL};
+use nestedsgx_abi::protocol::split::call::SAMPLE_USE;
+use nestedsgx_abi::protocol::split::{HAS_COPY, WITH_PAGER};
 use nestedsgx_abi::svsm_attestation::{Buffer, NESTEDSGX};
 use nestedsgx_monitor::Arguments;
 
-pub const BATCHES: [u32; 10] = [
+pub const BATCHES: [u32; 8] = [
     call::EADD,
     call::EREMOVE,
     call::EAUG,
@@ -18,12 +18,10 @@ pub const BATCHES: [u32; 10] = [
     call::EMODT,
     call::EWB,
     call::ELDU,
-    SPILL,
-    RECALL,
     moving::EXPORT,
 ];
 
-pub const FLAGS: [u64; 12] = [
+pub const FLAGS: [u64; 13] = [
     0,
     R,
     R | W,
@@ -35,7 +33,8 @@ pub const FLAGS: [u64; 12] = [
     PT_REG | R | PR,
     PT_TRIM | MODIFIED,
     PT_TCS | MODIFIED,
-    HAS_COPY,
+    WITH_PAGER,
+    WITH_PAGER | HAS_COPY,
 ];
 
 /// Each number that the protocol has, and one past each run of them.
@@ -88,7 +87,10 @@ impl Play<'_> {
         let entry = |index: u8| {
             let offset = pick(&OFFSETS, step.page.wrapping_add(index));
             match (number, self.sealed.get(&(id, offset))) {
-                (call::ELDU | RECALL, Some(&sealed)) => sealed,
+                (call::ELDU, Some(&sealed)) => PageOp {
+                    flags: sealed.flags | pick(&FLAGS, step.flags % 64) & WITH_PAGER,
+                    ..sealed
+                },
                 (moving::EXPORT, Some(&sealed)) => PageOp {
                     flags: sealed.flags | form::SUPPLIED | form::MAY_BE_CLEAR,
                     ..sealed
@@ -106,7 +108,7 @@ impl Play<'_> {
         step.patch(ops.as_mut_bytes());
         let outcome = self.rig.batch(number, id, &mut ops);
         for op in ops.iter().filter(|op| op.result == OK) {
-            if matches!(number, call::EWB | SPILL) && op.flags != form::KEPT {
+            if number == call::EWB && op.flags != form::KEPT {
                 self.sealed.insert((id, op.offset), *op);
             }
         }

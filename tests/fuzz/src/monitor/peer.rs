@@ -7,7 +7,7 @@ use crate::rig::moving::{self, Description, Frozen, Host, Manifest, Side, Token,
 use crate::rig::*;
 use crate::script::{Step, pick};
 use moving::step::{ADOPT, COMMIT, FREEZE, LEARN, PREPARE, START, TAKE_ROOTS};
-use nestedsgx_abi::protocol::split::call::RECALL;
+use nestedsgx_abi::protocol::split::WITH_PAGER;
 use std::collections::HashMap;
 use std::sync::LazyLock;
 use zerocopy::Immutable;
@@ -169,7 +169,7 @@ impl Play<'_> {
         let Some(forger) = self.peer.adopted.get(&id) else {
             return false;
         };
-        let number = pick(&[call::ELDU, RECALL], step.flags / 16);
+        let pager = pick(&[0, WITH_PAGER], step.flags / 16);
         (0..=step.flags % 16).all(|index| {
             let op = PageOp {
                 offset: pick(&OFFSETS, step.page.wrapping_add(index)),
@@ -188,7 +188,14 @@ impl Play<'_> {
                 _ => in_transit(step, &copy.bytes),
             };
             self.rig.put(op.address, &bytes[..]);
-            let (status, _) = self.rig.batch(number, id, &mut [copy.op]);
+            let (status, _) = self.rig.batch(
+                call::ELDU,
+                id,
+                &mut [PageOp {
+                    flags: copy.op.flags | pager,
+                    ..copy.op
+                }],
+            );
             assert!(authentic || op.flags & form::ZERO != 0 || status != OK);
             status == OK
         })

@@ -8,8 +8,8 @@ use crate::rig::moving::{form, role, step as moving};
 use crate::rig::*;
 use crate::script::{Step, choice};
 use nestedsgx_abi::protocol::keys::call as key;
-use nestedsgx_abi::protocol::split::HAS_COPY;
-use nestedsgx_abi::protocol::split::call::{RECALL, SAMPLE_USE, SPILL};
+use nestedsgx_abi::protocol::split::call::SAMPLE_USE;
+use nestedsgx_abi::protocol::split::{HAS_COPY, WITH_PAGER};
 
 fn step(action: Action, kind: u8, offset: u64, flags: u8) -> Step {
     Step {
@@ -67,9 +67,9 @@ pub fn calls() -> Vec<Vec<u8>> {
     let paging = [
         batch(call::EWB, VAULT, 0),
         batch(call::ELDU, VAULT, 0),
-        batch(SPILL, VAULT, 0),
-        batch(RECALL, VAULT, 0),
-        batch(SPILL, VAULT, HAS_COPY),
+        batch(call::EWB, VAULT, WITH_PAGER),
+        batch(call::ELDU, VAULT, WITH_PAGER),
+        batch(call::EWB, VAULT, WITH_PAGER | HAS_COPY),
         call(SAMPLE_USE),
         step(Action::Call, choice(&numbers(), call::ENTER), TCS, 0),
         batch(call::EREMOVE, DATA, 0),
@@ -98,7 +98,7 @@ pub fn calls() -> Vec<Vec<u8>> {
         tick(),
         enter(true),
         write(VAULT),
-        batch(SPILL, VAULT, 0),
+        batch(call::EWB, VAULT, WITH_PAGER),
         leaf(pkey::FREE, VAULT, 1),
     ];
     let process = [
@@ -152,7 +152,7 @@ pub fn migration() -> Vec<Vec<u8>> {
         send(moving::LEARN, 1 | 1 << 2),
         enter(false),
         write(VAULT),
-        batch(SPILL, CODE, HAS_COPY),
+        batch(call::EWB, CODE, WITH_PAGER | HAS_COPY),
         tick(),
     ];
     let leave = [

@@ -1,8 +1,8 @@
 //! A key service, played by the test.
 
-use crate::rig::moving::*;
-use crate::rig::*;
-use nestedsgx_abi::protocol::key_service::{Grant, Petition};
+use crate::moving::*;
+use crate::*;
+use nestedsgx_abi::protocol::key_service::{AttestedRequest, WrappedShare};
 use nestedsgx_attest_core::key_service::{self as service, Share};
 use nestedsgx_attest_core::policy::{Permissions, Rule};
 use p384::SecretKey;
@@ -26,19 +26,20 @@ pub fn host(chip: u8) -> Host {
     })
 }
 
-pub fn petition(side: &Side) -> Petition {
-    side.step(step::PETITION, &()).unwrap()
+pub fn request_share(side: &Side) -> AttestedRequest {
+    side.step(step::REQUEST_SHARE, &()).unwrap()
 }
 
-pub fn grant_by(signer: u8, petition: &Petition, share: u8) -> Grant {
+pub fn wrapped_by(signer: u8, attested: &AttestedRequest, share: u8) -> WrappedShare {
     let ephemeral = SecretKey::from_slice(&[7; 48]).unwrap();
-    let mut grant = service::seal(&petition.request, &Share::new([share; 32]), &ephemeral).unwrap();
-    let signature: Signature = key(signer).sign(service::signed_part(&grant));
-    grant.signature.copy_from_slice(&signature.to_bytes());
-    grant
+    let mut wrapped =
+        service::wrap(&attested.request, &Share::new([share; 32]), &ephemeral).unwrap();
+    let signature: Signature = key(signer).sign(service::signed_part(&wrapped));
+    wrapped.signature.copy_from_slice(&signature.to_bytes());
+    wrapped
 }
 
 pub fn unlock(side: &Side, share: u8) {
-    let grant = grant_by(SERVICE, &petition(side), share);
-    assert_eq!(side.status(step::UNLOCK, &grant), OK);
+    let wrapped = wrapped_by(SERVICE, &request_share(side), share);
+    assert_eq!(side.status(step::UNLOCK, &wrapped), OK);
 }

@@ -42,6 +42,12 @@ pub struct Image {
     pub pages: Vec<(u64, u64, Vec<u8>)>,
 }
 
+impl Default for Image {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
 impl Image {
     pub fn new() -> Self {
         let mut secs = Secs::new_zeroed();

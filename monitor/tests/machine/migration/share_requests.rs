@@ -1,8 +1,8 @@
 //! Messages to and from a key service that are well signed, and not what this release reads.
 
-use super::service::{SERVICE, SHARE, grant_by, host, key, petition};
 use super::*;
-use nestedsgx_abi::protocol::key_service::{AttestedEnrolment, Petition, Request};
+use crate::rig::service::{SERVICE, SHARE, host, key, request_share, wrapped_by};
+use nestedsgx_abi::protocol::key_service::{AttestedEnrolment, AttestedRequest, Request};
 use nestedsgx_attest_core::key_service as service;
 use nestedsgx_attest_core::policy::Policy;
 use nestedsgx_attest_core::report_data::Purpose;
@@ -23,18 +23,18 @@ fn a_service_and_a_monitor_refuse_other_formats_and_a_role_that_the_policy_forbi
         zerocopy::transmute!(rig.vcpu().report(&data, None).unwrap())
     };
     let side = Side::open(&rig, role::ESCROW).unwrap();
-    let asked = petition(&side);
+    let asked = request_share(&side);
     let admit = |change: fn(&mut Request)| {
         let mut request = asked.request;
         request.enrolment.signing = service::point(&key(3).verifying_key().into());
         change(&mut request);
         let signature: Signature = key(3).sign(request.as_bytes());
-        let petition = Petition {
+        let attested = AttestedRequest {
             request,
             signature: signature.to_bytes()[..].try_into().unwrap(),
             report: vouch(request.as_bytes()),
         };
-        service::admit_petition(&policy, &petition, &table)
+        service::admit_request(&policy, &attested, &table)
     };
     assert_eq!(admit(|_| ()), Ok(()));
     assert_eq!(admit(|it| it.own.role = role::BACKUP), Err(NOT_PERMITTED));
@@ -48,7 +48,7 @@ fn a_service_and_a_monitor_refuse_other_formats_and_a_role_that_the_policy_forbi
     let admitted =
         service::admit_enrolment(&policy, &AttestedEnrolment { enrolment, report }, &table);
     assert_eq!(admitted, Err(OTHER_VERSION));
-    let mut grant = grant_by(SERVICE, &asked, SHARE);
+    let mut grant = wrapped_by(SERVICE, &asked, SHARE);
     grant.magic[7] += 1;
     assert_eq!(side.status(step::UNLOCK, &grant), OTHER_VERSION);
 }

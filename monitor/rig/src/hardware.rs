@@ -61,7 +61,6 @@ impl Hardware {
     }
 
     /// All of memory, past the lock.
-    #[allow(dead_code, reason = "it is for the benchmark")]
     pub fn raw(&self) -> *mut [u8] {
         &raw mut self.memory.lock().unwrap()[..]
     }
@@ -257,7 +256,7 @@ impl Vcpu {
 
 impl SecureProcessor for Vcpu {
     fn launch_cpusvn(&self) -> Option<CpuSvn> {
-        self.hardware.chip.launch_cpusvn()
+        None
     }
 
     fn derived_key(&self, selection: &KeySelection) -> Result<Zeroizing<[u8; 32]>, RequestError> {

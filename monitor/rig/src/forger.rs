@@ -2,8 +2,8 @@
 //! authentic, as a key service could, or other firmware that the policy names.
 
 use super::service::{SHARE, unlock};
-use crate::rig::moving::*;
-use crate::rig::*;
+use crate::moving::*;
+use crate::*;
 use aes_gcm::{AeadInPlace, Aes256Gcm, KeyInit};
 use hkdf::Hkdf;
 use hkdf::hmac::{Hmac, Mac};

@@ -1,8 +1,7 @@
-//! A [`SecureProcessor`] for tests.
+//! The simulator's AMD-SP, behind the firmware's own channel.
+//!
+//! It names no type of the monitor's, because the monitor's unit tests are another build of that crate.
 
-extern crate alloc;
-
-use alloc::vec::Vec;
 use core::sync::atomic::{AtomicUsize, Ordering};
 
 use aes_gcm::{AeadInPlace, Aes256Gcm, KeyInit};
@@ -15,7 +14,7 @@ use p384::ecdsa::{Signature, SigningKey, signature::Signer};
 use spin::Mutex;
 use zeroize::Zeroizing;
 
-use crate::keys::{Certificates, CpuSvn, SecureProcessor};
+type Certificates = [u8; nestedsgx_guest_message::CERTIFICATES_SIZE];
 
 pub const LAUNCH: Launch = Launch {
     measurement: [0x4d; 48],
@@ -48,19 +47,12 @@ pub fn signed(launch: &Launch, signer: u8, family: u8, image: u8, svn: u8) -> Se
 pub fn wrapped(
     magic: &[u8; 8],
     key: &[u8; 32],
-    version: CpuSvn,
+    version: [u8; 16],
     [roots, inherited]: [u32; 2],
     body: &[u8],
 ) -> Vec<u8> {
     let counts = [1, inherited].map(u32::to_le_bytes).concat();
-    let header = [
-        magic,
-        &counts[..],
-        &version.0,
-        &[0; 12],
-        &roots.to_le_bytes(),
-    ]
-    .concat();
+    let header = [magic, &counts[..], &version, &[0; 12], &roots.to_le_bytes()].concat();
     let mut body = body.to_vec();
     let tag =
         Aes256Gcm::new(key.into()).encrypt_in_place_detached(&[0; 12].into(), &header, &mut body);
@@ -96,18 +88,17 @@ impl Default for Chip {
     }
 }
 
-impl SecureProcessor for Chip {
-    fn launch_cpusvn(&self) -> Option<CpuSvn> {
-        None
-    }
-
-    fn derived_key(&self, selection: &KeySelection) -> Result<Zeroizing<[u8; 32]>, RequestError> {
+impl Chip {
+    pub fn derived_key(
+        &self,
+        selection: &KeySelection,
+    ) -> Result<Zeroizing<[u8; 32]>, RequestError> {
         self.requests.fetch_add(1, Ordering::Relaxed);
         let (channel, relay) = &mut *self.link.lock();
         channel.derived_key(relay, selection)
     }
 
-    fn report(
+    pub fn report(
         &self,
         report_data: &[u8; 64],
         certificates: Option<&mut Certificates>,

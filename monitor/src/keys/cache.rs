@@ -1,14 +1,14 @@
-//! The leaves that `EGETKEY` reached lately. Walking both trees takes 35 derivations, and a key from
-//! their leaves takes one.
+//! A cache of the [`SvnSecrets`] that `EGETKEY` derived lately. Walking both trees takes 35
+//! derivations, and a key from the result takes one.
 
 use spin::Mutex;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::seal::{Leaves, Scope};
+use super::seal::{Scope, SvnSecrets};
 
 const ENTRIES: usize = 32;
 
-/// All that a pair of leaves depends on.
+/// All that a pair of secrets depends on.
 #[derive(IntoBytes, Immutable)]
 #[repr(C)]
 pub(super) struct Path {
@@ -22,10 +22,10 @@ pub(super) struct Path {
 }
 
 #[derive(Default)]
-pub(super) struct Recent([Mutex<Option<(Path, Leaves)>>; ENTRIES]);
+pub(super) struct SvnCache([Mutex<Option<(Path, SvnSecrets)>>; ENTRIES]);
 
-impl Recent {
-    fn entry(&self, path: &Path) -> &Mutex<Option<(Path, Leaves)>> {
+impl SvnCache {
+    fn entry(&self, path: &Path) -> &Mutex<Option<(Path, SvnSecrets)>> {
         let words = path.as_bytes().chunks_exact(8);
         let mixed = words.fold(0u64, |mixed, word| {
             mixed.rotate_left(7) ^ u64::read_from_bytes(word).unwrap_or(0)
@@ -34,14 +34,14 @@ impl Recent {
         &self.0[(mixed % 1021) as usize % ENTRIES]
     }
 
-    pub fn get(&self, path: &Path) -> Option<Leaves> {
+    pub fn get(&self, path: &Path) -> Option<SvnSecrets> {
         let entry = self.entry(path).lock();
-        let (known, leaves) = entry.as_ref()?;
-        (known.as_bytes() == path.as_bytes()).then(|| leaves.clone())
+        let (known, secrets) = entry.as_ref()?;
+        (known.as_bytes() == path.as_bytes()).then(|| secrets.clone())
     }
 
-    pub fn put(&self, path: Path, leaves: Leaves) {
+    pub fn put(&self, path: Path, secrets: SvnSecrets) {
         let mut entry = self.entry(&path).lock();
-        *entry = Some((path, leaves));
+        *entry = Some((path, secrets));
     }
 }

@@ -1,12 +1,12 @@
 //! A machine for the monitor to run on, on which the test plays the guest and the processor.
 
-#[allow(dead_code, reason = "the tests of the keys use the rest")]
-#[path = "../../../src/keys/tests/chip.rs"]
 pub mod chip;
 mod cpu;
+pub mod forger;
 mod hardware;
 mod loader;
 pub mod moving;
+pub mod service;
 
 pub use cpu::*;
 pub use hardware::*;
@@ -120,7 +120,6 @@ impl Rig {
     }
 
     /// Puts back the guest's memory from address 0, and hands out again the pages above it.
-    #[allow(dead_code, reason = "it is for the fuzzer")]
     pub fn rewind(&self, memory: &[u8]) {
         let end = self.next_page.swap(memory.len() as u64, Ordering::Relaxed);
         self.hardware.with(0, end as usize, |bytes| {
@@ -267,5 +266,19 @@ impl Rig {
         let frame = self.page();
         self.set_entry(address, 0, frame | USER_RW);
         frame
+    }
+}
+
+impl Default for Rig {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl nestedsgx_fleet::Monitor for Rig {
+    fn call(&self, number: u32, input: &[u8]) -> anyhow::Result<Vec<u8>> {
+        Ok(self
+            .fleet_call(number, input)
+            .map_err(nestedsgx_fleet::Refused)?)
     }
 }

@@ -33,7 +33,7 @@ impl std::fmt::Debug for Left {
 }
 
 /// What a test expects of a step that leaves the enclave.
-pub trait Leaves {
+pub trait Exits {
     fn left(self) -> Box<Thread>;
 
     fn exit(self) -> Exit
@@ -44,7 +44,7 @@ pub trait Leaves {
     }
 }
 
-impl<T> Leaves for Result<T, Left> {
+impl<T> Exits for Result<T, Left> {
     fn left(self) -> Box<Thread> {
         self.err().expect("the thread is still inside").0
     }

@@ -1,4 +1,4 @@
-//! The sealed form of a page, for paging and migration alike: AES-256-GCM, under a key that
+//! The encrypted form of a page, for paging and migration alike: AES-256-GCM, under a key that
 //! belongs to one enclave.
 //!
 //! The nonce is the page's version, which a counter gives out once. The associated data is the
@@ -31,14 +31,14 @@ pub(crate) fn next_version(last: &mut u64) -> Result<u64, Refusal> {
 }
 
 /// An enclave's own key, for the pages that this machine evicts. It never leaves the monitor.
-pub(crate) struct PageSealer {
+pub(crate) struct PageKey {
     /// Random, and chosen when it is first needed.
     key: Zeroizing<[u8; 32]>,
     keyed: bool,
     pub last_version: u64,
 }
 
-impl PageSealer {
+impl PageKey {
     pub fn new() -> Self {
         Self {
             key: Zeroizing::default(),
@@ -147,7 +147,7 @@ impl Binding {
     }
 }
 
-/// A key, expanded for one batch. `ring` seals pages nearly three times as fast as `aes-gcm`.
+/// A key, expanded for one batch. `ring` encrypts pages nearly three times as fast as `aes-gcm`.
 pub(crate) struct Cipher(LessSafeKey);
 
 fn expanded(key: &[u8; 32]) -> LessSafeKey {
@@ -160,13 +160,13 @@ impl Cipher {
     }
 
     /// Encrypts in place, and returns the tag.
-    pub fn seal(&self, binding: Binding, page: &mut Scratch) -> Result<[u8; 16], Refusal> {
+    pub fn encrypt(&self, binding: Binding, page: &mut Scratch) -> Result<[u8; 16], Refusal> {
         let (nonce, associated, bytes) = binding.parts(page);
         let tag = self.0.seal_in_place_separate_tag(nonce, associated, bytes);
         (tag.ok().and_then(|tag| tag.as_ref().try_into().ok())).ok_or(Refusal::InvalidRequest)
     }
 
-    pub fn open(
+    pub fn decrypt(
         &self,
         binding: Binding,
         page: &mut Scratch,
