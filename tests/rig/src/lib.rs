@@ -3,7 +3,9 @@
 //! Its functions panic where the rig itself fails, or where a caller asked for a success and got
 //! none. Every process and machine has a time-out, and ends when its value is dropped.
 
+mod counter;
 pub mod guest;
+mod key_service;
 mod key_value;
 mod machine;
 mod migration;
@@ -18,6 +20,8 @@ mod suite;
 mod transcript;
 mod wait;
 
+pub use counter::Counter;
+pub use key_service::KeyService;
 pub use key_value::Load;
 pub use machine::{GuestProcess, Launch, Machine};
 pub use migration::{Question, Report, Unfinished};

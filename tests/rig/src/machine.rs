@@ -23,6 +23,7 @@ const DEFAULTS: [(&str, &str); 3] = [("--cpus", "1"), ("--memory", "1G"), ("--ep
 pub struct Launch {
     name: String,
     options: Vec<OsString>,
+    variables: Vec<(String, OsString)>,
     lifetime: Duration,
 }
 
@@ -37,6 +38,12 @@ impl Launch {
     /// Adds one option with its value, such as a path.
     pub fn option(self, name: &str, value: impl AsRef<OsStr>) -> Self {
         self.args([OsStr::new(name), value.as_ref()])
+    }
+
+    /// Sets a variable for every program in the guest.
+    pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
+        self.variables.push((name.into(), value.as_ref().into()));
+        self
     }
 
     /// Sets what transcripts call it.
@@ -56,10 +63,14 @@ impl Launch {
         options.any(|option| option.split('=').next() == Some(name))
     }
 
-    /// The `nestedsgx run` command for this machine, up to the program.
+    /// The `nestedsgx run` command for this machine, up to the program. The variable `RUN_FLAGS`
+    /// adds options to every machine.
     pub fn command(&self) -> Command {
         let mut command = nestedsgx();
         command.arg("run").args(&self.options);
+        let for_all = std::env::var("RUN_FLAGS").unwrap_or_default();
+        command.args(shlex::split(&for_all).expect("a quotation in RUN_FLAGS is open"));
+        command.envs(self.variables.iter().cloned());
         let lifetime = self.lifetime.as_secs().to_string();
         for (name, value) in DEFAULTS.into_iter().chain([("--timeout", &*lifetime)]) {
             if !self.has(name) {
@@ -142,6 +153,7 @@ impl Machine {
         Launch {
             name: "guest".into(),
             options: Vec::new(),
+            variables: Vec::new(),
             lifetime: Duration::from_secs(1800),
         }
     }

@@ -2,6 +2,7 @@
 
 use crate::{Machine, Output, Run, Status, TIMEOUT, root, transcript};
 use std::any::Any;
+use std::borrow::Borrow;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -137,16 +138,24 @@ impl<T: 'static> Suite<T> {
         })
     }
 
+    /// Drops the cases so far whose own name, the part after the last `::`, is not `wanted`.
+    pub fn retain(mut self, wanted: impl Fn(&str) -> bool) -> Self {
+        let is_wanted = |title: &Title| title.name.rsplit("::").next().is_some_and(&wanted);
+        self.cases.retain(|(title, _)| is_wanted(title));
+        self
+    }
+
     /// Finishes the suite, for [`main`](crate::main).
     pub fn boxed(self) -> Box<dyn Cases> {
         Box::new(self)
     }
 }
 
-impl Suite<Machine> {
+impl<T: Borrow<Machine> + 'static> Suite<T> {
     /// Adds the cases of a C program, to run in the suite's machine.
     pub fn in_guest(self, program: &str) -> Self {
-        self.program_cases(program, |machine, program, name, timeout| {
+        self.program_cases(program, |fixture, program, name, timeout| {
+            let machine: &Machine = (*fixture).borrow();
             let case = machine.start([program.as_os_str(), name.as_ref()]);
             case.wait_for(timeout)
         })
