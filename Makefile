@@ -1,128 +1,75 @@
-# make            build everything into build/
-# make demo       run an enclave on the simulator
-# make test       lint, unit tests and the tests that boot a VM (or: lint, unit, vm-test)
-# make install    copy the product to $(PREFIX)
-#
-# Each of these does its own set-up. A folder's rules are in its build.mk.
+# The targets under "Commands" call xtask/, which calls make back only to compile. A folder's rules
+# for that are in its build.mk.
 
 PREFIX ?= /usr/local
 # zsh and dash leave the tilde of PREFIX=~/.local alone, and the recipes quote it.
 override PREFIX := $(if $(filter ~ ~/%,$(firstword $(PREFIX))),$(HOME)$(PREFIX:~%=%),$(PREFIX))
-CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/nestedsgx
+export CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/nestedsgx
 
 BUILD := build
 BIN := $(BUILD)/bin
 LIB := $(BUILD)/lib/nestedsgx
-RELEASE := $(or $(CARGO_TARGET_DIR),target)/release
-CARGO := cargo
-
-# Debian's kernel, unpacked by set-up: vmlinuz, config, release, modules/ and headers/.
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+RELEASE := $(TARGET)/release
+XTASK := $(BUILD)/xtask
+CARGO := MAKEFLAGS= cargo
 KERNEL_DIR := $(CACHE)/kernel
 KERNEL_HEADERS := $(KERNEL_DIR)/headers
-# What the kernel's selftests need of its source, unpacked by the target `kernel-source`.
 KERNEL_SOURCE := $(CACHE)/kernel-source
-
-# Set-up links Debian's Rust here if the one on PATH is missing or too old. Tests and demos
-# are root in their guest, where they need the tools that a user's PATH leaves out.
+NESTEDSGX := $(BIN)/nestedsgx
+# Set-up links Debian's Rust here if the one on PATH is missing or too old.
 export PATH := $(CURDIR)/$(BUILD)/toolchain:$(PATH):/usr/sbin:/sbin
-# A test or demo that names no machine must not get the user's own.
-export XDG_STATE_HOME := $(CURDIR)/$(BUILD)/state
-export NESTEDSGX := $(CURDIR)/$(BIN)/nestedsgx
 
-# Each build.mk appends to these.
-APT_PACKAGES := ca-certificates gcc libc6-dev xz-utils
-TEST_APT_PACKAGES := bsdutils git perl-base procps shellcheck
-BUILD_TARGETS :=
-LINT_TARGETS := lint-workspace lint-shell
-UNIT_TARGETS := unit-workspace
-VM_TARGETS :=
-RELEASE_PACKAGES :=
-DEMO_TARGETS :=
-
-.DEFAULT_GOAL := all
 .DELETE_ON_ERROR:
 MAKEFLAGS += --no-print-directory
+.PHONY: all demo test test-all lint bench compat deb install uninstall clean help FORCE
 
-include $(sort $(wildcard */build.mk)) tests/fuzz/fuzz.mk
+# Commands
+all: $(XTASK) ## Build the product into build/
+	@$(XTASK) build
+demo: demo-secret ## Run an enclave. Also: demo-migrate, -split, -hsm, -pkey and -provision
+demo-%: $(XTASK)
+	@$(XTASK) demo $*
+test: $(XTASK) ## Run lint and all but the slow tests, or the system tests that match FILTER
+	@$(XTASK) test $(FILTER)
+test-all: $(XTASK) ## Run lint and every test
+	@$(XTASK) test --all
+lint: $(XTASK) ## Run the linters, or those that match FILTER
+	@$(XTASK) lint $(FILTER)
+bench: $(XTASK) ## Run the benchmarks. bench-PART runs one, such as bench-migrate
+	@$(XTASK) bench
+bench-%: $(XTASK)
+	@$(XTASK) bench $*
+compat: $(XTASK) ## Test the SGX runtimes that you have built (docs/compatibility.md)
+	@$(XTASK) test compat::
+deb: all ## Make Debian packages in build/deb/
+	@$(XTASK) deb
+install: all ## Copy the product to PREFIX (/usr/local)
+	@$(XTASK) install '$(DESTDIR)$(PREFIX)'
+uninstall: $(XTASK) ## Remove it from there
+	@$(XTASK) uninstall '$(DESTDIR)$(PREFIX)'
+clean: ## Remove all that was built
+	rm -rf $(BUILD) target */target
+help: ## Show this list. `cargo xtask --help` has the fuzzer and the mutants
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-10s %s\n", $$1, $$2 }' Makefile
 
-# Last, so that the unit tests have built what it needs by then.
-VM_TARGETS += vm-workspace vm-system
+# Compiling
+$(XTASK): FORCE
+	@xtask/bootstrap.sh rust $(BUILD)/toolchain
+	@$(CARGO) build --locked --quiet -p xtask
+	@install -C -D $(TARGET)/debug/xtask $@
 
-.PHONY: test-programs vm-system
-test-programs: products $(TEST_PROGRAMS)
+include $(sort $(wildcard */build.mk))
 
-vm-system: $(TEST_PROGRAMS)
-	$(CARGO) run --locked -p nestedsgx-system-tests
-
-.PHONY: all setup test-setup kernel-source products release-packages demo test lint unit vm-test install uninstall \
-	clean lint-workspace lint-shell unit-workspace vm-workspace FORCE
-
-# A second make, because rules may read files that set-up creates.
-all: setup
-	@$(MAKE) products
-
+.PHONY: products installed test-programs slow-test-programs sparse release-packages
 products: $(BUILD_TARGETS)
+installed: products $(BENCH_PROGRAMS)
+test-programs: installed $(TEST_PROGRAMS)
+slow-test-programs: $(SLOW_TEST_PROGRAMS) $(EXAMPLE_PROGRAMS)
 
-# In one call, since cargo builds a dependency again for each new set of features.
+# In one call, since Cargo builds a dependency again for each new set of features.
 release-packages:
 	$(CARGO) build --locked --release $(addprefix -p ,$(sort $(RELEASE_PACKAGES)))
 
-setup:
-	@vm/setup.sh packages $(sort $(APT_PACKAGES))
-	@vm/setup.sh rust $(BUILD)/toolchain
-	@vm/setup.sh kernel '$(KERNEL_DIR)'
-
-test-setup: setup
-	@vm/setup.sh packages $(sort $(TEST_APT_PACKAGES))
-
-kernel-source:
-	@vm/setup.sh kernel-source '$(KERNEL_SOURCE)'
-
-demo: all
-	@$(MAKE) $(DEMO_TARGETS)
-
-TALLY = MAKE='$(MAKE)' .ci/tally $(BUILD)/test-logs
-
-test: test-setup all
-	@$(TALLY) $(VM_TARGETS) --beside $(UNIT_TARGETS) $(LINT_TARGETS)
-
-lint: test-setup
-	@$(TALLY) $(LINT_TARGETS)
-
-unit: test-setup all
-	@$(TALLY) $(UNIT_TARGETS)
-
-vm-test: test-setup all
-	@$(TALLY) $(VM_TARGETS)
-
-lint-workspace:
-	$(CARGO) fmt --all --check
-	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
-
-lint-shell:
-	find . \( -name target -o -name .git -o -path ./$(BUILD) \) -prune -o -name '*.sh' -print0 \
-		| xargs -0 shellcheck -x .ci/run .ci/tally packaging/debian/*.preinst
-
-# A Rust test that boots a VM has `in_vm` in its name or in its module's.
-unit-workspace:
-	$(CARGO) test --locked --workspace --no-fail-fast -- --skip in_vm
-
-vm-workspace:
-	$(CARGO) test --locked --workspace --no-fail-fast --tests -- in_vm --test-threads=1
-
-KEEP_FIRMWARE = LIBRARY='$(DESTDIR)$(PREFIX)/lib/nestedsgx' packaging/keep-firmware.sh
-
-install: all
-	$(KEEP_FIRMWARE)
-	install -D -m 755 $(BIN)/nestedsgx '$(DESTDIR)$(PREFIX)/bin/nestedsgx'
-	rm -rf '$(DESTDIR)$(PREFIX)/lib/nestedsgx'
-	install -d '$(DESTDIR)$(PREFIX)/lib/nestedsgx'
-	cp -RL $(LIB)/. '$(DESTDIR)$(PREFIX)/lib/nestedsgx'
-	chmod -R u=rwX,go=rX '$(DESTDIR)$(PREFIX)/lib/nestedsgx'
-
-uninstall:
-	$(KEEP_FIRMWARE)
-	rm -rf '$(DESTDIR)$(PREFIX)/bin/nestedsgx' '$(DESTDIR)$(PREFIX)/lib/nestedsgx'
-
-clean:
-	rm -rf $(BUILD) target */target
+$(KERNEL_DIR)/release $(KERNEL_SOURCE)/Makefile: | $(XTASK)
+	$(XTASK) fetch $(notdir $(@D))

@@ -11,7 +11,19 @@ OPERATIONS = {
     "ocall": "OCALL",
     **{
         leaf: leaf.upper()
-        for leaf in "egetkey ereport ecreate eadd eextend einit eremove eaug emodpr ewb eldu".split()
+        for leaf in [
+            "egetkey",
+            "ereport",
+            "ecreate",
+            "eadd",
+            "eextend",
+            "einit",
+            "eremove",
+            "eaug",
+            "emodpr",
+            "ewb",
+            "eldu",
+        ]
     },
 }
 WORKLOADS = {
@@ -25,10 +37,14 @@ BLUE, ORANGE, GREY = "#0072b2", "#e69f00", "#555555"
 
 
 def paired_bars(axes, labels, series, number_format):
-    for offset, colour, (name, values) in zip((-0.2, 0.2), (BLUE, ORANGE), series.items()):
+    for offset, colour, (name, values) in zip(
+        (-0.2, 0.2), (BLUE, ORANGE), series.items()
+    ):
         places = [place + offset for place in range(len(values))]
         bars = axes.barh(places, values, 0.4, color=colour, label=name)
-        axes.bar_label(bars, [number_format.format(value) for value in values], padding=2, size=7)
+        axes.bar_label(
+            bars, [number_format.format(value) for value in values], padding=2, size=7
+        )
     axes.set_yticks(range(len(labels)), labels)
     axes.set_ylim(len(labels) - 0.4, -0.6)
     axes.spines[["top", "right"]].set_visible(False)
@@ -52,7 +68,9 @@ def draw(rows):
     calls.set_xscale("log")
     paired_bars(calls, labels, levels, "{:,.0f}")
     calls.set_xlim(100, 5 * max(levels["At VMPL0"]))
-    calls.set(title="One operation (VMPL round trips)", xlabel="Instructions, on a log scale")
+    calls.set(
+        title="One operation (VMPL round trips)", xlabel="Instructions, on a log scale"
+    )
 
     sizes = {
         "Usual size": values(WORKLOADS, "overhead"),
@@ -61,10 +79,14 @@ def draw(rows):
     paired_bars(compute, WORKLOADS.values(), sizes, "{:.2f}")
     goal = float(rows["nbench.overhead"]["goal"].split()[-1])
     compute.axvline(goal, color=GREY, linestyle="--", linewidth=1, label="Goal")
-    compute.set(title="Computing in an enclave", xlabel="More instructions than outside, in %")
+    compute.set(
+        title="Computing in an enclave", xlabel="More instructions than outside, in %"
+    )
 
     for axes in calls, compute:
-        axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.11), ncols=3, frameon=False)
+        axes.legend(
+            loc="upper center", bbox_to_anchor=(0.5, -0.11), ncols=3, frameon=False
+        )
     return figure
 
 
@@ -72,7 +94,9 @@ def main(results, chart):
     with open(results, encoding="utf-8") as file:
         rows = {row["name"]: row for row in json.load(file)["results"]}
     # The same figures give the same file.
-    matplotlib.rcParams.update({"svg.hashsalt": "", "svg.fonttype": "none", "font.size": 9})
+    matplotlib.rcParams.update(
+        {"svg.hashsalt": "", "svg.fonttype": "none", "font.size": 9}
+    )
     draw(rows).savefig(chart, metadata={"Date": None})
 
 

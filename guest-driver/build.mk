@@ -1,6 +1,4 @@
-TEST_APT_PACKAGES += sparse
 BUILD_TARGETS += $(LIB)/nestedsgx.ko
-LINT_TARGETS += lint-driver
 
 DRIVER_SOURCES := $(wildcard guest-driver/*.[ch] guest-driver/include/*.h) guest-driver/Kbuild
 DRIVER_BUILD := $(BUILD)/guest-driver
@@ -15,6 +13,7 @@ $(LIB)/nestedsgx.ko: $(DRIVER_SOURCES) $(KERNEL_DIR)/release
 	@mkdir -p $(@D)
 	strip --strip-debug -o $@ $(DRIVER_BUILD)/nestedsgx.ko
 
-.PHONY: lint-driver
-lint-driver:
+.PHONY: sparse-driver
+sparse: sparse-driver
+sparse-driver:
 	@+$(KBUILD) C=2 CF=-Wsparse-error modules

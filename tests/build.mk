@@ -7,15 +7,19 @@ RELEASE_PACKAGES += nestedsgx-test-harness
 $(RUN_CASES): release-packages
 	install -C -D $(RELEASE)/run-cases $@
 
-RELEASE_PACKAGES += nestedsgx-rig
-TEST_PROGRAMS += $(TESTS)/rig-guest
-$(TESTS)/rig-guest: release-packages
-	install -C -D $(RELEASE)/rig-guest $@
+TEST_PROGRAMS += $(TESTS)/rig-guest $(TESTS)/system-tests
+$(TESTS)/rig-guest: FORCE
+	$(CARGO) build --locked -p nestedsgx-rig
+	install -C -D $(TARGET)/debug/rig-guest $@
+
+$(TESTS)/system-tests: FORCE
+	$(CARGO) build --locked -p nestedsgx-system-tests
+	install -C -D $(TARGET)/debug/system-tests $@
 
 # The kernel's own selftests, unchanged. They look for test_encl.elf in the working directory.
 SELFTESTS := $(CACHE)/sgx-selftests
 
-$(SELFTESTS)/test_sgx: | kernel-source
+$(SELFTESTS)/test_sgx: | $(KERNEL_SOURCE)/Makefile
 	mkdir -p '$(@D)'
 	env -u MAKEFLAGS make -s -C '$(KERNEL_SOURCE)/tools/testing/selftests/sgx' OUTPUT='$(@D)'
 
@@ -135,8 +139,6 @@ include tests/fixtures/fixtures.mk
 include tests/firmware/firmware.mk
 
 # The kernel modules of the demo and the tests, built in a folder apart from the VMs' own.
-LINT_TARGETS += lint-modules
-.PHONY: lint-modules
-lint-modules:
+sparse:
 	$(MAKE) -B -o '$(KERNEL_DIR)/release' BUILD=$(BUILD)/lint SPARSE='C=2 CF=-Wsparse-error' \
 		$(patsubst $(BUILD)/%,$(BUILD)/lint/%,$(PEEK) $(CORE_CALLS) $(RAW_CALLS))

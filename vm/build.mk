@@ -1,4 +1,3 @@
-APT_PACKAGES += qemu-system-x86 kmod libelf1
 BUILD_TARGETS += $(LIB)/init $(LIB)/vmlinuz $(LIB)/modules/boot.list
 
 # Static, because it runs before the guest has any other file.
@@ -10,8 +9,8 @@ $(LIB)/init: FORCE
 $(LIB)/vmlinuz: $(KERNEL_DIR)/release
 	install -D -m 644 $(KERNEL_DIR)/vmlinuz $@
 
-$(LIB)/modules/boot.list: vm/modules.sh $(KERNEL_DIR)/release
-	vm/modules.sh $(KERNEL_DIR) $(LIB)/modules
+$(LIB)/modules/boot.list: xtask/src/modules.rs $(KERNEL_DIR)/release | $(XTASK)
+	$(XTASK) modules $(@D)
 
 .PHONY: bench-boot
 bench-boot: all

@@ -1,0 +1,29 @@
+//! The Debian packages that each kind of work needs, and their installation.
+
+use anyhow::{Result, ensure};
+use std::process::Command;
+
+pub const PRODUCT: &str = "binutils criu iproute2 kmod libbearssl-dev libelf1 libssl-dev nftables \
+    openssl pkg-config qemu-system-x86 xz-utils";
+
+/// For the demos but the first, and for the benchmarks.
+pub const EXAMPLES: &str = "libp11-kit-dev procps redis-server softhsm2";
+
+pub const LINT: &str = "git python3-venv shellcheck sparse";
+
+pub const TESTS: &str = "bsdutils libnss3-tools opensc perl-base sqlite3 systemd";
+
+pub const SLOW_TESTS: &str = "cpio e2fsprogs fdisk mmdebstrap mtools";
+
+pub const BENCHMARKS: &str = "python3-matplotlib";
+
+pub const DEB: &str = "debhelper dh-dkms";
+
+/// Installs those of these lists' packages that are missing.
+pub fn install(lists: &[&str]) -> Result<()> {
+    let names = lists.iter().flat_map(|list| list.split_whitespace());
+    let mut bootstrap = Command::new("xtask/bootstrap.sh");
+    let status = bootstrap.arg("packages").args(names).status()?;
+    ensure!(status.success(), "cannot install the Debian packages");
+    Ok(())
+}
