@@ -1,9 +1,10 @@
 BUILD_TARGETS += $(LIB)/nestedsgx.ko
 
-DRIVER_SOURCES := $(wildcard guest-driver/*.[ch] guest-driver/include/*.h) guest-driver/Kbuild
+DRIVER_SOURCES := $(wildcard $(addprefix guest-driver/,*.h include/*.h src/*.[ch] src/*/*.[ch])) \
+	guest-driver/Kbuild
 DRIVER_BUILD := $(BUILD)/guest-driver
 # Kbuild writes beside the sources, so it is given links to them.
-KBUILD = mkdir -p $(DRIVER_BUILD)/include \
+KBUILD = mkdir -p $(addprefix $(BUILD)/,$(sort $(dir $(DRIVER_SOURCES)))) \
 	&& $(foreach file,$(DRIVER_SOURCES),ln -sfr $(file) $(BUILD)/$(file) &&) \
 	$(MAKE) -s -C '$(KERNEL_HEADERS)' M='$(abspath $(DRIVER_BUILD))' CONFIG_DEBUG_INFO_BTF_MODULES=
 

@@ -3,7 +3,9 @@
 mod client;
 mod facts;
 mod header;
+mod layers;
 mod loading_in_vm;
+mod objects;
 
 use std::path::Path;
 

@@ -1,0 +1,215 @@
+/* SPDX-License-Identifier: GPL-2.0 OR MIT */
+/*
+ * An enclave, as the guest keeps track of it.
+ *
+ * Locks nest in this order: mmap_lock, the reclaimer's, an enclave's, and
+ * nsgx_enclaves_lock. So nobody asks for EPC pages with an enclave locked.
+ */
+#ifndef NSGX_ENCLAVE_H
+#define NSGX_ENCLAVE_H
+
+#include <linux/fs.h>
+#include <linux/kref.h>
+#include <linux/mm.h>
+#include <linux/xarray.h>
+#include <asm/sgx.h>
+
+#include "base/monitor.h"
+#include "enclave/hooks.h"
+
+enum nsgx_enclave_flag {
+	NSGX_CREATED,
+	NSGX_INITIALIZED,
+	NSGX_IN_IOCTL,
+	/* It was adopted, and its owner is still the agent. */
+	NSGX_UNCLAIMED,
+};
+
+/* Marks the entries of nsgx_enclave.pages that are in the EPC. */
+#define NSGX_RESIDENT XA_MARK_0
+
+enum nsgx_page_state {
+	NSGX_PAGE_HERE,
+	/* A copy from a migration, which its group's description may yet disown. */
+	NSGX_PAGE_UNLEARNED,
+	/* Still on the source. Its form has the version of the copy that would do. */
+	NSGX_PAGE_MISSING,
+};
+
+struct nsgx_page {
+	/* Of the copy in the backing file: 0, unless another machine or SPILL made it. */
+	u64 form;
+	/* Authenticates the copy in the backing file. */
+	u8 tag[16];
+	/* The most that a mapping may allow, of VM_ACCESS_FLAGS. */
+	u8 max_access;
+	/* An enum sgx_page_type. */
+	u8 type;
+	/* An enum nsgx_page_state. */
+	u8 state;
+	/* The rest is for a pager. Its store has the copy that @tag names. */
+	bool stored;
+	/* So has the backing file, for a moment, and nobody has checked that one. */
+	bool staged;
+	/* An enum nsgx_want. */
+	u8 want;
+};
+
+/* Whom an enclave is listed under, and counted against. */
+struct nsgx_owner {
+	struct pid *pid;
+	kuid_t uid;
+	struct cgroup *cgroup;
+	struct mem_cgroup *memcg;
+};
+
+struct nsgx_enclave {
+	struct kref ref;
+	unsigned long flags;
+
+	/* Constant once NSGX_CREATED is set. */
+	u64 id;
+	u64 base;
+	u64 size;
+	u64 attributes;
+	u64 xfrm;
+	struct file *backing;
+	/* NULL unless it was adopted. */
+	struct nsgx_arrival *arrival;
+	const struct nsgx_arrival_hooks *arrival_hooks;
+
+	/* NULL unless it was ever split. They are set once, in this order, under @lock. */
+	struct nsgx_pager *pager;
+	const struct nsgx_pager_hooks *pager_hooks;
+
+	/* It changes at most once, and both are kept to the end, so readers need no lock. */
+	struct nsgx_owner owner;
+	struct nsgx_owner former_owner;
+
+	/* Written under NSGX_IN_IOCTL. */
+	bool may_provision;
+	u32 einit_error;
+
+	/* Held across each call that changes a page, so that we agree with the monitor. */
+	struct mutex lock;
+	/* Each struct nsgx_page, by its number within the enclave. */
+	struct xarray pages;
+	unsigned long resident;
+	/* The next page that the reclaimer looks at, and how many more in this turn. */
+	unsigned long clock_hand;
+	unsigned long turn_left;
+
+	/* Under nsgx_enclaves_lock. @charged is @resident plus what is reserved. */
+	struct list_head link;
+	unsigned long charged;
+
+	/* What processes see of it: see abort_page.c. */
+	struct address_space mapping;
+	struct mutex scratch_lock;
+	struct page *scratch;
+	/* Under @scratch_lock too: how many sessions have offered it, and see stand_in.c. */
+	unsigned int offers;
+	struct page *stand_in;
+};
+
+/* An eviction frees at most one part in this many of a scope. */
+#define NSGX_EVICTION_SHARE 8
+
+/* The enclaves under one limit: a process's, a cgroup's or, with neither, all. */
+struct nsgx_scope {
+	struct pid *pid;
+	struct cgroup *cgroup;
+	/* In pages. */
+	unsigned long limit;
+	unsigned long used;
+};
+
+/* Consecutive pages. */
+struct nsgx_run {
+	pgoff_t first;
+	unsigned long count;
+};
+
+/* Every created enclave, in the order in which the reclaimer will visit them. */
+extern struct list_head nsgx_enclaves;
+extern spinlock_t nsgx_enclaves_lock;
+
+static inline bool nsgx_is(const struct nsgx_enclave *enclave, enum nsgx_enclave_flag flag)
+{
+	return test_bit_acquire(flag, &enclave->flags);
+}
+
+static inline bool nsgx_contains(const struct nsgx_enclave *enclave, u64 address)
+{
+	return nsgx_is(enclave, NSGX_CREATED) && address - enclave->base < enclave->size;
+}
+
+static inline pgoff_t nsgx_index(const struct nsgx_enclave *enclave, u64 address)
+{
+	return (address - enclave->base) >> PAGE_SHIFT;
+}
+
+/* For those who do not hold the enclave's lock. NULL unless it was ever split. */
+static inline const struct nsgx_pager_hooks *nsgx_pager_hooks(const struct nsgx_enclave *enclave)
+{
+	/* Pairs with the store that attaches a pager. */
+	return smp_load_acquire(&enclave->pager_hooks);
+}
+
+/* Whether its pager has given it up. */
+static inline bool nsgx_is_lost(const struct nsgx_enclave *enclave)
+{
+	return nsgx_pager_hooks(enclave) && enclave->pager_hooks->is_lost(enclave);
+}
+
+/* Whether it needs nothing more from the source of a migration. */
+static inline bool nsgx_has_arrived(struct nsgx_enclave *enclave)
+{
+	return !enclave->arrival_hooks || enclave->arrival_hooks->is_complete(enclave);
+}
+
+static inline int nsgx_await_page(struct nsgx_enclave *enclave, pgoff_t index, bool content)
+{
+	const struct nsgx_arrival_hooks *hooks = enclave->arrival_hooks;
+
+	return hooks ? hooks->await_page(enclave, index, content) : 0;
+}
+
+/* Call it before a page gets another tag, or goes. */
+static inline void nsgx_copy_forget(struct nsgx_enclave *enclave, pgoff_t index)
+{
+	if (enclave->pager_hooks)
+		enclave->pager_hooks->forget_copy(enclave, index);
+}
+
+/* list.c */
+struct nsgx_enclave *nsgx_enclave_find(u64 id);
+struct nsgx_enclave *nsgx_enclave_next(u64 after, bool of_all_users);
+
+/* epc.c */
+bool nsgx_scope_covers(const struct nsgx_scope *scope, const struct nsgx_enclave *enclave);
+long nsgx_epc_try_reserve(struct nsgx_enclave *enclave, long pages, bool settle,
+			  struct nsgx_scope *scope);
+void nsgx_epc_release(struct nsgx_enclave *enclave, unsigned long pages);
+void nsgx_limits_exit(void);
+
+/* backing.c */
+struct page *nsgx_backing_get(struct nsgx_enclave *enclave, pgoff_t index);
+void nsgx_backing_drop(struct nsgx_enclave *enclave, pgoff_t first, unsigned long count);
+void nsgx_backing_drop_later(struct nsgx_enclave *enclave, struct nsgx_run *run, pgoff_t index);
+int nsgx_backing_read(struct nsgx_enclave *enclave, pgoff_t index, struct page *to);
+int nsgx_backing_write(struct nsgx_enclave *enclave, pgoff_t index, struct page *from);
+
+/* pages.c */
+bool nsgx_range_is_valid(const struct nsgx_enclave *enclave, u64 offset, u64 length);
+int nsgx_page_insert(struct nsgx_enclave *enclave, pgoff_t index, u8 type, u8 max_access);
+void nsgx_page_erase(struct nsgx_enclave *enclave, pgoff_t index);
+void nsgx_page_set_resident(struct nsgx_enclave *enclave, pgoff_t index, bool resident);
+
+/* enclave.c */
+struct nsgx_enclave *nsgx_enclave_alloc(struct inode *inode);
+void nsgx_enclave_publish(struct nsgx_enclave *enclave);
+void nsgx_enclave_claim(struct nsgx_enclave *enclave);
+void nsgx_enclave_put(struct nsgx_enclave *enclave);
+
+#endif /* NSGX_ENCLAVE_H */

@@ -1,0 +1,245 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+/* The ioctls that build an enclave: ECREATE, EADD with EEXTEND, and EINIT. */
+
+#include <linux/file.h>
+#include <linux/sched/signal.h>
+#include <linux/shmem_fs.h>
+#include <linux/slab.h>
+#include <linux/uaccess.h>
+#include <uapi/asm/sgx.h>
+
+#include "ioctls/ioctls.h"
+#include "paging/paging.h"
+
+#define ALL_CHUNKS	0xffff
+#define VENDOR_INTEL	0x8086
+
+/* The three encodings of read, write and execute are used as one. */
+static_assert(SGX_SECINFO_R == VM_READ && SGX_SECINFO_W == VM_WRITE && SGX_SECINFO_X == VM_EXEC);
+
+static int create(struct nsgx_enclave *enclave, const struct sgx_secs *secs)
+{
+	struct nsgx_args args = { __pa(secs) };
+	struct file *backing;
+	int err;
+
+	if (!is_power_of_2(secs->size))
+		return -EINVAL;
+	backing = shmem_file_setup("nestedsgx", secs->size, VM_NORESERVE);
+	if (IS_ERR(backing))
+		return PTR_ERR(backing);
+
+	err = nsgx_errno(nsgx_call(NSGX_CALL_ECREATE, &args));
+	if (err) {
+		fput(backing);
+		return err;
+	}
+
+	enclave->id = args.rcx;
+	enclave->base = secs->base;
+	enclave->size = secs->size;
+	enclave->attributes = secs->attributes;
+	enclave->xfrm = secs->xfrm;
+	enclave->backing = backing;
+	nsgx_enclave_publish(enclave);
+	return 0;
+}
+
+long nsgx_ioctl_create(struct nsgx_enclave *enclave, void __user *argument)
+{
+	struct sgx_enclave_create request;
+	struct sgx_secs *secs;
+	int err;
+
+	if (nsgx_is(enclave, NSGX_CREATED))
+		return -EINVAL;
+	if (copy_from_user(&request, argument, sizeof(request)))
+		return -EFAULT;
+	secs = memdup_user(u64_to_user_ptr(request.src), sizeof(*secs));
+	if (IS_ERR(secs))
+		return PTR_ERR(secs);
+
+	err = create(enclave, secs);
+	kfree(secs);
+	return err;
+}
+
+static bool secinfo_is_valid(const struct sgx_secinfo *secinfo)
+{
+	u64 access = secinfo->flags & SGX_SECINFO_PERMISSION_MASK;
+
+	if (memchr_inv(secinfo->reserved, 0, sizeof(secinfo->reserved)))
+		return false;
+	if (secinfo->flags == SGX_SECINFO_TCS)
+		return true;
+	return secinfo->flags == (SGX_SECINFO_REG | access) &&
+	       (access & (SGX_SECINFO_R | SGX_SECINFO_W)) != SGX_SECINFO_W;
+}
+
+/*
+ * Takes hold of up to @count pages at @source, and returns how many. A file on
+ * a noexec mount must not become code by way of an enclave.
+ */
+static long get_source(unsigned long source, unsigned long count, struct page **pages)
+{
+	struct mm_struct *mm = current->mm;
+	struct vm_area_struct *vma;
+	unsigned long end = source;
+	long got = -EFAULT;
+
+	if (mmap_read_lock_killable(mm))
+		return -EINTR;
+	while (PHYS_PFN(end - source) < count && (vma = vma_lookup(mm, end))) {
+		if (!(vma->vm_flags & VM_MAYEXEC)) {
+			got = -EACCES;
+			break;
+		}
+		end = vma->vm_end;
+	}
+	if (end != source) {
+		got = get_user_pages(source, min(count, PHYS_PFN(end - source)), 0, pages);
+		if (got <= 0)
+			got = -EFAULT;
+	}
+	mmap_read_unlock(mm);
+	return got;
+}
+
+/* Adds the first @count pages of @batch, and says in @done how many went in. */
+static int add_batch(struct nsgx_enclave *enclave, struct nsgx_batch *batch, unsigned int count,
+		     const struct nsgx_page_op *first, unsigned int *done)
+{
+	u8 type = first->flags >> 8;
+	u8 access = type == SGX_PAGE_TYPE_TCS ? VM_READ | VM_WRITE : first->flags & VM_ACCESS_FLAGS;
+	pgoff_t index = PHYS_PFN(first->offset);
+	unsigned int recorded, i;
+	int err = 0;
+	u32 status;
+
+	guard(mutex)(&enclave->lock);
+
+	for (recorded = 0; recorded < count; recorded++) {
+		err = nsgx_page_insert(enclave, index + recorded, type, access);
+		if (err)
+			break;
+		batch->ops[recorded] = *first;
+		batch->ops[recorded].offset += PFN_PHYS(recorded);
+		batch->ops[recorded].address = PFN_PHYS(page_to_pfn(batch->pages[recorded]));
+	}
+
+	status = nsgx_call_batch(NSGX_CALL_EADD, enclave->id, batch->ops, recorded, done);
+
+	for (i = 0; i < *done; i++)
+		nsgx_page_set_resident(enclave, index + i, true);
+	for (; i < recorded; i++)
+		nsgx_page_erase(enclave, index + i);
+	return nsgx_errno(status) ?: err;
+}
+
+/* One round trip's worth of @request, from its count on. */
+static int add_some(struct nsgx_enclave *enclave, struct sgx_enclave_add_pages *request,
+		    u64 secinfo_flags, struct nsgx_batch *batch)
+{
+	struct nsgx_page_op first = {
+		.offset = request->offset + request->count,
+		.flags = secinfo_flags,
+		.chunks = request->flags & SGX_PAGE_MEASURE ? ALL_CHUNKS : 0,
+	};
+	unsigned long left = PHYS_PFN(request->length - request->count);
+	unsigned int done = 0;
+	long reserved, got;
+	int err;
+
+	reserved = nsgx_epc_reserve(enclave, min(left, batch->capacity), NSGX_TO_GROW);
+	if (reserved < 0)
+		return reserved;
+
+	got = get_source(request->src + request->count, reserved, batch->pages);
+	if (got < 0) {
+		err = got;
+	} else {
+		err = add_batch(enclave, batch, got, &first, &done);
+		release_pages(batch->pages, got);
+	}
+
+	nsgx_epc_release(enclave, reserved - done);
+	request->count += PFN_PHYS(done);
+	return err;
+}
+
+long nsgx_ioctl_add_pages(struct nsgx_enclave *enclave, void __user *argument)
+{
+	struct sgx_enclave_add_pages request;
+	struct sgx_secinfo secinfo;
+	struct nsgx_batch batch;
+	int err;
+
+	if (!nsgx_is(enclave, NSGX_CREATED) || nsgx_is(enclave, NSGX_INITIALIZED))
+		return -EINVAL;
+	if (copy_from_user(&request, argument, sizeof(request)))
+		return -EFAULT;
+	if (!PAGE_ALIGNED(request.src) ||
+	    !nsgx_range_is_valid(enclave, request.offset, request.length))
+		return -EINVAL;
+	if (copy_from_user(&secinfo, u64_to_user_ptr(request.secinfo), sizeof(secinfo)))
+		return -EFAULT;
+	if (!secinfo_is_valid(&secinfo))
+		return -EINVAL;
+
+	request.count = 0;
+	err = nsgx_batch_alloc(&batch, PHYS_PFN(request.length));
+	while (!err && request.count < request.length && !signal_pending(current)) {
+		err = add_some(enclave, &request, secinfo.flags, &batch);
+		cond_resched();
+	}
+	nsgx_batch_free(&batch);
+
+	/* A signal gives a short count, as it does in write(2). */
+	if (!err && !request.count)
+		err = -ERESTARTSYS;
+	return copy_to_user(argument, &request, sizeof(request)) ? -EFAULT : err;
+}
+
+static int init(struct nsgx_enclave *enclave, const struct sgx_sigstruct *sigstruct)
+{
+	const struct sgx_sigstruct_body *body = &sigstruct->body;
+	u64 allowed = SGX_ATTR_UNPRIV_MASK | (enclave->may_provision ? SGX_ATTR_PROVISIONKEY : 0);
+	u32 status;
+
+	if (sigstruct->header.vendor && sigstruct->header.vendor != VENDOR_INTEL)
+		return -EINVAL;
+	if (enclave->attributes & ~allowed)
+		return -EACCES;
+	/* The signer insists on something that this machine does not have. */
+	if (body->attributes & body->attributes_mask & ~nsgx_machine.attributes.flags ||
+	    body->xfrm & body->xfrm_mask & ~nsgx_machine.attributes.xfrm ||
+	    body->miscselect & body->misc_mask & ~nsgx_machine.miscselect)
+		return -EINVAL;
+
+	status = nsgx_call(NSGX_CALL_EINIT, &(struct nsgx_args){ enclave->id, __pa(sigstruct) });
+	WRITE_ONCE(enclave->einit_error, nsgx_sgx_error(status));
+	if (status)
+		return enclave->einit_error ? -EPERM : nsgx_errno(status);
+
+	set_bit(NSGX_INITIALIZED, &enclave->flags);
+	return 0;
+}
+
+long nsgx_ioctl_init(struct nsgx_enclave *enclave, void __user *argument)
+{
+	struct sgx_enclave_init request;
+	struct sgx_sigstruct *sigstruct;
+	int err;
+
+	if (!nsgx_is(enclave, NSGX_CREATED) || nsgx_is(enclave, NSGX_INITIALIZED))
+		return -EINVAL;
+	if (copy_from_user(&request, argument, sizeof(request)))
+		return -EFAULT;
+	sigstruct = memdup_user(u64_to_user_ptr(request.sigstruct), sizeof(*sigstruct));
+	if (IS_ERR(sigstruct))
+		return PTR_ERR(sigstruct);
+
+	err = init(enclave, sigstruct);
+	kfree(sigstruct);
+	return err;
+}

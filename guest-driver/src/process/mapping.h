@@ -1,0 +1,66 @@
+/* SPDX-License-Identifier: GPL-2.0 OR MIT */
+/* Enclaves in a process's address space, and that space as the monitor sees it. */
+#ifndef NSGX_MAPPING_H
+#define NSGX_MAPPING_H
+
+#include <linux/mmu_notifier.h>
+
+#include "enclave/enclave.h"
+
+/* A process that has entered an enclave. It lasts as long as its mm. */
+struct nsgx_space {
+	struct mmu_notifier notifier;
+	/* The monitor's name for it. */
+	u64 name;
+	atomic64_t entries;
+	atomic64_t exits;
+	/* While @entries equals this, the monitor has none of the process's pages. */
+	u64 empty_at;
+	/* TLB flushes since the last entry. */
+	atomic_t flushes;
+};
+
+/* A reference to an enclave, and where a process had it mapped. */
+struct nsgx_lookup {
+	struct nsgx_enclave *enclave;
+	struct mm_struct *mm;
+	unsigned long start, end;
+	/* What nsgx_unmappings() gave before the mapping was seen. */
+	long unmappings;
+};
+
+/* lookups.c */
+long nsgx_unmappings(void);
+bool nsgx_lookup_take(struct nsgx_lookup *lookup, unsigned long address);
+void nsgx_lookup_put(struct nsgx_lookup *lookup);
+void nsgx_forget_lookups(struct mm_struct *mm);
+
+/* space.c */
+struct nsgx_space *nsgx_current_space(void);
+u32 nsgx_space_enter(struct nsgx_space *space, u64 enclave, struct nsgx_thread *thread);
+void nsgx_withdraw_grants(struct mm_struct *mm, unsigned long start, unsigned long end);
+
+/* mapping.c */
+struct nsgx_enclave *nsgx_enclave_of(const struct vm_area_struct *vma);
+struct nsgx_enclave *nsgx_enclave_of_file(const struct file *file);
+int nsgx_grant(struct nsgx_space *space, struct vm_area_struct *vma, unsigned long address);
+int nsgx_mmap(struct file *file, struct vm_area_struct *vma);
+unsigned long nsgx_get_unmapped_area(struct file *file, unsigned long address,
+				     unsigned long length, unsigned long pgoff,
+				     unsigned long flags);
+
+/* stand_in.c */
+void nsgx_stand_in_allow(struct nsgx_enclave *enclave);
+void nsgx_stand_in_end(struct nsgx_enclave *enclave);
+int nsgx_stand_in_access(struct vm_area_struct *vma, unsigned long address, void *buffer,
+			 int length, int write);
+vm_fault_t nsgx_stand_in_map(struct vm_fault *vmf);
+
+/* abort_page.c */
+struct page *nsgx_alloc_ones(gfp_t gfp);
+vm_fault_t nsgx_abort_page_map(struct nsgx_enclave *enclave, struct vm_fault *vmf);
+void nsgx_abort_page_unmap(struct nsgx_enclave *enclave);
+int nsgx_abort_page_init(void);
+void nsgx_abort_page_exit(void);
+
+#endif /* NSGX_MAPPING_H */
