@@ -1,6 +1,7 @@
 //! The structures that cross a boundary, each defined once.
 
 #![no_std]
+#![deny(missing_docs)]
 #![forbid(unsafe_code)]
 
 pub mod protocol;

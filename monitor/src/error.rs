@@ -4,23 +4,38 @@ use crate::platform::{NoEntropy, NotGuestMemory};
 use nestedsgx_abi::protocol::{need, page_fault, status, vector};
 use nestedsgx_abi::sgx::ErrorCode;
 
-/// Why a call from the guest failed. [`status`] describes each.
+/// The reasons for which a call from the guest fails. Each stands for a [`status`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
+    /// The call did part of its work.
     Incomplete,
+    /// No call has this number.
     UnsupportedCall,
+    /// An address is not of the guest's memory.
     InvalidAddress,
+    /// An argument is malformed or out of range.
     InvalidParameter,
+    /// The call cannot be served with these inputs.
     InvalidRequest,
+    /// The call cannot be served now.
     Busy,
+    /// The leaf returned this error.
     Sgx(ErrorCode),
+    /// On Intel the leaf would raise #GP.
     GeneralProtection,
+    /// On Intel the leaf would raise #PF.
     WrongPage,
+    /// The page is evicted.
     NotResident,
+    /// No EPC frame is free.
     NoEpc,
+    /// The monitor has no room for its own records.
     NoMemory,
+    /// No enclave has this number.
     NoEnclave,
+    /// The page was used lately, and was spared.
     RecentlyUsed,
+    /// The AMD-SP or the random numbers failed.
     Unavailable,
     /// One of [`refusal`](nestedsgx_abi::protocol::migration::refusal).
     Migration(u32),
@@ -32,6 +47,7 @@ impl Refusal {
         result.map_or_else(Self::status, |()| status::SUCCESS)
     }
 
+    /// The status that the guest gets.
     pub const fn status(self) -> u32 {
         match self {
             Self::Incomplete => status::INCOMPLETE,

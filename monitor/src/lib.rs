@@ -4,6 +4,7 @@
 //! [our SVSM protocol](nestedsgx_abi::protocol) from whichever vCPU made it.
 
 #![no_std]
+#![deny(missing_docs)]
 #![forbid(unsafe_code)]
 
 extern crate alloc;
@@ -40,14 +41,18 @@ use platform::GuestAddress;
 /// Page-aligned physical memory that only VMPL0 can reach. It need not be zeroed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Region {
+    /// Its first physical address.
     pub start: u64,
+    /// Its size.
     pub bytes: u64,
 }
 
+/// The two regions that the firmware gives the monitor.
 #[derive(Clone, Copy, Debug)]
 pub struct Layout {
+    /// The memory for enclaves' pages.
     pub epc: Region,
-    /// Half holds the EPCM and the views, and half the shadow page tables.
+    /// The memory for tables. Half holds the EPCM and the views, and half the shadow page tables.
     pub tables: Region,
 }
 
@@ -60,6 +65,7 @@ impl Layout {
     }
 }
 
+/// The SGX machine of one VM.
 pub struct Monitor {
     processor: Processor,
     epc: Pool,
@@ -74,10 +80,12 @@ pub struct Monitor {
 const _: () = assert!(Enclaves::HEAP_BYTES <= Monitor::HEAP_BYTES);
 
 impl Monitor {
-    /// At most what [`new`](Self::new) takes from the heap. After that, no call keeps any of the
+    /// The most that [`new`](Self::new) takes from the heap. After that, no call keeps any of the
     /// heap for an enclave.
     pub const HEAP_BYTES: usize = 6 << 20;
 
+    /// Makes a machine with no enclaves.
+    ///
     /// # Panics
     /// If the heap has less than [`HEAP_BYTES`](Self::HEAP_BYTES) free, this may end in the
     /// allocator's error handler instead of giving [`Refusal::NoMemory`].
@@ -101,7 +109,8 @@ impl Monitor {
         })
     }
 
-    /// Returns the status for RAX. `arguments` goes back to the guest whatever the status.
+    /// Answers a call of our protocol, and returns the status for RAX. `arguments` goes back to the
+    /// guest whatever the status.
     #[inline(always)]
     pub fn call<P: Platform>(&self, platform: &P, number: u32, arguments: &mut Arguments) -> u32 {
         let (machine, Arguments { rcx, rdx, r8, .. }) = (self.on(platform), *arguments);

@@ -18,20 +18,25 @@ impl PrivateAddress {
     }
 }
 
-/// Some of the bytes are not private, validated memory that the guest may read and write.
+/// The error for bytes that are not all private, validated memory which the guest may read and
+/// write.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct NotGuestMemory;
 
-/// The processor gave no random numbers.
+/// The error when the processor gives no random numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct NoEntropy;
 
 /// The registers of a call from the guest, which go back to it as the call leaves them.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Arguments {
+    /// The register RCX.
     pub rcx: u64,
+    /// The register RDX.
     pub rdx: u64,
+    /// The register R8.
     pub r8: u64,
+    /// The register R9.
     pub r9: u64,
 }
 
@@ -55,15 +60,18 @@ const _: () = assert!(
         && offset_of!(ThreadArea, xsave) == offset_of!(protocol::Thread, xsave)
 );
 
-/// Why ring 3 stopped.
+/// The reasons for which ring 3 stops.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
     /// The time slice is over.
     Timer,
-    /// As the processor raised it, #VC included. `address` is CR2 for a page fault.
+    /// An exception as the processor raised it, #VC included.
     Exception {
+        /// Its vector.
         vector: u8,
+        /// Its error code, or 0.
         error_code: u64,
+        /// CR2, for a page fault.
         address: u64,
     },
 }
@@ -75,14 +83,16 @@ pub enum Event {
 pub trait Platform: crate::keys::SecureProcessor {
     /// Copies from the monitor's regions. An enclave may be writing there at the same time.
     fn read(&self, from: PrivateAddress, to: &mut [u8]);
+    /// Copies into the monitor's regions.
     fn write(&self, to: PrivateAddress, from: &[u8]);
+    /// Fills one of their pages with zeros.
     fn zero_page(&self, page: PrivateAddress);
 
-    /// Atomic, on an aligned word, with at least acquire ordering.
+    /// Reads an aligned word atomically, with at least acquire ordering.
     fn load(&self, at: PrivateAddress) -> u64;
-    /// Atomic, on an aligned word, with at least release ordering.
+    /// Writes an aligned word atomically, with at least release ordering.
     fn store(&self, at: PrivateAddress, value: u64);
-    /// Atomic. Returns whether the word was `old` and is now `new`.
+    /// Replaces a word atomically. Returns whether it was `old` and is now `new`.
     fn compare_exchange(&self, at: PrivateAddress, old: u64, new: u64) -> bool;
 
     /// Whether the guest itself may read and write this page as private memory. It is false for
@@ -92,11 +102,12 @@ pub trait Platform: crate::keys::SecureProcessor {
     /// [`Monitor::forget_guest_pages`](crate::Monitor::forget_guest_pages) with no lock held that
     /// these methods need, and only then change the page.
     fn guest_owns(&self, page: GuestAddress) -> bool;
-    /// Any address and length may come here. The check and the copy are one step: no page can
-    /// change its role between them.
+    /// Copies from the guest's memory. Any address and length may come here. The check and the copy
+    /// are one step: no page can change its role between them.
     fn read_guest(&self, from: GuestAddress, to: &mut [u8]) -> Result<(), NotGuestMemory>;
+    /// Copies into the guest's memory, with the same guarantees.
     fn write_guest(&self, to: GuestAddress, from: &[u8]) -> Result<(), NotGuestMemory>;
-    /// Atomic, on an aligned word. Returns what the word was.
+    /// Replaces an aligned word of the guest's atomically if it is `old`. Returns what it was.
     fn compare_exchange_guest(
         &self,
         at: GuestAddress,
@@ -109,8 +120,8 @@ pub trait Platform: crate::keys::SecureProcessor {
     /// Fills the upper half of a zeroed, four-level root table with the firmware's own
     /// supervisor-only entries. Those entries never change afterwards.
     fn map_firmware(&self, root: PrivateAddress);
-    /// When it returns, no vCPU can use a translation for ring 3 that it cached before the call,
-    /// whatever the host does.
+    /// Flushes every TLB. When it returns, no vCPU can use a translation for ring 3 that it cached
+    /// before the call, whatever the host does.
     fn flush_tlbs(&self);
 
     /// Starts a time slice. A tick from before this call does not end it.
@@ -131,6 +142,7 @@ pub trait Platform: crate::keys::SecureProcessor {
         xsave: &mut XsaveArea,
     ) -> Event;
 
+    /// Fills `bytes` from the processor's generator.
     fn random(&self, bytes: &mut [u8]) -> Result<(), NoEntropy>;
 
     /// The number of this vCPU. vCPUs that give the same number are slower, and no less safe.
@@ -169,6 +181,7 @@ pub trait Platform: crate::keys::SecureProcessor {
         self.write_guest(page, &area.as_bytes()[..used])
     }
 
+    /// Reads a value from the monitor's regions.
     #[inline(always)]
     fn value<T: FromBytes + IntoBytes>(&self, from: PrivateAddress) -> T {
         let mut value = T::new_zeroed();
@@ -176,6 +189,7 @@ pub trait Platform: crate::keys::SecureProcessor {
         value
     }
 
+    /// Reads a value from the guest's memory.
     fn guest_value<T: FromBytes + IntoBytes>(
         &self,
         from: GuestAddress,

@@ -25,6 +25,7 @@ pub(crate) const MAX_ENCLAVE_SIZE: u64 = 1 << (MAX_ENCLAVE_BITS - 1);
 // So the XSAVE area lies within the first page of any SSA frame.
 const _: () = assert!(XSAVE_BYTES + size_of::<GprSgx>() + 16 <= PAGE_SIZE as usize);
 
+/// The state components that the processor has, and their places in an XSAVE area.
 #[derive(Clone, Debug)]
 pub struct Processor {
     xfrm: u64,
@@ -33,8 +34,8 @@ pub struct Processor {
 }
 
 impl Processor {
-    /// `component` gives a state component's offset and size, from CPUID leaf 0xD. A feature
-    /// whose components are not described as we know them is not offered.
+    /// Describes a processor. `component` gives a state component's offset and size, from CPUID
+    /// leaf 0xD. A feature whose components are not described as we know them is not offered.
     pub fn new(xcr0: u64, mxcsr_mask: u32, component: impl Fn(u32) -> (u32, u32)) -> Self {
         let components: [Range<usize>; COMPONENTS] = core::array::from_fn(|bit| {
             if bit < 2 || xcr0 >> bit & 1 == 0 {

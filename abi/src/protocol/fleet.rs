@@ -9,6 +9,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 /// The most bytes in a record, and in the message that carries roots to another monitor.
 pub const RECORD_BYTES: usize = 160 << 10;
+/// The most roots that a fleet can have.
 pub const MAX_ROOTS: usize = 256;
 
 /// The call numbers. RCX is a buffer of [`RECORD_BYTES`], and RDX the size of the input at its start.
@@ -32,6 +33,7 @@ pub mod call {
 /// What `TAKE_ROOTS` does with the roots of another fleet. Any but `NEVER` also takes inherited keys
 /// that change what enclaves get.
 pub mod join {
+    /// Refuses them.
     pub const NEVER: u64 = 0;
     /// Joins it, and drops this machine's own roots.
     pub const REPLACE: u64 = 1;
@@ -62,37 +64,47 @@ pub mod refusal {
     pub const OTHER_ROOTS: u32 = 0x8000_3207;
 }
 
-/// What the key that wraps a record depends on, beside the versions.
+/// The facts of a launch on which the key that wraps a record depends, beside the versions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Binding {
+    /// The report's `CHIP_ID`.
     pub chip_id: [u8; 64],
-    /// It counts only without an ID block.
+    /// The launch measurement. It counts only without an ID block.
     pub measurement: [u8; 48],
+    /// The digest of the key that signed the ID block, or zero.
     pub id_key_digest: [u8; 48],
+    /// The ID block's `FAMILY_ID`.
     pub family_id: [u8; 16],
+    /// The ID block's `IMAGE_ID`.
     pub image_id: [u8; 16],
+    /// The launch's `HOST_DATA`, which names the owner.
     pub host_data: [u8; 32],
+    /// The launch's SNP guest policy.
     pub guest_policy: u64,
 }
 
+/// The state of a machine's fleet, as `INFO` writes it.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct FleetInfo {
+    /// The facts of this launch.
     pub binding: Binding,
     /// The latest versions that the platform gives keys for, with no label.
     pub latest: [u8; 16],
     /// The CPUSVN that the host gave at launch, if `has_launch_cpusvn` is 1. It is for the guest.
     pub launch_cpusvn: [u8; 16],
+    /// 1 if the host gave a CPUSVN at launch.
     pub has_launch_cpusvn: u64,
     /// 1 if a key or a root has been given out since the VM started.
     pub is_in_use: u64,
+    /// The number of the policy in force, or 0.
     pub policy_number: u64,
     /// How many keys came from keyrings, backups and escrows of format version 1.
     pub inherited_keys: u64,
 }
 
-/// All of a sealing root but its secret.
+/// The public description of a sealing root.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct RootInfo {
@@ -102,7 +114,7 @@ pub struct RootInfo {
     pub fleet: [u8; 16],
     /// The number of the policy under which it was made. It is never in force under a lower one.
     pub floor: u64,
-    /// One more than that of the root that it succeeded.
+    /// The root's place in its fleet's rotations: one more than that of the root that it succeeded.
     pub generation: u64,
     /// 1 if it is a chip's own root, as in format version 1.
     pub is_v1: u64,

@@ -22,35 +22,41 @@ use crate::snp_report::AttestationReport;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 // Each names a format and its version.
+/// The format and version of an [`Enrolment`].
 pub const ENROLMENT_MAGIC: [u8; 8] = *b"NSGXenr1";
+/// The format and version of a [`Request`].
 pub const REQUEST_MAGIC: [u8; 8] = *b"NSGXreq1";
+/// The format and version of a [`WrappedShare`].
 pub const WRAPPED_SHARE_MAGIC: [u8; 8] = *b"NSGXgrt1";
 
 /// A P-384 key, as an uncompressed SEC1 point.
 pub type Point = [u8; 97];
-/// ECDSA over the SHA-384 of the bytes before it: r, then s.
+/// An ECDSA signature over the SHA-384 of the bytes before it: r, then s.
 pub type Signature = [u8; 96];
-/// What `ARCHIVE_KEY` writes.
+/// The key for what the guest adds to a backup, as `ARCHIVE_KEY` writes it.
 pub type ArchiveKey = [u8; 32];
 
 /// The public keys by which a service knows a machine. They are its own, and not its fleet's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Enrolment {
+    /// [`ENROLMENT_MAGIC`].
     pub magic: [u8; 8],
-    /// Signs requests.
+    /// The key that signs requests.
     pub signing: Point,
-    /// Shares are encrypted to it.
+    /// The key to which shares are encrypted.
     pub encryption: Point,
+    /// Reserved.
     pub reserved: [u8; 6],
 }
 
-/// What `ENROLMENT` writes.
+/// An enrolment with the report that binds it, as `ENROLMENT` writes it.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct AttestedEnrolment {
+    /// The machine's public keys.
     pub enrolment: Enrolment,
-    /// From VMPL0, for the key service's purpose, with `enrolment` as the body.
+    /// A VMPL0 report for the key service's purpose, with `enrolment` as the body.
     pub report: [u8; AttestationReport::SIZE],
 }
 
@@ -58,38 +64,47 @@ pub struct AttestedEnrolment {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Request {
+    /// [`REQUEST_MAGIC`].
     pub magic: [u8; 8],
-    /// It has the role, and a fresh key, so it names this session and no other.
+    /// The session's own hello. It has the role and a fresh key, so it names this session and no
+    /// other.
     pub own: Hello,
-    /// The one that `ATTEST` read. Zero for a backup or an escrow.
+    /// The hello that `ATTEST` read, or zero for a backup or an escrow.
     pub peer: Hello,
+    /// The machine's public keys.
     pub enrolment: Enrolment,
 }
 
-/// What `REQUEST_SHARE` writes.
+/// A request for a share with its signature and report, as `REQUEST_SHARE` writes it.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct AttestedRequest {
+    /// The request itself.
     pub request: Request,
-    /// By the request's own `enrolment.signing`.
+    /// The signature by the request's own `enrolment.signing`.
     pub signature: Signature,
-    /// From VMPL0, for the key service's purpose, with `request` as the body.
+    /// A VMPL0 report for the key service's purpose, with `request` as the body.
     pub report: [u8; AttestationReport::SIZE],
 }
 
-/// What `UNLOCK` reads: a share that only one session of one machine can use.
+/// A share, encrypted so that only one session of one machine can use it. `UNLOCK` reads it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct WrappedShare {
+    /// [`WRAPPED_SHARE_MAGIC`].
     pub magic: [u8; 8],
     /// The SHA-384 of the [`Request`].
     pub request: [u8; 48],
+    /// A public key that the service made for this share alone.
     pub ephemeral: Point,
+    /// Reserved.
     pub reserved: [u8; 7],
-    /// Under AES-256-GCM, with a key from `ephemeral` and the request's `enrolment.encryption` and `own.key`.
+    /// The share under AES-256-GCM, with a key from `ephemeral` and the request's
+    /// `enrolment.encryption` and `own.key`.
     pub share: [u8; 32],
+    /// The AES-GCM tag of `share`.
     pub tag: [u8; 16],
-    /// By the key that the policy names.
+    /// The signature by the service's key, which the policy names.
     pub signature: Signature,
 }
 

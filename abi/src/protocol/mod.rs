@@ -23,11 +23,12 @@ pub use info::{EnclaveCounts, EnclaveInfo, MachineInfo};
 pub use page::{Grant, MAX_BATCH, PageOp, page_flag};
 pub use thread::{Context, Exit, Thread, XSAVE_BYTES, cause, need, page_fault, vector};
 
-/// "SGX" in the range of protocols that the SVSM specification leaves to vendors.
+/// The protocol's number: "SGX", in the range that the SVSM specification leaves to vendors.
 pub const PROTOCOL: u32 = 0x8053_4758;
-/// What `SVSM_CORE_QUERY_PROTOCOL` reports.
+/// The protocol's version, as `SVSM_CORE_QUERY_PROTOCOL` reports it.
 pub const VERSION: u32 = 1;
 
+/// The bit of a space that says that its page table has five levels.
 pub const SPACE_FIVE_LEVEL: u64 = 1;
 
 /// The call numbers.
@@ -36,56 +37,66 @@ pub const SPACE_FIVE_LEVEL: u64 = 1;
 /// [`MAX_BATCH`]. It stops at the first entry that fails, returns that entry's status, and
 /// returns in RCX how many were done. When it returns, no TLB holds a translation that it ended.
 pub mod call {
-    /// RCX: where to write a [`MachineInfo`](super::MachineInfo).
+    /// Describes the machine. RCX: where to write a [`MachineInfo`](super::MachineInfo).
     pub const MACHINE_INFO: u32 = 0;
-    /// RCX: the enclave, RDX: where to write an [`EnclaveInfo`](super::EnclaveInfo).
+    /// Describes an enclave. RCX: the enclave, RDX: where to write an
+    /// [`EnclaveInfo`](super::EnclaveInfo).
     pub const ENCLAVE_INFO: u32 = 1;
-    /// RCX: a SECS. Returns the enclave, a number that is never 0 and never used again.
+    /// Creates an enclave. RCX: a SECS. Returns the enclave, a number that is never 0 and never
+    /// used again.
     pub const ECREATE: u32 = 2;
-    /// Batch. `EADD` from `address` with SECINFO `flags`, then `EEXTEND` of `chunks`.
+    /// Adds and measures pages. Batch. `EADD` from `address` with SECINFO `flags`, then `EEXTEND`
+    /// of `chunks`.
     pub const EADD: u32 = 3;
-    /// RCX: the enclave, RDX: a SIGSTRUCT. Launch control is flexible: any signer may launch.
+    /// Checks an enclave's signature, and lets it run. RCX: the enclave, RDX: a SIGSTRUCT. Launch
+    /// control is flexible: any signer may launch.
     pub const EINIT: u32 = 4;
-    /// Batch. Frees pages, resident or not. Takes [`ONLY_TRIMMED`](super::page_flag).
+    /// Removes pages, resident or not. Batch. Takes [`ONLY_TRIMMED`](super::page_flag).
     pub const EREMOVE: u32 = 5;
-    /// RCX: the enclave. `EREMOVE` of every page and the SECS. Repeat it while it returns
-    /// [`INCOMPLETE`](super::status::INCOMPLETE).
+    /// Removes a whole enclave. RCX: the enclave. `EREMOVE` of every page and the SECS. Repeat it
+    /// while it returns [`INCOMPLETE`](super::status::INCOMPLETE).
     pub const DESTROY: u32 = 6;
-    /// RCX: the enclave, RDX: a [`Thread`](super::Thread), R8: the space. Performs the `ENCLU`
-    /// that the thread is at, and returns at the next exit, within one time slice.
+    /// Runs a thread in an enclave. RCX: the enclave, RDX: a [`Thread`](super::Thread), R8: the
+    /// space. Performs the `ENCLU` that the thread is at, and returns at the next exit, within one
+    /// time slice.
     pub const ENTER: u32 = 7;
-    /// RCX: the enclave, RDX: a [`Grant`](super::Grant), R8: the space. Says how the process has
-    /// mapped part of the enclave. The monitor may forget a grant, and then asks again.
+    /// Reports a mapping of an enclave. RCX: the enclave, RDX: a [`Grant`](super::Grant), R8: the
+    /// space. Says how the process has mapped part of the enclave. The monitor may forget a grant,
+    /// and then asks again.
     pub const GRANT: u32 = 8;
-    /// RCX: the space, RDX: the first address, R8: the end (exclusive), R9: a
-    /// [`withdraw`](super::withdraw) mode. Acts on all enclaves, and never fails for lack of
+    /// Takes translations back. RCX: the space, RDX: the first address, R8: the end (exclusive),
+    /// R9: a [`withdraw`](super::withdraw) mode. Acts on all enclaves, and never fails for lack of
     /// memory. When it returns, no TLB holds what it withdrew.
     pub const WITHDRAW: u32 = 9;
-    /// RCX: the space. The process is gone: frees its shadow tables and grants.
+    /// Forgets a process. RCX: the space. The process is gone: frees its shadow tables and grants.
     pub const RELEASE: u32 = 10;
-    /// Batch. Adds zeroed, pending pages.
+    /// Adds zeroed, pending pages. Batch.
     pub const EAUG: u32 = 11;
-    /// Batch. `flags` has the permissions to keep. The page need not be resident.
+    /// Restricts the permissions of pages. Batch. `flags` has the permissions to keep. The page
+    /// need not be resident.
     pub const EMODPR: u32 = 12;
-    /// Batch. `flags` has the new type in bits 15:8. The page need not be resident.
+    /// Changes the type of pages. Batch. `flags` has the new type in bits 15:8. The page need not
+    /// be resident.
     pub const EMODT: u32 = 13;
-    /// Batch. `EBLOCK`, `ETRACK` and `EWB`: encrypts each page into `address` and `tag`, and frees
-    /// its frame. It goes on past an entry that fails, writes each entry's `result`, and returns
-    /// in RCX how many were evicted. Takes [`ONLY_IDLE`](super::page_flag) and the flags of
-    /// [`split`](super::split), and sets `flags` to the copy's form. Threads need not
-    /// leave; the TCS and SSA pages that they are using give `EPC_PAGE_CONFLICT`.
+    /// Evicts pages. Batch. `EBLOCK`, `ETRACK` and `EWB`: encrypts each page into `address` and
+    /// `tag`, and frees its frame. It goes on past an entry that fails, writes each entry's
+    /// `result`, and returns in RCX how many were evicted. Takes [`ONLY_IDLE`](super::page_flag)
+    /// and the flags of [`split`](super::split), and sets `flags` to the copy's form. Threads need
+    /// not leave; the TCS and SSA pages that they are using give `EPC_PAGE_CONFLICT`.
     pub const EWB: u32 = 14;
-    /// Batch. Decrypts `address` and `tag`, in the form that `flags` gives, into a new frame.
+    /// Loads evicted pages. Batch. Decrypts `address` and `tag`, in the form that `flags` gives,
+    /// into a new frame.
     pub const ELDU: u32 = 15;
-    /// RCX: the enclave, RDX: an offset, R8: a buffer, R9: a length that stays within one page.
+    /// Reads from a debug enclave. RCX: the enclave, RDX: an offset, R8: a buffer, R9: a length
+    /// that stays within one page.
     pub const EDBGRD: u32 = 16;
-    /// As `EDBGRD`. Of a TCS, only the bytes of FLAGS can be written.
+    /// Writes to a debug enclave. As `EDBGRD`. Of a TCS, only the bytes of FLAGS can be written.
     pub const EDBGWR: u32 = 17;
-    /// This call and those above it concern keys and evidence.
+    /// The first number of the calls for keys and evidence.
     pub const FIRST_KEY_CALL: u32 = 0x100;
 }
 
-/// What `WITHDRAW` takes back.
+/// The modes of `WITHDRAW`, which say what it takes back.
 pub mod withdraw {
     /// Translations copied from the process's page tables: call it for each TLB flush.
     pub const PROCESS_PAGES: u64 = 0;
@@ -93,17 +104,23 @@ pub mod withdraw {
     pub const GRANTS: u64 = 1;
 }
 
-/// What a call returns in EAX. Those below `SGX_ERROR` are the SVSM specification's.
+/// The statuses that a call returns in EAX. Those below `SGX_ERROR` are the SVSM specification's.
 pub mod status {
+    /// The call succeeded.
     pub const SUCCESS: u32 = 0;
+    /// The call did part of its work, and must be repeated.
     pub const INCOMPLETE: u32 = 0x8000_0000;
+    /// No call has this number.
     pub const UNSUPPORTED_CALL: u32 = 0x8000_0002;
     /// An address is not of memory that the guest owns.
     pub const INVALID_ADDRESS: u32 = 0x8000_0003;
+    /// An argument is malformed or out of range.
     pub const INVALID_PARAMETER: u32 = 0x8000_0005;
+    /// The call cannot be served with these inputs.
     pub const INVALID_REQUEST: u32 = 0x8000_0006;
+    /// The call cannot be served now, and may be repeated.
     pub const BUSY: u32 = 0x8000_0007;
-    /// Plus an SGX [`ErrorCode`](crate::sgx::ErrorCode).
+    /// The base of SGX's errors, to which an [`ErrorCode`](crate::sgx::ErrorCode) is added.
     pub const SGX_ERROR: u32 = 0x8000_1000;
     /// On Intel the leaf would raise #GP.
     pub const GENERAL_PROTECTION: u32 = 0x8000_2000;
@@ -115,6 +132,7 @@ pub mod status {
     pub const NO_EPC: u32 = 0x8000_2003;
     /// The monitor has no room for the metadata. Evicting pages does not help.
     pub const NO_MEMORY: u32 = 0x8000_2004;
+    /// No enclave has this number.
     pub const NO_ENCLAVE: u32 = 0x8000_2005;
     /// `ONLY_IDLE` spared the page, and began a new period of watching it.
     pub const RECENTLY_USED: u32 = 0x8000_2006;

@@ -9,15 +9,17 @@ pub const MAX_BATCH: u64 = 1024;
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct PageOp {
-    /// Of the page, from the enclave's base.
+    /// The page's offset from the enclave's base.
     pub offset: u64,
-    /// Of a page of the guest's.
+    /// The address of a page of the guest's.
     pub address: u64,
+    /// SECINFO flags, [`page_flag`]s or a form, as the call says.
     pub flags: u64,
-    /// Bit n measures bytes 256n to 256n + 255.
+    /// The chunks to measure. Bit n stands for bytes 256n to 256n + 255.
     pub chunks: u32,
+    /// The entry's status, from the calls that go on past a failure.
     pub result: u32,
-    /// Authenticates an encrypted page.
+    /// The AES-GCM tag of an encrypted page.
     pub tag: [u8; 16],
 }
 
@@ -33,8 +35,10 @@ pub mod page_flag {
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Grant {
-    /// A page-aligned linear address. What lies outside the enclave is ignored.
+    /// The page-aligned linear address at which the mapping begins. What lies outside the enclave
+    /// is ignored.
     pub start: u64,
+    /// The page-aligned address at which the mapping ends.
     pub end: u64,
     /// Read, write and execute in bits 0 to 2. Zero is a mapping that allows nothing.
     pub permissions: u64,

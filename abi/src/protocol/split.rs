@@ -5,9 +5,10 @@
 
 /// The call numbers.
 pub mod call {
-    /// RCX: the enclave, RDX: the offset of the first of [`SAMPLE_PAGES`](super::SAMPLE_PAGES) pages,
-    /// R8: where to write a bit for each, lowest first. A bit is set if its page is resident, and was
-    /// used since it was last sampled or spared by `ONLY_IDLE`.
+    /// Tells which pages were used lately. RCX: the enclave, RDX: the offset of the first of
+    /// [`SAMPLE_PAGES`](super::SAMPLE_PAGES) pages, R8: where to write a bit for each, lowest
+    /// first. A bit is set if its page is resident, and was used since it was last sampled or
+    /// spared by `ONLY_IDLE`.
     pub const SAMPLE_USE: u32 = 20;
 }
 
@@ -17,4 +18,5 @@ pub mod call {
 pub const WITH_PAGER: u64 = 1 << 7;
 /// A flag for `EWB`: the guest still has the copy that it gave `ELDU`, so the form may be `KEPT`.
 pub const HAS_COPY: u64 = 1 << 6;
+/// How many pages one `SAMPLE_USE` covers.
 pub const SAMPLE_PAGES: u64 = 4096;

@@ -4,7 +4,8 @@ use crate::sgx::Registers;
 use core::mem::offset_of;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-/// Room for every state component that an enclave may enable.
+/// The size of a thread's XSAVE area, which has room for every component that an enclave may
+/// enable.
 pub const XSAVE_BYTES: usize = 3584;
 
 /// A user-mode thread's registers, apart from its vector state.
@@ -13,44 +14,58 @@ pub const XSAVE_BYTES: usize = 3584;
 )]
 #[repr(C)]
 pub struct Context {
+    /// The general registers.
     pub registers: Registers,
+    /// The base of FS.
     pub fs_base: u64,
+    /// The base of GS.
     pub gs_base: u64,
+    /// The rights to protection keys.
     pub pkru: u32,
+    /// Reserved.
     pub reserved: u32,
 }
 
-/// Why `ENTER` returned.
+/// The reason for which `ENTER` returned.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout,
 )]
 #[repr(C)]
 pub struct Exit {
+    /// A [`cause`].
     pub cause: u32,
-    /// If it is not `NOTHING`, the driver supplies it and lets the thread go on. Only where it
-    /// cannot does it deliver the page fault.
+    /// A [`need`]. If it is not `NOTHING`, the driver supplies it and lets the thread go on. Only
+    /// where it cannot does it deliver the page fault.
     pub need: u32,
+    /// The exception's [`vector`].
     pub vector: u32,
+    /// The exception's error code.
     pub error_code: u32,
-    /// Of a page fault. After an AEX its low 12 bits are zero.
+    /// The address of a page fault. After an AEX its low 12 bits are zero.
     pub address: u64,
 }
 
-/// Page-aligned. Going in, `context` is the thread at its `ENCLU`, with RIP at that instruction.
-/// Coming out, it is the thread as SGX would leave it.
+/// The page that holds a thread's state during `ENTER`. Page-aligned. Going in, `context` is the
+/// thread at its `ENCLU`, with RIP at that instruction. Coming out, it is the thread as SGX would
+/// leave it.
 #[derive(Clone, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Thread {
+    /// The thread's registers.
     pub context: Context,
+    /// The reason for the return.
     pub exit: Exit,
+    /// Reserved.
     pub reserved: [u8; 320],
-    /// In the standard format, both ways. It holds the components of the enclave's XFRM apart
-    /// from PKRU: the driver saves and restores with that mask. After a `FAULT` it is unchanged.
+    /// The thread's vector state. In the standard format, both ways. It holds the components of the
+    /// enclave's XFRM apart from PKRU: the driver saves and restores with that mask. After a
+    /// `FAULT` it is unchanged.
     pub xsave: [u8; XSAVE_BYTES],
 }
 
-/// [`Exit::cause`].
+/// The values of [`Exit::cause`].
 pub mod cause {
+    /// The enclave left by `EEXIT`.
     pub const EEXIT: u32 = 1;
     /// An AEX with nothing to deliver: the time slice is over.
     pub const INTERRUPT: u32 = 2;
@@ -60,8 +75,9 @@ pub mod cause {
     pub const FAULT: u32 = 4;
 }
 
-/// [`Exit::need`].
+/// The values of [`Exit::need`].
 pub mod need {
+    /// The driver cannot cure the exception, if there is one.
     pub const NOTHING: u32 = 0;
     /// Fault in the process's own page at the address, for the access in the error code.
     pub const PROCESS_PAGE: u32 = 1;
@@ -75,27 +91,45 @@ pub mod need {
 
 /// x86 exception vectors.
 pub mod vector {
+    /// Divide error.
     pub const DE: u8 = 0;
+    /// Debug exception.
     pub const DB: u8 = 1;
+    /// Breakpoint.
     pub const BP: u8 = 3;
+    /// Bound range exceeded.
     pub const BR: u8 = 5;
+    /// Invalid opcode.
     pub const UD: u8 = 6;
+    /// Segment not present.
     pub const NP: u8 = 11;
+    /// Stack fault.
     pub const SS: u8 = 12;
+    /// General protection fault.
     pub const GP: u8 = 13;
+    /// Page fault.
     pub const PF: u8 = 14;
+    /// x87 floating-point exception.
     pub const MF: u8 = 16;
+    /// Alignment check.
     pub const AC: u8 = 17;
+    /// SIMD floating-point exception.
     pub const XM: u8 = 19;
+    /// VMM communication exception, of SEV-ES.
     pub const VC: u8 = 29;
 }
 
 /// The bits of a page fault's error code.
 pub mod page_fault {
+    /// The page was present.
     pub const PRESENT: u32 = 1 << 0;
+    /// The access was a write.
     pub const WRITE: u32 = 1 << 1;
+    /// The access came from ring 3.
     pub const USER: u32 = 1 << 2;
+    /// The access was an instruction fetch.
     pub const FETCH: u32 = 1 << 4;
+    /// A protection key refused the access.
     pub const KEY: u32 = 1 << 5;
     /// The EPCM refused the access.
     pub const SGX: u32 = 1 << 15;

@@ -6,17 +6,22 @@ pub mod secrets;
 pub mod svsm;
 pub mod vmsa;
 
+/// The size of a small page.
 pub const PAGE: u64 = 0x1000;
+/// The size of a large page.
 pub const LARGE_PAGE: u64 = 0x20_0000;
 
 /// The size operand of `PVALIDATE`, `RMPADJUST` and a page-state change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PageSize {
+    /// 4 KiB.
     Small = 0,
+    /// 2 MiB.
     Large = 1,
 }
 
 impl PageSize {
+    /// The size in bytes.
     pub const fn bytes(self) -> u64 {
         match self {
             Self::Small => PAGE,

@@ -6,11 +6,15 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 /// An entry's name, in the byte order of RFC 4122.
 pub type Guid = [u8; 16];
 
+/// The certificate of a chip's own key.
 pub const VCEK: Guid = 0x63da758d_e664_4564_adc5_f4b93be8accd_u128.to_be_bytes();
+/// The certificate of a cloud provider's key.
 pub const VLEK: Guid = 0xa8074bc2_a25a_483e_aae6_39c045a0b8a1_u128.to_be_bytes();
 /// The intermediate certificate: the ASK, or the ASVK above a VLEK.
 pub const ASK: Guid = 0x4ab7b379_bbac_4fe4_a02f_05aef327c782_u128.to_be_bytes();
+/// The root certificate.
 pub const ARK: Guid = 0xc0b406a4_a803_4952_9743_3fb6014cd0ae_u128.to_be_bytes();
+/// The root's revocation list.
 pub const CRL: Guid = 0x92f81bc3_5811_4d3d_97ff_d19f88dc67ea_u128.to_be_bytes();
 
 /// The entries that we use, from the hardest for a verifier to do without to the easiest.
@@ -26,6 +30,7 @@ struct Entry {
 
 const ENTRY_SIZE: usize = size_of::<Entry>();
 
+/// The error for a table that cannot be read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("the certificate table is cut short, or an entry points outside it")]
 pub struct Malformed;
@@ -38,7 +43,8 @@ pub struct CertTable<'a> {
 }
 
 impl<'a> CertTable<'a> {
-    /// No bytes, like a page of zeros, make an empty table: that is what most hosts supply.
+    /// Reads a table. No bytes, like a page of zeros, make an empty table: that is what most hosts
+    /// supply.
     pub fn parse(bytes: &'a [u8]) -> Result<Self, Malformed> {
         if bytes.is_empty() {
             return Ok(Self::default());
@@ -51,6 +57,7 @@ impl<'a> CertTable<'a> {
         in_bounds.then_some(table).ok_or(Malformed)
     }
 
+    /// The entry with this GUID, unless it is absent or empty.
     pub fn get(&self, guid: &Guid) -> Option<&'a [u8]> {
         let entry = self.entries.iter().find(|entry| entry.guid == *guid)?;
         self.value(entry).filter(|value| !value.is_empty())

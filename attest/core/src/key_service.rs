@@ -21,8 +21,9 @@ use crate::policy::{self, Permissions, Policy, Rule};
 use crate::report_data::Purpose;
 use crate::verify::admit_peer;
 
+/// The key service's part of a session's secret.
 pub type Share = Zeroizing<[u8; 32]>;
-/// Names a share: the SHA-384 of the hello of the session that sends.
+/// The name of a share: the SHA-384 of the hello of the session that sends.
 pub type KeyId = [u8; 48];
 
 /// The key of the service that `policy` names.
@@ -33,7 +34,7 @@ pub fn named_by(policy: &Policy<'_>) -> Option<policy::PublicKey> {
     })
 }
 
-/// What a policy must allow for a session to have this role.
+/// The permission that a policy must give for a session to have this role.
 pub const fn permission_for(role: u32) -> Option<Permissions> {
     match role {
         role::SOURCE => Some(Permissions::EXPORT),
@@ -54,6 +55,7 @@ pub const fn sender_for(role: u32) -> Option<u32> {
     }
 }
 
+/// The name of the share for the session that sent this hello.
 pub fn key_id(sender: &Hello) -> KeyId {
     Sha384::digest(sender.as_bytes()).into()
 }
@@ -66,6 +68,7 @@ pub fn key_wanted(request: &Request) -> KeyId {
     }
 }
 
+/// A public key as an uncompressed SEC1 point.
 pub fn point(key: &PublicKey) -> Point {
     let mut point = [0; 97];
     point.copy_from_slice(key.to_encoded_point(false).as_bytes());
@@ -134,6 +137,7 @@ pub fn wrap(request: &Request, share: &Share, ephemeral: &SecretKey) -> Option<W
     Some(wrapped)
 }
 
+/// The bytes of a wrapped share that the service signs.
 pub fn signed_part(wrapped: &WrappedShare) -> &[u8] {
     &wrapped.as_bytes()[..core::mem::offset_of!(WrappedShare, signature)]
 }
@@ -159,7 +163,7 @@ pub fn unwrap(
     Ok(share)
 }
 
-/// What a machine with these secret keys is enrolled by.
+/// The enrolment of a machine that has these secret keys.
 pub fn enrolment(signing: &SecretKey, encryption: &SecretKey) -> Enrolment {
     Enrolment {
         magic: ENROLMENT_MAGIC,

@@ -16,15 +16,19 @@ const MICROCODE: [(Product, [u8; 3], u8); 7] = [
     (Product::Turin, [0x1a, 0x11, 0], 0x4e), // Turin Dense
 ];
 
-/// How a chip falls short.
+/// The ways in which a chip falls short of the least TCB.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Shortfall {
+    /// One of the report's TCBs is too low: which, its levels, and the least.
     #[error("the {0} TCB is {1}, below {2}")]
     Levels(&'static str, Tcb, Tcb),
+    /// The safe microcode of the processor is not known.
     #[error("the report names no processor whose safe microcode this release knows")]
     UnknownProcessor,
+    /// This bit of the mitigation vector is clear.
     #[error("bit {0} of the mitigation vector (AMD-SB-3020) was clear at launch, or is now")]
     Mitigation(u8),
+    /// The check for aliased memory has not passed.
     #[error("the host has not completed the check for aliased memory (AMD-SB-3015)")]
     AliasCheck,
 }

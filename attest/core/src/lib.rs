@@ -4,6 +4,7 @@
 //! use them on input from its guest.
 
 #![no_std]
+#![deny(missing_docs)]
 #![forbid(unsafe_code)]
 
 #[cfg(feature = "verify")]

@@ -14,9 +14,11 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes};
 use crate::product::{Product, Tcb};
 use crate::records;
 
+/// The first bytes of a signed policy.
 pub const MAGIC: [u8; 8] = *b"NSGXPLCY";
+/// The version of the format.
 pub const VERSION: u16 = 1;
-/// Small enough that a quote has room for the policy, a VCEK and an ASK.
+/// The most bytes in a signed policy. It leaves a quote room for the policy, a VCEK and an ASK.
 pub const MAX_SIZE: usize = 3072;
 const SIGNATURE_SIZE: usize = 96;
 
@@ -40,7 +42,7 @@ struct Header {
 }
 
 bitflags::bitflags! {
-    /// What a policy allows. Whatever it does not name is forbidden.
+    /// The things that a policy allows. Whatever it does not name is forbidden.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     pub struct Permissions: u32 {
         /// Enclaves may migrate away from this machine.
@@ -60,9 +62,13 @@ bitflags::bitflags! {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct SignedFirmware {
+    /// The digest of the key that signs the ID block.
     pub id_key_digest: [u8; 48],
+    /// The ID block's family.
     pub family_id: [u8; 16],
+    /// The ID block's image.
     pub image_id: [u8; 16],
+    /// The least security version.
     pub least_svn: U32,
 }
 
@@ -70,8 +76,10 @@ pub struct SignedFirmware {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Platform {
+    /// The product of the root.
     pub product: Product,
-    /// A level of zero stands for the built-in one: see [`crate::least_tcb::check_safe`].
+    /// The least TCB that such a chip must have. A level of zero stands for the built-in one: see
+    /// [`crate::least_tcb::check_safe`].
     pub least_tcb: Tcb,
 }
 
@@ -128,24 +136,34 @@ impl Rule {
     }
 }
 
+/// The reasons for which a policy is refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
+    /// It does not begin with [`MAGIC`].
     #[error("this is not a signed policy")]
     NotAPolicy,
+    /// It has this other version.
     #[error("the policy has format version {0}, and this release reads version {VERSION}")]
     Version(u16),
+    /// It is cut short, or has bytes after its end.
     #[error("the policy is cut short or has bytes after its end")]
     Size,
+    /// It has more than [`MAX_SIZE`] bytes.
     #[error("a policy can have at most {MAX_SIZE} bytes")]
     TooLarge,
+    /// It has a rule of this kind that cannot be read.
     #[error("the policy has a rule of kind {0} that this release cannot read")]
     UnknownRule(u16),
+    /// It has these permissions of a later release.
     #[error("the policy has permissions {0:#x} that this release does not know")]
     UnknownPermissions(u32),
+    /// Its owner's key is not a P-384 key, or is not the signer's.
     #[error("the policy's owner key is not a P-384 key")]
     OwnerKey,
+    /// Its signature is wrong.
     #[error("the policy's signature is not its owner's")]
     Signature,
+    /// Its owner is not the machine's.
     #[error("the policy's owner is not the one that HOST_DATA named at launch")]
     OtherOwner,
 }
@@ -209,15 +227,17 @@ impl<'a> Policy<'a> {
         key_digest(&self.header.owner)
     }
 
-    /// A policy supersedes those of its owner that have lower numbers.
+    /// The policy's number. It supersedes those of its owner that have lower ones.
     pub fn number(&self) -> u64 {
         self.header.number.get()
     }
 
+    /// The things that the policy allows.
     pub fn permissions(&self) -> Permissions {
         Permissions::from_bits_retain(self.header.permissions.get())
     }
 
+    /// The policy's rules, in order.
     pub fn rules(&self) -> impl Iterator<Item = Rule> + use<'a> {
         let mut rest = self.rules;
         core::iter::from_fn(move || Rule::take(&mut rest).ok())
@@ -230,16 +250,18 @@ pub struct OwnedPolicy(Box<[u8]>);
 
 #[cfg(feature = "verify")]
 impl OwnedPolicy {
-    /// As [`Policy::verify`].
+    /// Reads a policy as [`Policy::verify`] does, and keeps its bytes.
     pub fn verify(bytes: Box<[u8]>, host_data: &[u8; 32]) -> Result<Self, Error> {
         Policy::verify(&bytes, host_data)?;
         Ok(Self(bytes))
     }
 
+    /// The signed policy.
     pub fn bytes(&self) -> &[u8] {
         &self.0
     }
 
+    /// The policy, borrowed.
     pub fn policy(&self) -> Policy<'_> {
         let signed = &self.0[..self.0.len() - SIGNATURE_SIZE];
         let (header, rules) = Header::ref_from_prefix(signed).expect("it was read before");
@@ -249,8 +271,11 @@ impl OwnedPolicy {
 
 /// A policy that is yet to be signed.
 pub struct Draft<'a> {
+    /// The policy's number.
     pub number: u64,
+    /// The things that it allows.
     pub permissions: Permissions,
+    /// Its rules.
     pub rules: &'a [Rule],
 }
 

@@ -9,15 +9,20 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(u8)]
 pub enum Product {
+    /// EPYC 7003.
     Milan = 1,
+    /// EPYC 8004 and 9004.
     Genoa = 2,
+    /// EPYC 9005.
     Turin = 3,
+    /// The generation after Turin.
     Venice = 4,
     /// snp-sim, which has Milan's layouts. Its keys are public, so anyone can sign as it.
     Simulated = 0xff,
 }
 
 impl Product {
+    /// Every product.
     pub const ALL: [Self; 5] = [
         Self::Milan,
         Self::Genoa,
@@ -26,6 +31,7 @@ impl Product {
         Self::Simulated,
     ];
 
+    /// The name that AMD's certificates and key server use.
     pub const fn name(self) -> &'static str {
         match self {
             Self::Milan => "Milan",
@@ -63,6 +69,7 @@ impl Product {
         matches!(self, Self::Venice)
     }
 
+    /// The levels in a TCB version of this product's.
     pub const fn tcb(self, version: TcbVersion) -> Tcb {
         let [fmc, bootloader, tee, snp, microcode] = match (self, version.0) {
             (
@@ -96,11 +103,15 @@ impl fmt::Display for Product {
 )]
 #[repr(C)]
 pub struct Tcb {
-    /// Zero before Turin.
+    /// The level of the first mutable code, which is zero before Turin.
     pub fmc: u8,
+    /// The level of the AMD-SP's boot loader.
     pub bootloader: u8,
+    /// The level of the AMD-SP's operating system.
     pub tee: u8,
+    /// The level of the SNP firmware.
     pub snp: u8,
+    /// The level of the microcode.
     pub microcode: u8,
 }
 

@@ -14,12 +14,13 @@ use crate::cert_table::{self, CertTable};
 use crate::report_data::Purpose;
 use crate::{policy, records};
 
-/// SGX runtimes keep a buffer of this size for a quote.
+/// The most bytes in a quote. SGX runtimes keep a buffer of this size.
 pub const MAX_SIZE: usize = 8192;
+/// The version of the format.
 pub const VERSION: u16 = 1;
-/// Stands where Intel's quotes have 2, for ECDSA P-256.
+/// The type of our attestation key. It stands where Intel's quotes have 2, for ECDSA P-256.
 pub const KEY_TYPE: u16 = u16::from_le_bytes(*b"NS");
-/// Stands where Intel's quotes name the vendor of the quoting enclave.
+/// The mark of our quotes. It stands where Intel's name the vendor of the quoting enclave.
 pub const VENDOR_ID: [u8; 16] = *b"NestedSGX quote\0";
 /// The version of Intel's quotes whose first 436 bytes have our layout.
 const INTEL_LAYOUT: u16 = 3;
@@ -60,29 +61,45 @@ const _: () = {
     assert!(HEAD_SIZE + 4 * records::OVERHEAD + policy::MAX_SIZE + size_of::<Floors>() < MAX_SIZE);
 };
 
+/// The reasons for which a quote is refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
+    /// It lacks [`VENDOR_ID`].
     #[error("this is not a NestedSGX quote")]
     NotAQuote,
+    /// It has this other version.
     #[error("the quote has format version {0}, and this release reads version {VERSION}")]
     Version(u16),
+    /// It is cut short.
     #[error("the quote is cut short: it has {have} bytes and needs {need}")]
-    Truncated { have: usize, need: usize },
+    Truncated {
+        /// The bytes that it has.
+        have: usize,
+        /// The bytes that it needs.
+        need: usize,
+    },
+    /// Bytes other than zeros follow it.
     #[error("the quote has bytes other than zeros after its end")]
     TrailingBytes,
+    /// It, or its policy, is too large.
     #[error(
         "a quote can have at most {MAX_SIZE} bytes, and its policy {}",
         policy::MAX_SIZE
     )]
     TooLarge,
+    /// Its records are cut short, repeated or out of order.
     #[error("the quote's records are cut short, repeated or out of order")]
     Records,
+    /// It has a signed record of this kind, from a later release.
     #[error("the quote has a signed record of kind {0} that this release cannot read")]
     UnknownRecord(u16),
+    /// Its certificate table is malformed.
     #[error(transparent)]
     Certificates(#[from] cert_table::Malformed),
+    /// Its SNP report is for another attestation key.
     #[error("the SNP report does not vouch for the quote's attestation key")]
     AikBinding,
+    /// Its signature is wrong.
     #[error("the attestation key's signature does not match the quote")]
     Signature,
 }
@@ -102,7 +119,7 @@ pub struct Floors {
     pub enclave: U64,
 }
 
-/// What goes into a quote.
+/// The parts from which a quote is made.
 pub struct Contents<'a> {
     /// The body of an SGX `REPORT` whose MAC the monitor has checked.
     pub report_body: &'a [u8; 384],
@@ -112,8 +129,9 @@ pub struct Contents<'a> {
     pub policy: Option<&'a [u8]>,
     /// Whether the enclave was restored from a backup.
     pub restored: bool,
+    /// The lowest policies under which the enclave's secrets may have left.
     pub floors: Floors,
-    /// The certificates that do not fit are left out, the root first.
+    /// The host's certificates. Those that do not fit are left out, the root first.
     pub certificates: CertTable<'a>,
 }
 
@@ -189,7 +207,8 @@ impl<'a> Quote<'a> {
         vendor_id.is_some_and(|rest| rest.starts_with(&VENDOR_ID))
     }
 
-    /// Zeros may follow the quote, since runtimes often hand over their whole buffer.
+    /// Reads a quote. Zeros may follow the quote, since runtimes often hand over their whole
+    /// buffer.
     pub fn parse(bytes: &'a [u8]) -> Result<Self, Error> {
         if !Self::is_ours(bytes) {
             return Err(Error::NotAQuote);
@@ -241,14 +260,17 @@ impl<'a> Quote<'a> {
         Ok(quote)
     }
 
+    /// The body of the enclave's report.
     pub fn report_body(&self) -> &'a [u8; 384] {
         &self.head.report_body
     }
 
+    /// The report that binds the attestation key.
     pub fn snp_report(&self) -> AttestationReport {
         zerocopy::transmute!(self.head.snp_report)
     }
 
+    /// The signed policy that was in force, if any.
     pub fn policy(&self) -> Option<&'a [u8]> {
         self.policy
     }
@@ -264,6 +286,7 @@ impl<'a> Quote<'a> {
         self.floors
     }
 
+    /// The certificates that came with the quote.
     pub fn certificates(&self) -> CertTable<'a> {
         self.certificates
     }

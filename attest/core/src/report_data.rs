@@ -2,7 +2,8 @@
 
 use sha2::{Digest, Sha384};
 
-/// Why the monitor asked for a report. A report made for one purpose is useless for another.
+/// The purposes for which the monitor asks for a report. A report made for one is useless for
+/// another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
     /// Vouches for the attestation identity key. The body is the key's uncompressed SEC1 point.
@@ -14,6 +15,7 @@ pub enum Purpose {
 }
 
 impl Purpose {
+    /// The 16 bytes that begin the `REPORT_DATA`.
     pub const fn tag(self) -> &'static [u8; 16] {
         match self {
             Self::Aik => b"NestedSGX/aik/v1",
@@ -22,7 +24,7 @@ impl Purpose {
         }
     }
 
-    /// The tag, then the SHA-384 of `body`.
+    /// The `REPORT_DATA` for `body`: the tag, then the SHA-384 of `body`.
     pub fn report_data(self, body: &[u8]) -> [u8; 64] {
         let mut data = [0; 64];
         data[..16].copy_from_slice(self.tag());

@@ -14,6 +14,7 @@ use crate::platform::GuestAddress;
 use crate::{Arguments, Platform, Refusal};
 
 impl Keys {
+    /// Answers a call for quotes or the policy.
     pub fn call<P: Platform>(
         &self,
         platform: &P,

@@ -38,16 +38,17 @@ pub(crate) use local::History;
 pub(crate) use quote::target as quoting_target;
 use request::KeyKind;
 
-/// Room for the host's certificate table.
+/// A buffer for the host's certificate table.
 pub type Certificates = [u8; 0x4000];
 
-/// What the keys need from the firmware. The monitor may hold a lock during these calls.
+/// The AMD-SP, as the firmware offers it to the monitor. The monitor may hold a lock during these
+/// calls.
 pub trait SecureProcessor {
     /// The CPUSVN that the host gave at launch. The monitor only passes it on to the guest.
     fn launch_cpusvn(&self) -> Option<CpuSvn>;
-    /// `MSG_KEY_REQ` for VMPL0, from the VCEK alone.
+    /// Derives a key by `MSG_KEY_REQ`, for VMPL0 and from the VCEK alone.
     fn derived_key(&self, selection: &KeySelection) -> Result<Zeroizing<[u8; 32]>, RequestError>;
-    /// `MSG_REPORT_REQ` for VMPL0. `certificates` gets whatever the host supplies.
+    /// Gets a VMPL0 report by `MSG_REPORT_REQ`. `certificates` gets whatever the host supplies.
     fn report(
         &self,
         report_data: &[u8; 64],
@@ -55,6 +56,7 @@ pub trait SecureProcessor {
     ) -> Result<AttestationReport, RequestError>;
 }
 
+/// The ways in which `EGETKEY` and `EREPORT` fail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum KeyError {
     /// The leaf raises #GP(0).
@@ -113,6 +115,7 @@ pub struct Keys {
 }
 
 impl Keys {
+    /// Makes the state of a VM that has asked for no secret yet.
     pub fn new() -> Self {
         Self::default()
     }
@@ -124,8 +127,8 @@ impl Keys {
         identity
     }
 
-    /// `identity` describes the calling enclave. Its CPUSVN is not read, and its report data is its
-    /// [`History`].
+    /// Makes a report for `target`. `identity` describes the calling enclave. Its CPUSVN is not
+    /// read, and its report data is its `History`.
     pub fn ereport<P: Platform>(
         &self,
         platform: &P,
@@ -146,6 +149,7 @@ impl Keys {
         Ok(self.local(platform)?.report(body, target, history))
     }
 
+    /// Derives the key that the enclave with this identity asks for.
     pub fn egetkey<P: Platform>(
         &self,
         platform: &P,

@@ -7,17 +7,25 @@ use crate::Refusal;
 use crate::error::require;
 use nestedsgx_abi::protocol::migration::refusal::WRONG_STATE;
 
+/// The direction of a session.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Role {
+    /// The side that the enclaves leave.
     Source,
+    /// The side at which they arrive.
     Destination,
 }
 
+/// The stages of a session, in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Stage {
+    /// The peer is not verified yet.
     Opened,
+    /// The peer is verified.
     Verified,
+    /// The source's enclaves have stopped.
     Frozen,
+    /// The enclaves belong to the destination.
     Committed,
 }
 
@@ -29,6 +37,7 @@ pub struct Commit {
 }
 
 impl Commit {
+    /// A side that has just been opened.
     pub const fn new(role: Role) -> Self {
         Self {
             role,
@@ -36,10 +45,12 @@ impl Commit {
         }
     }
 
+    /// This side's direction.
     pub const fn role(self) -> Role {
         self.role
     }
 
+    /// How far this side has come.
     pub const fn stage(self) -> Stage {
         self.stage
     }
@@ -56,16 +67,17 @@ impl Commit {
         Ok(())
     }
 
+    /// Records that the peer is verified.
     pub fn verified(&mut self) {
         self.stage = self.stage.max(Stage::Verified);
     }
 
-    /// The source's threads have all left. It may now send `Frozen`.
+    /// Records that the source's threads have all left. It may now send `Frozen`.
     pub fn freeze(&mut self) -> Result<(), Refusal> {
         self.advance(Role::Source, Stage::Verified, Stage::Frozen)
     }
 
-    /// The destination has `Frozen`.
+    /// Records that the destination has `Frozen`.
     pub fn prepare(&mut self) -> Result<(), Refusal> {
         self.advance(Role::Destination, Stage::Verified, Stage::Frozen)
     }
@@ -75,12 +87,13 @@ impl Commit {
         self.expect(Role::Destination, Stage::Frozen)
     }
 
-    /// The source has heard that. Only after this may it release the token.
+    /// Records that the source has heard that the destination is ready. Only then may it release
+    /// the token.
     pub fn commit(&mut self) -> Result<(), Refusal> {
         self.advance(Role::Source, Stage::Frozen, Stage::Committed)
     }
 
-    /// The destination has the token.
+    /// Records that the destination has the token.
     pub fn start(&mut self) -> Result<(), Refusal> {
         self.advance(Role::Destination, Stage::Frozen, Stage::Committed)
     }

@@ -3,13 +3,18 @@
 use nestedsgx_abi::snp::cpuid::{CpuidFunction, CpuidPage, MAX_FUNCTIONS};
 use zerocopy::FromZeros;
 
+/// The index of EAX in a CPUID leaf's output.
 pub const EAX: usize = 0;
+/// The index of EBX.
 pub const EBX: usize = 1;
+/// The index of ECX.
 pub const ECX: usize = 2;
+/// The index of EDX.
 pub const EDX: usize = 3;
 
 const XSAVE: u32 = 0xd;
 const SGX: u32 = 0x12;
+/// The CPUID leaf that gives the TSC's frequency.
 pub const TSC_FREQUENCY: u32 = 0x15;
 
 /// Leaves that describe what no SNP guest has (Intel's cache descriptors, `MONITOR`, nested SVM)
@@ -33,6 +38,7 @@ const COMPONENT_FEATURES: [(u64, u32, usize, u32); 5] = [
     (0b11 << 11, 7, ECX, 7),
 ];
 
+/// The error when a CPUID page has no room for an entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TableFull;
 
@@ -48,7 +54,8 @@ fn functions(page: &CpuidPage) -> &[CpuidFunction] {
     &page.functions[..MAX_FUNCTIONS.min(page.count as usize)]
 }
 
-/// A leaf that the page leaves out reads as zeros, as it does for Linux.
+/// The output of a CPUID leaf. A leaf that the page leaves out reads as zeros, as it does for
+/// Linux.
 pub fn lookup(page: &CpuidPage, leaf: u32, subleaf: u32) -> [u32; 4] {
     let found = functions(page)
         .iter()

@@ -16,7 +16,7 @@ use spin::Mutex;
 /// an SEV-ES guest makes.
 pub(crate) const NEVER_RAN: u64 = 0;
 
-/// An address is not of private memory that the guest may read and write.
+/// The error for an address that is not of private memory which the guest may read and write.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct NotGuestMemory;
 
@@ -29,14 +29,21 @@ impl From<Fault> for NotGuestMemory {
 /// One SVSM call. The registers go back to the guest as the handler leaves them.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Call {
+    /// The upper half of RAX.
     pub protocol: u32,
+    /// The lower half of RAX.
     pub number: u32,
+    /// The register RCX.
     pub rcx: u64,
+    /// The register RDX.
     pub rdx: u64,
+    /// The register R8.
     pub r8: u64,
+    /// The register R9.
     pub r9: u64,
 }
 
+/// The guest's memory and vCPUs.
 pub struct Guest<'a> {
     pub(crate) record: Record<'a>,
     pub(crate) vcpus: &'a [Vcpu],
@@ -77,14 +84,17 @@ impl<'a> Guest<'a> {
         })
     }
 
+    /// The level at which the guest runs.
     pub fn vmpl(&self) -> u8 {
         self.vmpl
     }
 
+    /// The vCPU with this index.
     pub fn vcpu(&self, index: usize) -> &Vcpu {
         &self.vcpus[index]
     }
 
+    /// Whether the page with this address is validated and open to the guest.
     pub fn owns(&self, address: u64) -> bool {
         self.record.has_role(address, Role::Guest)
     }
@@ -123,6 +133,7 @@ impl<'a> Guest<'a> {
         Ok(())
     }
 
+    /// Copies from the guest's memory.
     #[inline(always)]
     pub fn read(
         &self,
@@ -133,6 +144,7 @@ impl<'a> Guest<'a> {
         self.each_page(from, to.len(), |at, part| machine.read(at, &mut to[part]))
     }
 
+    /// Copies into the guest's memory.
     #[inline(always)]
     pub fn write(
         &self,
@@ -143,7 +155,7 @@ impl<'a> Guest<'a> {
         self.each_page(to, from.len(), |at, part| machine.write(at, &from[part]))
     }
 
-    /// Returns what the aligned word was.
+    /// Replaces an aligned word of the guest's if it is `old`. Returns what it was.
     pub fn compare_exchange(
         &self,
         machine: &impl Machine,

@@ -11,42 +11,50 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 /// The fixed addresses in RAM. OVMF needs what lies below them, in one piece.
 pub const FIXED: Range<u64> = 0x800_0000..0x880_0000;
 
-/// The part that the guest never gets.
+/// The part of them that the guest never gets.
 pub const FIRMWARE: Range<u64> = FIXED.start..SHARED.end;
+/// The secrets page.
 pub const SECRETS: u64 = FIXED.start;
+/// The CPUID page.
 pub const CPUID: u64 = SECRETS + PAGE;
+/// The page with the host's memory map.
 pub const MEMORY_MAP: u64 = CPUID + PAGE;
 /// `svsm.bin`, which is entered at its first byte. `svsm/link.ld` has the same numbers.
 pub const IMAGE: Range<u64> = MEMORY_MAP + PAGE..LAUNCH_VMSA;
 /// VMPL0's VMSA on the first vCPU. The launch validates it, and no page table maps it after
 /// `entry.s`. KVM refuses one at a multiple of 2 MiB, because of a processor erratum.
 pub const LAUNCH_VMSA: u64 = SHARED.start - PAGE;
-/// What the firmware shares with the host. It is never validated.
+/// The pages that the firmware shares with the host. They are never validated.
 pub const SHARED: Range<u64> = 0x840_0000..0x860_0000;
 
 /// The pages that the launch validates and the firmware hands to the guest.
 pub const GUEST_BOOT: Range<u64> = FIRMWARE.end..0x863_0000;
+/// The guest's secrets page.
 pub const GUEST_SECRETS: u64 = GUEST_BOOT.start;
+/// The guest's CPUID page.
 pub const GUEST_CPUID: u64 = GUEST_SECRETS + PAGE;
+/// The guest's first calling area.
 pub const GUEST_CALLING_AREA: u64 = GUEST_CPUID + PAGE;
+/// The page with the [`Handover`].
 pub const HANDOVER: u64 = GUEST_CALLING_AREA + PAGE;
+/// The guest's first VMSA.
 pub const GUEST_VMSA: u64 = HANDOVER + PAGE;
 /// `stub.bin`. It is entered at its first byte, in flat 32-bit mode, with the upper half of the
 /// C-bit's mask in EBX. `svsm/stub/link.ld` has the same numbers.
 pub const STUB: Range<u64> = GUEST_VMSA + PAGE..GUEST_BOOT.end;
-/// What the stub shares with the host until it starts Linux.
+/// The pages that the stub shares with the host until it starts Linux.
 pub const STUB_SHARED: Range<u64> = 0x870_0000..FIXED.end;
 
 /// Room for an OVMF. The launch validates these pages, and measures their addresses but not their
 /// contents. The firmware opens them to the guest. It never reads them or counts them as RAM.
 pub const UEFI: Range<u64> = 0xffc0_0000..1 << 32;
 
-/// SMT is allowed. Debugging and a migration agent are not.
+/// The guest policy of the launch. SMT is allowed. Debugging and a migration agent are not.
 pub const POLICY: u64 = 0x3_0000;
 /// VMPL0's `SEV_FEATURES`.
 pub const FEATURES: u64 = feature::SNP | feature::RESTRICTED_INJECTION | feature::DEBUG_SWAP;
 
-/// What the firmware tells the stub.
+/// The memory maps that the firmware gives the stub.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Handover {
@@ -100,12 +108,12 @@ pub fn share_secrets(own: &SecretsPage, guest: &mut SecretsPage, vmpl: u8, reser
     guest.svsm_guest_vmpl = vmpl;
 }
 
-/// A launch parameter in decimal.
+/// Reads a launch parameter in decimal.
 pub fn parse_number(text: &[u8]) -> Option<u64> {
     trimmed(text)?.parse().ok()
 }
 
-/// A launch parameter of `N` bytes in hex.
+/// Reads a launch parameter of `N` bytes in hex.
 pub fn parse_hex<const N: usize>(text: &[u8]) -> Option<[u8; N]> {
     let mut digits = trimmed(text)?.chars().map(|digit| digit.to_digit(16));
     let mut bytes = [0; N];

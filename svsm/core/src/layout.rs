@@ -6,38 +6,56 @@ use core::fmt;
 use core::ops::Range;
 use nestedsgx_abi::snp::{LARGE_PAGE, PAGE};
 
+/// The size of the EPC if the host names none.
 pub const DEFAULT_EPC_BYTES: u64 = 64 << 20;
 /// With less than this left, no Linux would boot.
 const LEAST_GUEST_BYTES: u64 = 128 << 20;
 
-/// How many bytes each part must have.
+/// The size that each part of the layout must have, in bytes.
 #[derive(Clone, Copy, Debug)]
 pub struct Needs {
+    /// The stacks and VMSAs of all vCPUs but the first.
     pub vcpus: u64,
+    /// The heap.
     pub heap: u64,
+    /// The monitor's tables.
     pub tables: u64,
+    /// The EPC.
     pub epc: u64,
 }
 
-/// The parts lie in this order, each at a multiple of 2 MiB.
+/// The places of the firmware's reserved memory. The parts lie in this order, each at a multiple of
+/// 2 MiB.
 #[derive(Clone, Debug)]
 pub struct Layout {
+    /// The stacks and VMSAs of all vCPUs but the first.
     pub vcpus: Range<u64>,
+    /// The record of each page's role.
     pub record: Range<u64>,
+    /// The heap.
     pub heap: Range<u64>,
+    /// The monitor's tables.
     pub tables: Range<u64>,
+    /// The EPC.
     pub epc: Range<u64>,
     /// All of the above.
     pub reserved: Range<u64>,
 }
 
+/// The reasons for which no layout fits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LayoutError {
+    /// The host has no RAM at the firmware's fixed addresses.
     NoFixedMemory,
+    /// The EPC has this size, which is not a positive number of pages.
     EpcNotPages(u64),
+    /// The EPC does not fit.
     EpcTooLarge {
+        /// The size of the EPC.
         epc: u64,
+        /// The size of RAM.
         ram: u64,
+        /// The size of the largest range of RAM that is free.
         largest_range: u64,
     },
 }
@@ -71,6 +89,7 @@ impl fmt::Display for LayoutError {
 }
 
 impl Layout {
+    /// Places the parts at the top of the highest range that has room.
     pub fn plan(ram: &MemoryMap, needs: Needs) -> Result<Self, LayoutError> {
         if !ram.contains(&FIXED) {
             return Err(LayoutError::NoFixedMemory);
@@ -117,6 +136,7 @@ impl Layout {
         })
     }
 
+    /// The RAM that is left for the guest.
     pub fn guest_ram(&self, ram: &MemoryMap) -> MemoryMap {
         ram.without(&FIRMWARE)
             .without(&UEFI)

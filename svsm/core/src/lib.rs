@@ -1,6 +1,7 @@
 //! The firmware's decisions, apart from the instructions that carry them out.
 
 #![cfg_attr(not(test), no_std)]
+#![deny(missing_docs)]
 #![forbid(unsafe_code)]
 
 pub mod cpuid;

@@ -15,21 +15,23 @@ pub const CALL_REGISTERS: [usize; 5] = [
     offset_of!(Vmsa, r9),
 ];
 
-/// The access raised an exception: the host has taken the page away.
+/// The error when an access raises an exception, because the host has taken the page away.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Fault;
 
-/// Why `PVALIDATE` or `RMPADJUST` changed nothing.
+/// The reasons for which `PVALIDATE` or `RMPADJUST` changes nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Failure {
+    /// The instruction raised an exception.
     Fault,
-    /// What the instruction left in EAX.
+    /// The instruction left this error in EAX.
     Code(u32),
     /// `PVALIDATE` found the page in the wanted state already.
     Unchanged,
 }
 
 impl Failure {
+    /// The page has another size in the RMP.
     pub const SIZE_MISMATCH: Self = Self::Code(6);
 
     pub(crate) fn status(self) -> u32 {
@@ -41,10 +43,12 @@ impl Failure {
     }
 }
 
-/// What `RMPADJUST` gives a level.
+/// The kinds of access that `RMPADJUST` gives a level.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
+    /// No access.
     None,
+    /// Reading, writing and executing.
     Full,
     /// The page can be run, and read: Linux reads a VMSA after it has created the vCPU.
     Vmsa,
@@ -52,21 +56,30 @@ pub enum Access {
     FirmwareVmsa,
 }
 
+/// The error when the host does not start a vCPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct NoSuchVcpu;
 
-/// Addresses are guest-physical, and are accessed as private memory.
+/// The instructions that the core protocol needs. Addresses are guest-physical, and are accessed as
+/// private memory.
 pub trait Machine {
+    /// Runs `PVALIDATE`.
     fn pvalidate(&self, page: u64, size: PageSize, validate: bool) -> Result<(), Failure>;
+    /// Runs `RMPADJUST`.
     fn rmpadjust(&self, page: u64, size: PageSize, vmpl: u8, access: Access)
     -> Result<(), Failure>;
 
+    /// Copies from memory.
     fn read(&self, from: u64, to: &mut [u8]) -> Result<(), Fault>;
+    /// Copies into memory.
     fn write(&self, to: u64, from: &[u8]) -> Result<(), Fault>;
+    /// Fills a page with zeros.
     fn zero(&self, page: u64, size: PageSize) -> Result<(), Fault>;
+    /// Reads a word.
     fn load(&self, at: u64) -> Result<u64, Fault>;
+    /// Writes a word.
     fn store(&self, at: u64, value: u64) -> Result<(), Fault>;
-    /// Atomic. Returns what the word was.
+    /// Replaces a word atomically if it is `old`. Returns what it was.
     fn compare_exchange(&self, at: u64, old: u64, new: u64) -> Result<u64, Fault>;
 
     /// Sets or clears bits of a word, atomically.
@@ -90,6 +103,7 @@ pub trait Machine {
         Ok(values)
     }
 
+    /// Writes the [`CALL_REGISTERS`] of the VMSA in this page.
     fn store_call(&self, vmsa: u64, values: [u64; 5]) -> Result<(), Fault> {
         let mut registers = CALL_REGISTERS.into_iter().zip(values);
         registers.try_for_each(|(offset, value)| self.store(vmsa + offset as u64, value))
@@ -97,7 +111,7 @@ pub trait Machine {
 
     /// Flushes the TLBs of every level on every vCPU.
     fn flush_tlbs(&self);
-    /// When it returns, no enclave can reach these pages.
+    /// Takes these pages out of every enclave's reach, before it returns.
     fn withdraw_from_enclaves(&self, pages: Range<u64>);
     /// Starts the firmware's vCPU number `index` on the host's vCPU `apic_id`.
     fn start_vcpu(&self, index: usize, apic_id: u32) -> Result<(), NoSuchVcpu>;

@@ -5,15 +5,19 @@ use core::ops::Range;
 use nestedsgx_abi::snp::PAGE;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
-/// The firmware maps, and so supports, RAM below this address.
+/// The address below which the firmware maps, and so supports, RAM.
 pub const ADDRESS_LIMIT: u64 = 4 << 40;
 /// How many ranges the host may list. The map has room for the holes that the firmware makes.
 const HOST_RANGES: usize = 24;
 
+/// The reasons for which the host's memory map is refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MapError {
+    /// It has too many ranges of RAM.
     TooManyRanges,
+    /// Its ranges overlap or are out of order.
     Overlap,
+    /// It has RAM above [`ADDRESS_LIMIT`].
     OutOfReach,
 }
 
@@ -27,14 +31,17 @@ impl fmt::Display for MapError {
     }
 }
 
-/// `IGVM_VHS_MEMORY_MAP_ENTRY`.
+/// One entry of the host's memory map: an `IGVM_VHS_MEMORY_MAP_ENTRY`.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct IgvmEntry {
+    /// The number of the first page.
     pub first_page: u64,
+    /// The number of pages.
     pub pages: u64,
-    /// 0 is RAM.
+    /// The type of memory. 0 is RAM.
     pub kind: u16,
+    /// Flags and reserved bytes, which the firmware ignores.
     pub flags: [u16; 3],
 }
 
@@ -87,25 +94,30 @@ impl MemoryMap {
         }
     }
 
+    /// The ranges, in ascending order.
     pub fn ranges(&self) -> impl DoubleEndedIterator<Item = Range<u64>> + '_ {
         self.ranges[..self.count as usize]
             .iter()
             .map(|&[start, end]| start..end)
     }
 
+    /// The end of the last range, or 0.
     pub fn end(&self) -> u64 {
         self.ranges().next_back().map_or(0, |range| range.end)
     }
 
+    /// The size of all the ranges.
     pub fn bytes(&self) -> u64 {
         self.ranges().map(|range| range.end - range.start).sum()
     }
 
+    /// Whether `part` lies within one range.
     pub fn contains(&self, part: &Range<u64>) -> bool {
         self.ranges()
             .any(|range| range.start <= part.start && part.end <= range.end)
     }
 
+    /// The same map with a hole in it.
     pub fn without(&self, hole: &Range<u64>) -> Self {
         let mut rest = Self::default();
         for range in self.ranges() {

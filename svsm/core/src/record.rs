@@ -8,6 +8,7 @@ use core::ops::Range;
 use core::sync::atomic::{AtomicU16, Ordering::SeqCst};
 use nestedsgx_abi::snp::PAGE;
 
+/// The use that a page has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u16)]
 pub enum Role {
@@ -17,6 +18,7 @@ pub enum Role {
     Unvalidated = 1 << 12,
     /// Validated, zeroed since, and open to the guest.
     Guest = 2 << 12,
+    /// One of the guest's VMSAs.
     Vmsa = 3 << 12,
     /// One vCPU holds it, to change its role or to serve its call.
     Held = 4 << 12,
@@ -42,11 +44,12 @@ pub fn bytes_for(end: u64) -> u64 {
     (end / PAGE * size_of::<AtomicU16>() as u64).next_multiple_of(PAGE)
 }
 
+/// A word for each page, with its role and its pins.
 #[derive(Clone, Copy)]
 pub struct Record<'a>(&'a [AtomicU16]);
 
 impl<'a> Record<'a> {
-    /// Zeroed words make every page foreign.
+    /// Makes a record in these words. Zeroed ones make every page foreign.
     pub fn new(words: &'a [AtomicU16]) -> Self {
         Self(words)
     }
@@ -60,13 +63,14 @@ impl<'a> Record<'a> {
             .get((pages.start / PAGE) as usize..(pages.end / PAGE) as usize)
     }
 
-    /// Describes the launch. It is for use before any other vCPU runs.
+    /// Gives pages their role at launch, before any other vCPU runs.
     pub fn assign(&self, pages: &Range<u64>, role: Role) {
         for word in self.words(pages).expect("the record covers all RAM") {
             word.store(role as u16, core::sync::atomic::Ordering::Relaxed);
         }
     }
 
+    /// The role of the page with this address.
     pub fn role(&self, address: u64) -> Role {
         self.word(address)
             .map_or(Role::Foreign, |word| Role::of(word.load(SeqCst)))

@@ -21,7 +21,7 @@ impl Write for Serial {
     }
 }
 
-/// The host reads this. Nothing secret may be in it.
+/// Writes a line to the log. The host reads it, so nothing secret may be in it.
 pub fn log(ghcb: Ghcb, message: fmt::Arguments<'_>) {
     let _ = write!(Serial(ghcb), "svsm: {message}\r\n");
 }

@@ -15,9 +15,12 @@ const MAX_FILES: u32 = 1024;
 /// Where the data begins in the buffer, after the request.
 const DATA: usize = 64;
 
+/// The selector of the number of vCPUs at launch.
 pub const CPUS: u16 = 0x05;
+/// The selector of the most vCPUs that the VM may have.
 pub const MAX_CPUS: u16 = 0x0f;
 
+/// The error when the device is absent, or a transfer fails.
 #[derive(Clone, Copy, Debug)]
 pub struct DeviceError;
 
@@ -44,18 +47,23 @@ struct Entry {
     name: [u8; 56],
 }
 
+/// An item that has a name.
 #[derive(Clone, Copy)]
 pub struct File {
+    /// The number by which it is read.
     pub selector: u16,
+    /// Its size in bytes.
     pub size: usize,
 }
 
+/// The device.
 pub struct FwCfg {
     ghcb: Ghcb,
     buffer: SharedMemory,
 }
 
 impl FwCfg {
+    /// Finds the device. Transfers go through `buffer`.
     pub fn new(ghcb: Ghcb, buffer: SharedMemory) -> Result<Self, DeviceError> {
         let present = ghcb.input(DMA_HIGH, Width::Long) == DMA_SIGNATURE;
         present.then_some(Self { ghcb, buffer }).ok_or(DeviceError)
@@ -94,6 +102,7 @@ impl FwCfg {
         (status == [0; 4]).then_some(()).ok_or(DeviceError)
     }
 
+    /// Looks a file up in the directory.
     pub fn find(&self, name: &[u8]) -> Result<Option<File>, DeviceError> {
         let mut count = U32::ZERO;
         self.read(DIRECTORY, count.as_mut_bytes())?;

@@ -4,6 +4,7 @@
 //! Rust expects of a C library.
 
 #![no_std]
+#![deny(missing_docs)]
 
 pub mod console;
 pub mod fw_cfg;

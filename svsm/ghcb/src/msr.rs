@@ -30,11 +30,13 @@ fn request(value: u64, response: u64) -> Result<u64, HostRefused> {
         .ok_or(HostRefused(answer))
 }
 
+/// Whether the host has our version of the GHCB protocol.
 pub fn host_speaks_our_version() -> bool {
     request(msr::INFO, msr::INFO_RESPONSE)
         .is_ok_and(|info| ((info >> 32) as u16..=(info >> 48) as u16).contains(&VERSION))
 }
 
+/// The features that the host reports, or none if it refuses.
 pub fn host_features() -> u64 {
     request(msr::FEATURES, msr::FEATURES_RESPONSE).map_or(0, |features| features >> 12)
 }
@@ -46,13 +48,14 @@ pub(crate) fn register(page: u64) -> Result<(), HostRefused> {
     (answer == page).then_some(()).ok_or(HostRefused(answer))
 }
 
+/// Asks the host to make one page private or shared.
 pub fn change_state(page: u64, state: PageState) -> Result<(), HostRefused> {
     let change = msr::PAGE_STATE | page | ((state as u64) << 52);
     let error = request(change, msr::PAGE_STATE_RESPONSE)?;
     (error == 0).then_some(()).ok_or(HostRefused(error))
 }
 
-/// Never goes on, even if the host resumes the vCPU.
+/// Asks the host to end the VM. It never returns, even if the host resumes the vCPU.
 pub fn terminate() -> ! {
     loop {
         exit(msr::TERMINATE);

@@ -7,7 +7,7 @@ use core::sync::atomic::Ordering::Relaxed;
 use nestedsgx_abi::snp::ghcb::{MAX_PAGE_STATE_ENTRIES, PageState, VERSION, exit, field};
 use nestedsgx_abi::snp::{PageSize, pages};
 
-/// The host's error code.
+/// The error when the host refuses a request, with the host's code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct HostRefused(pub u64);
 
@@ -20,8 +20,11 @@ impl fmt::Display for HostRefused {
 /// The size of a port access, as `EXIT_INFO_1` has it.
 #[derive(Clone, Copy)]
 pub enum Width {
+    /// 8 bits.
     Byte = 1 << 4,
+    /// 16 bits.
     Word = 1 << 5,
+    /// 32 bits.
     Long = 1 << 6,
 }
 
@@ -30,16 +33,17 @@ pub enum Width {
 pub struct Ghcb(SharedMemory);
 
 impl Ghcb {
+    /// Uses this page as a GHCB.
     pub const fn new(page: SharedMemory) -> Self {
         Self(page)
     }
 
-    /// Must come before any request.
+    /// Makes the page shared, and registers it. This must come before any request.
     pub fn register(&self) -> Result<(), HostRefused> {
         msr::register(self.0.physical())
     }
 
-    /// What the host left in a [`field`].
+    /// Reads what the host left in a [`field`].
     pub fn get(&self, field: usize) -> u64 {
         self.0.word(field).load(Relaxed)
     }
@@ -87,24 +91,26 @@ impl Ghcb {
             .store(bitmap[1], Relaxed);
     }
 
-    /// A refusal reads as all ones, like a port with no device.
+    /// Reads a port. A refusal reads as all ones, like a port with no device.
     pub fn input(&self, port: u16, width: Width) -> u32 {
         let info = (u64::from(port) << 16) | width as u64 | 1;
         self.request(exit::IOIO, [info, 0], &[])
             .map_or(u32::MAX, |()| self.get(field::RAX) as u32)
     }
 
-    /// A refusal is ignored, like a write to a port with no device.
+    /// Writes a port. A refusal is ignored, like a write to a port with no device.
     pub fn output(&self, port: u16, width: Width, value: u32) {
         let info = (u64::from(port) << 16) | width as u64;
         let _ = self.request(exit::IOIO, [info, 0], &[(field::RAX, value.into())]);
     }
 
+    /// Reads an MSR that the host emulates.
     pub fn read_msr(&self, address: u32) -> Result<u64, HostRefused> {
         self.request(exit::MSR, [0, 0], &[(field::RCX, address.into())])?;
         Ok((self.get(field::RDX) << 32) | (self.get(field::RAX) & 0xffff_ffff))
     }
 
+    /// Writes an MSR that the host emulates.
     pub fn write_msr(&self, address: u32, value: u64) -> Result<(), HostRefused> {
         let fields = [
             (field::RCX, address.into()),

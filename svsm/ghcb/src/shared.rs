@@ -2,6 +2,7 @@
 
 use core::sync::atomic::AtomicU64;
 
+/// A run of pages that are shared with the host.
 #[derive(Clone, Copy)]
 pub struct SharedMemory {
     linear: u64,
@@ -10,6 +11,8 @@ pub struct SharedMemory {
 }
 
 impl SharedMemory {
+    /// Describes such pages.
+    ///
     /// # Safety
     /// `linear` must be page-aligned, and map `bytes` at `physical` with the C-bit clear for as
     /// long as the value or a part of it is used. Nothing else may live there.
@@ -21,18 +24,22 @@ impl SharedMemory {
         }
     }
 
+    /// The linear address of the first page.
     pub const fn linear(&self) -> u64 {
         self.linear
     }
 
+    /// Its guest-physical address.
     pub const fn physical(&self) -> u64 {
         self.physical
     }
 
+    /// The size of the run.
     pub const fn bytes(&self) -> usize {
         self.bytes
     }
 
+    /// A part of the run.
     pub const fn pages(&self, first: usize, count: usize) -> Self {
         assert!((first + count) * 4096 <= self.bytes);
         let offset = first as u64 * 4096;
@@ -48,12 +55,14 @@ impl SharedMemory {
         (self.linear + offset as u64) as *mut u8
     }
 
+    /// The aligned word at this offset.
     pub fn word(&self, offset: usize) -> &AtomicU64 {
         assert!(offset % 8 == 0);
         // SAFETY: the word is aligned and inside the mapping, and an atomic may change under us.
         unsafe { AtomicU64::from_ptr(self.pointer(offset, 8).cast()) }
     }
 
+    /// Copies bytes out, each of them once.
     pub fn read(&self, offset: usize, to: &mut [u8]) {
         // SAFETY: both sides have that length.
         unsafe {
@@ -61,6 +70,7 @@ impl SharedMemory {
         };
     }
 
+    /// Copies bytes in.
     pub fn write(&self, offset: usize, from: &[u8]) {
         // SAFETY: both sides have that length.
         unsafe {

@@ -5,6 +5,7 @@
 //! its authentic response arrives. Until then the channel sends those same bytes and no others.
 
 #![no_std]
+#![deny(missing_docs)]
 #![forbid(unsafe_code)]
 
 mod wire;
@@ -38,7 +39,7 @@ pub trait Host {
     ) -> u64;
 }
 
-/// The one user of VMPCK0.
+/// The channel to the AMD-SP, which is the one user of VMPCK0.
 pub struct Channel {
     cipher: Aes256Gcm,
     /// The sequence number of the last authentic response.
@@ -47,7 +48,7 @@ pub struct Channel {
 }
 
 impl Channel {
-    /// `vmpck0` must never have been used, and must not be used elsewhere.
+    /// Opens the channel. `vmpck0` must never have been used, and must not be used elsewhere.
     pub fn new(vmpck0: &[u8; 32]) -> Self {
         Self {
             cipher: Aes256Gcm::new(vmpck0.into()),

@@ -18,11 +18,15 @@ use crate::product::Product;
 pub struct Chain {
     /// The product of the root, which is what decides the layout of a TCB version.
     pub product: Product,
+    /// The ARK.
     pub root: Certificate,
+    /// The ASK or ASVK.
     pub intermediate: Certificate,
+    /// The VCEK or VLEK.
     pub signing: Certificate,
 }
 
+/// AMD's name for a kind of key.
 pub const fn key_name(key: SigningKey) -> &'static str {
     match key {
         SigningKey::Vcek => "VCEK",
@@ -40,6 +44,7 @@ pub struct Anchors {
 }
 
 impl Anchors {
+    /// Parses the roots and their intermediate certificates.
     pub fn new(roots: &[Root<'_>]) -> x509_cert::der::Result<Self> {
         let mut anchors = Self {
             pins: &[],
@@ -75,6 +80,7 @@ impl Anchors {
         anchors
     }
 
+    /// The root certificates.
     pub fn roots(&self) -> impl Iterator<Item = &Certificate> {
         self.roots.iter().map(|(_, root)| root)
     }

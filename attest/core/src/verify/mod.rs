@@ -17,6 +17,7 @@ pub use check::{Cause, Check, Link, Outcome};
 pub use peer::admit_peer;
 pub use x509::{Certificate, RevocationList, Role};
 
+/// The versions of SNP reports that can be verified.
 pub const REPORT_VERSIONS: RangeInclusive<u32> = 2..=6;
 
 /// Checks that `report` is of a kind that we can verify, and gives its kind of key.
@@ -40,6 +41,7 @@ pub fn check_format(report: &AttestationReport) -> Result<SigningKey, Check> {
 
 /// The checks that were made, in the order of the links.
 pub struct Findings {
+    /// Each check, with its result.
     pub checks: Vec<Check>,
     /// The chain, if one could be built.
     pub chain: Option<Chain>,

@@ -5,15 +5,18 @@ use crate::product::Product;
 /// A root certificate, and the intermediate certificates under it that need not be supplied.
 #[derive(Clone, Copy)]
 pub struct Root<'a> {
+    /// The processors under the root.
     pub product: Product,
+    /// The root's certificate, in DER.
     pub certificate: &'a [u8],
+    /// The intermediate certificates, in DER.
     pub intermediates: &'a [&'a [u8]],
 }
 
 /// A root that is known only by the SHA-256 of its DER, so that its certificate must be supplied.
 pub type Pin = (Product, [u8; 32]);
 
-/// ARK-Venice. docs/attestation.md gives the sources of its digest.
+/// The roots that are known only by digest: ARK-Venice. docs/attestation.md gives the sources.
 pub const PINNED: &[Pin] = &[(
     Product::Venice,
     *b"\x46\xef\x2e\xb7\x66\x41\x75\xc7\xe9\xd3\x92\x3e\xa0\xd2\x75\xe5\
@@ -47,5 +50,5 @@ const SIMULATED: Root<'static> = Root {
 /// AMD's certificates as its key server publishes them. The firmware has only these, and [`PINNED`].
 pub const AMD: &[Root<'static>] = &[MILAN, GENOA, TURIN];
 
-/// Those, and the simulator's, which the verifier refuses unless it is told to allow it.
+/// AMD's roots and the simulator's, which the verifier refuses unless it is told to allow it.
 pub const BUILT_IN: &[Root<'static>] = &[MILAN, GENOA, TURIN, SIMULATED];

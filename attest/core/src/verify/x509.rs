@@ -36,8 +36,11 @@ const PROVIDER_ID: ObjectIdentifier = oid("1.3.6.1.4.1.3704.1.5");
 /// A certificate's place in a chain, judged by its content and never by a name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
+    /// A self-signed certificate: an ARK.
     Root,
+    /// An ASK or an ASVK.
     Intermediate,
+    /// The certificate of a key that signs reports.
     Signing(SigningKey),
 }
 
@@ -68,6 +71,7 @@ pub struct Certificate {
 }
 
 impl Certificate {
+    /// Reads a certificate.
     pub fn from_der(der: &[u8]) -> der::Result<Self> {
         check_lengths(der, MAX_DEPTH)?;
         Ok(Self {
@@ -76,10 +80,12 @@ impl Certificate {
         })
     }
 
+    /// The bytes that it came as.
     pub fn der(&self) -> &[u8] {
         &self.der
     }
 
+    /// Its place in a chain.
     pub fn role(&self) -> Role {
         let tbs = &self.parsed.tbs_certificate;
         if tbs.subject_public_key_info.algorithm.oid == rfc5912::ID_EC_PUBLIC_KEY {
@@ -113,20 +119,23 @@ impl Certificate {
         )
     }
 
+    /// Whether its issuer's name is the subject of `issuer`.
     pub fn names_as_issuer(&self, issuer: &Self) -> bool {
         self.parsed.tbs_certificate.issuer == issuer.parsed.tbs_certificate.subject
     }
 
-    /// What a policy names to revoke this certificate.
+    /// The digest of its key, by which a policy revokes it.
     pub fn key_digest(&self) -> Option<[u8; 32]> {
         let spki = &self.parsed.tbs_certificate.subject_public_key_info;
         Some(crate::policy::key_digest(&der::Encode::to_der(spki).ok()?))
     }
 
+    /// Whether the two have the same public key.
     pub fn has_key_of(&self, other: &Self) -> bool {
         self.key() == other.key()
     }
 
+    /// Whether `issuer` issued and signed it.
     pub fn is_signed_by(&self, issuer: &Self) -> bool {
         let parsed = &self.parsed;
         self.names_as_issuer(issuer)
@@ -236,6 +245,7 @@ pub struct RevocationList {
 }
 
 impl RevocationList {
+    /// Reads a revocation list.
     pub fn from_der(der: &[u8]) -> der::Result<Self> {
         check_lengths(der, MAX_DEPTH)?;
         Ok(Self {
@@ -256,6 +266,7 @@ impl RevocationList {
         (list.this_update.to_unix_duration().as_secs(), next)
     }
 
+    /// Whether `root` issued and signed the list.
     pub fn is_signed_by(&self, root: &Certificate) -> bool {
         let parsed = &self.parsed;
         parsed.tbs_cert_list.issuer == root.parsed.tbs_certificate.subject
@@ -263,6 +274,7 @@ impl RevocationList {
             && root.made(&parsed.signature, &parsed.signature_algorithm, &self.der)
     }
 
+    /// Whether the list withdraws `certificate`.
     pub fn revokes(&self, certificate: &Certificate) -> bool {
         let (list, tbs) = (
             &self.parsed.tbs_cert_list,
