@@ -7,10 +7,10 @@ RELEASE_PACKAGES += nestedsgx-test-harness
 $(RUN_CASES): release-packages
 	install -C -D $(RELEASE)/run-cases $@
 
-TEST_PROGRAMS += $(TESTS)/rig-guest $(TESTS)/system-tests
-$(TESTS)/rig-guest: FORCE
+TEST_PROGRAMS += $(addprefix $(TESTS)/,rig-guest simulated-qemu system-tests)
+$(TESTS)/rig-guest $(TESTS)/simulated-qemu: FORCE
 	$(CARGO) build --locked -p nestedsgx-rig
-	install -C -D $(TARGET)/debug/rig-guest $@
+	install -C -D $(TARGET)/debug/$(@F) $@
 
 $(TESTS)/system-tests: FORCE
 	$(CARGO) build --locked -p nestedsgx-system-tests

@@ -104,20 +104,26 @@ impl Launch {
     pub(crate) fn start(&self) -> (Machine, Receiver<Reply>) {
         let mut command = self.command();
         command.arg(built("tests/rig-guest"));
-        note(format!("host$ {command:?}"));
-        let run = Process::new(&mut command, Some(Stdio::piped())).expect("cannot start `run`");
-        let stdout = BufReader::new(run.take_stdout().expect("it is piped"));
-        let (sender, ready) = channel();
-        let waiting = Arc::new(Mutex::new(Some(HashMap::from([(0, sender)]))));
-        let link = Link {
-            name: self.name.clone(),
-            run,
-            waiting: Arc::clone(&waiting),
-            next_id: AtomicU64::new(1),
-        };
-        std::thread::spawn(move || deliver(stdout, &waiting));
-        (Machine(Arc::new(link)), ready)
+        connect(&self.name, &mut command)
     }
+}
+
+/// Starts a command whose stdin and stdout lead to `rig-guest` in a machine.
+#[track_caller]
+pub(crate) fn connect(name: &str, command: &mut Command) -> (Machine, Receiver<Reply>) {
+    note(format!("host$ {command:?}"));
+    let run = Process::new(command, Some(Stdio::piped())).expect("cannot start `run`");
+    let stdout = BufReader::new(run.take_stdout().expect("it is piped"));
+    let (sender, ready) = channel();
+    let waiting = Arc::new(Mutex::new(Some(HashMap::from([(0, sender)]))));
+    let link = Link {
+        name: name.into(),
+        run,
+        waiting: Arc::clone(&waiting),
+        next_id: AtomicU64::new(1),
+    };
+    std::thread::spawn(move || deliver(stdout, &waiting));
+    (Machine(Arc::new(link)), ready)
 }
 
 /// Who waits for which reply, or `None` once the machine has ended.

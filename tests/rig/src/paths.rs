@@ -32,6 +32,17 @@ pub fn shared(path: &str) -> PathBuf {
     path
 }
 
+/// The ready-built software that this variable names. Without the variable the case is skipped.
+#[track_caller]
+pub fn needs(variable: &str) -> PathBuf {
+    let Some(path) = std::env::var_os(variable).filter(|it| !it.is_empty()) else {
+        skip(&format!("{variable} is not set"));
+    };
+    let path = root().join(path);
+    assert!(path.exists(), "{variable}: no {}", path.display());
+    path
+}
+
 /// The built `nestedsgx` command, which never gets the user's own machine.
 #[track_caller]
 pub fn nestedsgx() -> Command {
@@ -43,7 +54,11 @@ pub fn nestedsgx() -> Command {
 
 /// A new folder that the host and every guest see at the same, short path.
 pub fn folder() -> TempDir {
-    TempDir::with_prefix("rig-").expect("cannot make a temporary folder")
+    TempDir::with_prefix(folder_prefix()).expect("cannot make a temporary folder")
+}
+
+pub(crate) fn folder_prefix() -> String {
+    format!("rig-{}-", std::process::id())
 }
 
 /// A TCP port on loopback that is free now, and that this process has not been given before.

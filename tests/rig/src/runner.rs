@@ -104,6 +104,7 @@ pub fn main(suites: Vec<Box<dyn Cases>>) -> ExitCode {
         return ExitCode::FAILURE;
     }
 
+    crate::clean_up_on_interrupt();
     record_panics();
     let (queue, changed) = (Mutex::new(Queue { jobs, machines: 0 }), Condvar::new());
     std::thread::scope(|scope| {

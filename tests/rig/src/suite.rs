@@ -162,18 +162,43 @@ impl<T: Borrow<Machine> + 'static> Suite<T> {
     }
 }
 
-/// Reads the lines `NAME` or `NAME SECONDS` that `PROGRAM --list` prints.
+impl Machine {
+    /// Runs every case of these C programs, as part of the running case. It is for programs that
+    /// the host cannot start, each given as a line of shell. One skipped case skips the whole.
+    #[track_caller]
+    pub fn run_cases(&self, programs: impl IntoIterator<Item = String>) {
+        let mut skipped = Vec::new();
+        for program in programs {
+            let listed = parse_list(&self.sh(&format!("{program} --list")).ok());
+            for (name, timeout) in listed.expect("it lists no case") {
+                let output = self.spawn(&format!("{program} {name}")).wait_for(timeout);
+                if output.status == Status::Exited(SKIP_STATUS) {
+                    skipped.push(name);
+                } else {
+                    output.ok();
+                }
+            }
+        }
+        if !skipped.is_empty() {
+            skip(&format!("all passed but {}", skipped.join(", ")));
+        }
+    }
+}
+
 fn list(program: &Path) -> Option<Vec<(String, Duration)>> {
     let output = Command::new(program).arg("--list").output().ok()?;
     let text = String::from_utf8(output.stdout).ok()?;
-    if !output.status.success() || text.is_empty() {
-        return None;
-    }
+    parse_list(&text).filter(|_| output.status.success())
+}
+
+/// Reads the lines `NAME` or `NAME SECONDS` that `PROGRAM --list` prints.
+fn parse_list(text: &str) -> Option<Vec<(String, Duration)>> {
     let case = |line: &str| match line.split_once(' ') {
         Some((name, seconds)) => Some((name.into(), Duration::from_secs(seconds.parse().ok()?))),
         None => Some((line.into(), TIMEOUT)),
     };
-    text.lines().map(case).collect()
+    let cases: Vec<_> = text.lines().map(case).collect::<Option<_>>()?;
+    (!cases.is_empty()).then_some(cases)
 }
 
 /// A [`Suite`] of any fixture, as the runner sees it.

@@ -16,6 +16,14 @@ pub fn note(line: impl AsRef<str>) {
     });
 }
 
+/// Prints a line for the user. In a case it goes to the transcript instead.
+pub fn say(line: impl AsRef<str>) {
+    match is_kept() {
+        true => note(line),
+        false => println!("{}", line.as_ref()),
+    }
+}
+
 pub(crate) fn is_kept() -> bool {
     TRANSCRIPT.with_borrow(Option::is_some)
 }
