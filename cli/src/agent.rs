@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use nestedsgx_migrate::destination::{Agent, Options};
-use nestedsgx_migrate::{Credentials, Criu};
+use nestedsgx_agent::destination::{Agent, Options};
+use nestedsgx_migrate_core::Criu;
+use nestedsgx_net::Credentials;
 use nestedsgx_vm::Installation;
 
 #[derive(clap::Args)]
@@ -53,10 +54,11 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let criu = Criu::new(&Installation::locate()?.directory)?;
-    let log = |line: &str| crate::log::event("agent", line);
-    let mut options = Options::default();
-    options.certificates = args.certs;
-    options.metrics = args.metrics;
-    let agent = Agent::new(&args.tls.into(), criu, &args.state.state, log, options)?;
+    crate::log::start("nestedsgx agent");
+    let options = Options {
+        certificates: args.certs,
+        metrics: args.metrics,
+    };
+    let agent = Agent::new(&args.tls.into(), criu, &args.state.state, options)?;
     match agent.serve(args.listen)? {}
 }

@@ -7,9 +7,10 @@ use std::process::{Command, ExitCode};
 use anyhow::Result;
 use clap::value_parser;
 use nestedsgx_attest::input::hex_array;
-use nestedsgx_migrate::backup::{self, Means};
-use nestedsgx_migrate::journal::Id;
-use nestedsgx_migrate::{Criu, key_service};
+use nestedsgx_backup::{self as backup, Environment};
+use nestedsgx_keyd::protocol::Client;
+use nestedsgx_migrate_core::Criu;
+use nestedsgx_migrate_core::journal::Id;
 use nestedsgx_quoting::Device;
 use nestedsgx_vm::Installation;
 use serde_json::{Value, json};
@@ -71,18 +72,19 @@ pub struct WatchArgs {
     id: Id,
 }
 
-fn means(address: &str, chip: Chip, tls: Tls) -> Result<Means> {
+fn environment(address: &str, chip: Chip, tls: Tls) -> Result<Environment> {
     let watcher = |id: Id| {
         let mut command = Command::new("/proc/self/exe");
         command.arg0("nestedsgx");
         command.args(["watch-backup", &id.to_string()]);
         command
     };
-    let service = key_service::client(address, &tls.into())?;
-    let criu = Criu::new(&Installation::locate()?.directory)?;
-    let mut means = Means::new(service, criu, watcher);
-    means.certificates = chip.certs;
-    Ok(means)
+    Ok(Environment {
+        service: Client::new(address, &tls.into())?,
+        criu: Criu::new(&Installation::locate()?.directory)?,
+        certificates: chip.certs,
+        watcher,
+    })
 }
 
 fn print(mut result: Value, as_json: bool) -> Result<ExitCode> {
@@ -94,16 +96,16 @@ fn print(mut result: Value, as_json: bool) -> Result<ExitCode> {
 }
 
 pub fn backup(args: BackupArgs) -> Result<ExitCode> {
-    let means = means(&args.key_service, args.chip, args.tls)?;
+    let environment = environment(&args.key_service, args.chip, args.tls)?;
     let pid = args.pid.filter(|_| !args.escrow);
-    let saved = backup::save(&means, &Device::open()?, pid, &args.output)?;
+    let saved = backup::save(&environment, &Device::open()?, pid, &args.output)?;
     print(json!(saved), args.json)
 }
 
 pub fn restore(args: RestoreArgs) -> Result<ExitCode> {
     let result = match &args.key_service {
         Some(address) => json!(backup::restore(
-            &means(address, args.chip, args.tls)?,
+            &environment(address, args.chip, args.tls)?,
             &args.file,
             &args.state.open()?,
             args.consent.join()

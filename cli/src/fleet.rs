@@ -4,9 +4,9 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::Result;
+use nestedsgx_agent::join::{self, Member};
 use nestedsgx_attest::input::hex_array;
 use nestedsgx_fleet::{Join, Monitor, STATE_DIR, Status, Store};
-use nestedsgx_migrate::join::{self, Member};
 use nestedsgx_quoting::Device;
 use nestedsgx_vm::doctor::POLICY_FILE;
 use serde_json::{Value, json};

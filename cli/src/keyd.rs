@@ -12,7 +12,8 @@ use nestedsgx_attest_tools::{key, output, policy};
 use nestedsgx_keyd::officer::Officer;
 use nestedsgx_keyd::protocol::{Client, Hex, Request, Status};
 use nestedsgx_keyd::{Module, Pin, Service, Setup, Token, enrolment};
-use nestedsgx_migrate::{Credentials, key_service};
+use nestedsgx_migrate_core::key_service;
+use nestedsgx_net::Credentials;
 use serde_json::json;
 
 use crate::fields;
@@ -194,7 +195,7 @@ impl Remote {
             key: self.key,
             authority: self.ca,
         };
-        key_service::client(&self.key_service, &credentials)
+        Client::new(&self.key_service, &credentials)
     }
 }
 
@@ -264,8 +265,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
             };
             let config = credentials.server()?;
             let token = open_token(&hsm.module, &hsm.token, hsm.pin_file.as_deref())?;
-            let report = |line: &str| crate::log::event("keyd", line);
-            match nestedsgx_keyd::serve(Service::start(&hsm.log, token, report)?, config, listen)? {}
+            crate::log::start("nestedsgx keyd");
+            match nestedsgx_keyd::serve(Service::start(&hsm.log, token)?, config, listen)? {}
         }
         Action::Policy { file, remote } => {
             let signed = read(&file)?;

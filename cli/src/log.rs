@@ -2,23 +2,32 @@
 
 use std::io::{Write, stderr};
 
-fn write(text: &str) {
+fn printable(text: &str) -> String {
     let is_unsafe = |letter: char| letter.is_control() && !matches!(letter, '\n' | '\t');
-    // A closed stderr must not change our status.
-    let _ = stderr().write_all(text.replace(is_unsafe, "?").as_bytes());
+    text.replace(is_unsafe, "?")
 }
 
 /// It may have several lines.
 pub fn note(text: &str) {
-    write(&format!("nestedsgx: {text}\n"));
+    // A closed stderr must not change our status.
+    let _ = stderr().write_all(printable(&format!("nestedsgx: {text}\n")).as_bytes());
 }
 
 pub fn error(error: &anyhow::Error) {
     note(&format!("{error:#}"));
 }
 
-/// One event in the log of a service. Further lines are indented, so that none passes for an event.
-pub fn event(service: &str, text: &str) {
-    let text = text.replace('\n', "\n    ");
-    write(&format!("nestedsgx {service}: {text}\n"));
+/// Sends our crates' log to stderr, from the level that `NESTEDSGX_LOG` names, or else from `info`.
+/// Each event begins with `name`. Further lines are indented, so that none passes for an event.
+pub fn start(name: &'static str) {
+    let level = std::env::var("NESTEDSGX_LOG")
+        .ok()
+        .and_then(|level| level.parse().ok());
+    env_logger::Builder::new()
+        .filter_module("nestedsgx", level.unwrap_or(::log::LevelFilter::Info))
+        .format(move |out, event| {
+            let text = printable(&event.args().to_string());
+            writeln!(out, "{name}: {}", text.replace('\n', "\n    "))
+        })
+        .init();
 }

@@ -10,10 +10,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use clap::{ArgGroup, value_parser};
+use nestedsgx_agent::destination;
+use nestedsgx_agent::source::{self, Environment, Event, Migration, Options};
 use nestedsgx_attest::input::hex_array;
-use nestedsgx_migrate::journal::{self, Id, Role};
-use nestedsgx_migrate::source::{self, Event, Migration, Options, Plan, Surroundings};
-use nestedsgx_migrate::{Criu, destination};
+use nestedsgx_migrate_core::Criu;
+use nestedsgx_migrate_core::journal::{self, Id, Role};
 use nestedsgx_vm::Installation;
 use serde_json::json;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
@@ -84,7 +85,7 @@ pub struct Args {
     /// Finish an interrupted migration, on its source
     #[arg(long, value_name = "ID", group = "action", help_heading = "Recovery")]
     resume: Option<Id>,
-    /// Call off an interrupted migration
+    /// Cancel an interrupted migration
     #[arg(long, value_name = "ID", group = "action", help_heading = "Recovery")]
     cancel: Option<Id>,
     /// Cancel even if that loses the enclaves
@@ -146,13 +147,13 @@ fn act(args: Args) -> Result<()> {
         signal_hook::flag::register(signal, cancelled.clone())?;
     }
     let last = Mutex::new(Instant::now());
-    let here = Surroundings {
+    let here = Environment {
         credentials: args.tls.into(),
         criu: Criu::new(&Installation::locate()?.directory)?,
         cancelled: &cancelled,
         show: &|event| show(event, &last),
     };
-    let plan = Plan {
+    let options = Options {
         to: args.to.unwrap_or_default(),
         mode: match args.mode {
             Mode::StopCopy => source::Mode::StopCopy,
@@ -165,19 +166,18 @@ fn act(args: Args) -> Result<()> {
         max_rounds: args.max_rounds,
         close_tcp: args.close_tcp,
         only_check: args.check,
+        certificates: args.certs,
+        key_service: args.key_service,
+        keep_tcp: args.keep_tcp,
+        move_addresses: args.move_address,
+        split: args.spill.options()?,
     };
-    let mut options = Options::default();
-    options.certificates = args.certs;
-    options.key_service = args.key_service;
-    options.keep_tcp = args.keep_tcp;
-    options.move_addresses = args.move_address;
-    options.split = args.spill.options()?;
     let migration = match (args.cancel, args.resume) {
         (Some(id), _) => return Migration::find(&here, id)?.cancel(args.force),
         (_, Some(id)) => Migration::find(&here, id)?,
-        _ => Migration::begin(&here, args.pid.unwrap_or_default(), plan, options)?,
+        _ => Migration::begin(&here, args.pid.unwrap_or_default(), options)?,
     };
-    let mut result = match migration.carry_out()? {
+    let mut result = match migration.run()? {
         Some(outcome) => json!(outcome),
         None => json!({ "check": "passed" }),
     };
@@ -188,5 +188,6 @@ fn act(args: Args) -> Result<()> {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
+    log::start("nestedsgx");
     act(args).map(|()| ExitCode::SUCCESS)
 }

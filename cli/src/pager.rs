@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::{ArgGroup, Subcommand, value_parser};
-use nestedsgx_migrate::split::{self, Options, SubHosts, TlsFiles};
+use nestedsgx_pager::{self as pager, Log, Options, SubHosts, TlsFiles};
 use serde_json::json;
 
 use crate::fields;
@@ -58,19 +58,21 @@ impl Spill {
     /// None for a migration that splits nothing.
     pub fn options(mut self) -> Result<Option<Options>> {
         if let Some(path) = &self.spill_file {
-            self.spill.extend(split::urls_in(path)?);
+            self.spill.extend(pager::urls_in(path)?);
         }
         if self.spill.is_empty() {
             return Ok(None);
         }
-        let mut files = TlsFiles::default();
-        files.authority = self.spill_ca;
-        files.client = self.spill_cert.zip(self.spill_key);
-        let mut options = Options::new(SubHosts::find(&self.spill, &files)?);
-        options.keep = self.keep;
-        options.watch = Duration::from_millis(self.watch);
-        options.patience = Duration::from_secs(self.lost_after);
-        Ok(Some(options))
+        let files = TlsFiles {
+            authority: self.spill_ca,
+            client: self.spill_cert.zip(self.spill_key),
+        };
+        Ok(Some(Options {
+            sub_hosts: SubHosts::find(&self.spill, &files)?,
+            keep: self.keep,
+            watch: Duration::from_millis(self.watch),
+            lost_after: Duration::from_secs(self.lost_after),
+        }))
     }
 }
 
@@ -100,12 +102,8 @@ enum Action {
     Work { space: String },
 }
 
-fn log(line: &str) {
-    crate::log::event("pager", line);
-}
-
 fn list() -> Result<()> {
-    for status in split::list()? {
+    for status in pager::list()? {
         let pid = status.pid.map_or("-".into(), |pid| pid.to_string());
         let (space, state, hosts) = (status.space, status.state, status.sub_hosts.join(" "));
         let heading = format!("{space}  {state}  process {pid}  {hosts}");
@@ -122,14 +120,15 @@ fn list() -> Result<()> {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
+    crate::log::start("nestedsgx pager");
     let done = |()| ExitCode::SUCCESS;
     let mut result = match args.action {
-        Action::Supervise { space } => return split::supervise(&space, log).map(done),
-        Action::Work { space } => return split::work(&space, log).map(done),
+        Action::Supervise { space } => return pager::supervise(&space).map(done),
+        Action::Work { space } => return pager::work(&space).map(done),
         Action::List if !args.json => return list().map(done),
-        Action::List => json!({ "enclaves": split::list()? }),
-        Action::Gather { pid } => json!(split::gather(pid, &log)?),
-        Action::Restart => json!({ "started": split::restart()? }),
+        Action::List => json!({ "enclaves": pager::list()? }),
+        Action::Gather { pid } => json!(pager::gather(pid)?),
+        Action::Restart => json!({ "started": pager::restart(Log::InFolder)? }),
     };
     if args.json {
         result["version"] = 1.into();

@@ -26,7 +26,6 @@ impl std::fmt::Display for Entry {
 }
 
 /// The end of a log in which nothing wrong was found.
-#[non_exhaustive]
 pub struct Summary {
     pub head: Head,
     /// The bytes after the last record: one that is being written, or that a crash cut short.

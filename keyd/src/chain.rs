@@ -177,8 +177,10 @@ mod tests {
             follows: None,
             after_loss: false,
         };
-        let mut status = Status::default();
-        status.log = append(0, founded);
+        let mut status = Status {
+            log: append(0, founded),
+            ..Status::default()
+        };
         let claim = |purpose, session| Claim {
             purpose,
             key: Hex::of("key"),

@@ -87,16 +87,15 @@ impl Ledger {
     }
 
     pub fn status(&self, time: u64) -> Status {
-        let mut status = Status::default();
-        status.log = self.log.clone();
-        status.orders = self.orders;
-        status.policy = self.policy().map(|(number, _)| *number);
-        for (machine, name) in &self.machines {
-            status.machines.insert(name.clone(), machine.clone());
-        }
+        let by_name = |(machine, name): (&Hex, &String)| (name.clone(), machine.clone());
         let open = self.releases.values().filter(|it| time <= it.until);
-        status.releases = open.cloned().collect();
-        status
+        Status {
+            log: self.log.clone(),
+            orders: self.orders,
+            policy: self.policy().map(|(number, _)| *number),
+            machines: self.machines.iter().map(by_name).collect(),
+            releases: open.cloned().collect(),
+        }
     }
 
     /// Changes nothing if the rules forbid the event. `version` is its record's.
@@ -152,7 +151,6 @@ impl Ledger {
                 // The old key may have been stolen.
                 self.releases.clear();
             }
-            _ => bail!("the order is from a later release"),
         }
         self.orders += 1;
         Ok(())

@@ -237,7 +237,6 @@ fn describe(action: &Action) -> String {
         ),
         Action::Withdraw { key } => format!("withdraw the release of key {key:.16}"),
         Action::Appoint { .. } => "appoint a new officer".into(),
-        _ => "an order of a later release".into(),
     }
 }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Error, Result};
 use nestedsgx_keyd_protocol::{Hex, wire};
-use nestedsgx_lobby::{Lobby, Seat, Timed};
+use nestedsgx_net::{DeadlineStream, Limiter, Permit};
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
 use sha2::{Digest, Sha256};
 
@@ -25,7 +25,7 @@ const DEADLINE: Duration = Duration::from_secs(30);
 struct Server {
     service: Service,
     config: Arc<ServerConfig>,
-    clients: Lobby<IpAddr>,
+    clients: Limiter<IpAddr>,
     failures: Sender<Error>,
 }
 
@@ -37,21 +37,22 @@ pub fn serve(
 ) -> Result<Infallible> {
     let listener =
         TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
-    (service.report)(&format!("listening on {}", listener.local_addr()?));
+    let bound = listener.local_addr()?;
+    log::info!("listening on {bound}");
     let (failures, failure) = mpsc::channel();
     let server = Server {
         service,
         config,
-        clients: Lobby::new(MAX_CLIENTS),
+        clients: Limiter::new(MAX_CLIENTS),
         failures,
     };
     thread::spawn(move || {
-        let handle = |socket, peer, place: Seat<'_, IpAddr>| {
-            if let Err(error) = server.handle_connection(socket, peer, place) {
-                (server.service.report)(&format!("{peer}: {error:#}"));
+        let handle = |socket, peer, permit: Permit<'_, IpAddr>| {
+            if let Err(error) = server.handle_connection(socket, peer, permit) {
+                log::warn!("{peer}: {error:#}");
             }
         };
-        Lobby::new(MAX_HANDSHAKES).serve(&listener, DEADLINE, |_| false, handle)
+        Limiter::new(MAX_HANDSHAKES).serve(&listener, DEADLINE, |_| false, handle)
     });
     Err(failure.recv()?.context("the service has stopped"))
 }
@@ -59,16 +60,16 @@ pub fn serve(
 impl Server {
     fn handle_connection(
         &self,
-        mut socket: Timed,
+        mut socket: DeadlineStream,
         peer: SocketAddr,
-        place: Seat<IpAddr>,
+        permit: Permit<IpAddr>,
     ) -> Result<()> {
         let mut tls = ServerConnection::new(self.config.clone())?;
         while tls.is_handshaking() {
             tls.complete_io(&mut socket).context("TLS failed")?;
         }
-        drop(place);
-        let _place = self.clients.enter(peer.ip(), false, &socket);
+        drop(permit);
+        let _permit = self.clients.admit(peer.ip(), false, &socket);
         let mut stream = StreamOwned::new(tls, socket);
         let certificate = stream.conn.peer_certificates().and_then(<[_]>::first);
         let client = Client {

@@ -62,19 +62,17 @@ impl Setup {
 pub struct Service {
     token: Token,
     log_writer: LogWriter,
-    pub(crate) report: fn(&str),
 }
 
 /// What the client gets: a value, or the cause of a refusal.
 type Answer = Result<Value, String>;
 
 impl Service {
-    /// `report` is given a line for each record, and for each connection that fails.
-    pub fn start(log: &Path, token: Token, report: fn(&str)) -> Result<Self> {
+    /// Opens the audit log, and checks it against the token.
+    pub fn start(log: &Path, token: Token) -> Result<Self> {
         Ok(Self {
             log_writer: LogWriter::open(log, &token)?,
             token,
-            report,
         })
     }
 
@@ -97,7 +95,6 @@ impl Service {
                 self.apply_and_record(client, Asked::Policy, event.map_err(Into::into))
             }
             Ok(Request::Order(order, evidence)) => self.order(client, order, evidence),
-            Ok(_) => self.unreadable(client, "the request is from a later release".into()),
             Err(cause) => self.unreadable(client, cause),
         }
     }
@@ -121,7 +118,7 @@ impl Service {
                 cause: format!("{error:#}"),
             })
         })?;
-        (self.report)(record.to_string().trim_start());
+        log::info!("{}", record.to_string().trim_start());
         Ok(match record {
             Record {
                 event: Event::Refused { cause, .. },

@@ -158,9 +158,11 @@ impl<'a> ShareRequest<'a> {
     /// Derives the share, and encrypts it to each monitor. The grant must be on record already.
     pub fn grant(&self, token: &Token) -> Result<Granted> {
         let share = token.share(&self.share_name())?;
-        let mut granted = Granted::default();
-        granted.key = self.key.clone();
-        granted.log = self.log.clone();
+        let mut granted = Granted {
+            key: self.key.clone(),
+            log: self.log.clone(),
+            grants: Vec::new(),
+        };
         for (attested, _) in &self.monitors {
             let sealed =
                 key_service::wrap(&attested.request, &share, &SecretKey::random(&mut OsRng));

@@ -5,7 +5,6 @@
 
 pub mod binding;
 pub mod doctor;
-pub mod durable;
 pub mod enclaves;
 mod files;
 mod initramfs;
@@ -28,6 +27,7 @@ mod tsc;
 
 pub use installation::Installation;
 pub use machine::{Machine, Publish, SimOption, parse_size};
+pub use nestedsgx_durable as durable;
 pub use nestedsgx_init::Ending;
 pub use reach::Reach;
 pub use run::{Outcome, Run, die_by_signal, run};

@@ -1,7 +1,7 @@
 //! The files of a guest's state folder. docs/sealing.md lists them.
 
 use std::fs::{self, DirBuilder, File};
-use std::io::{ErrorKind, Read, Write};
+use std::io::{ErrorKind, Read};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
@@ -55,17 +55,7 @@ impl Folder {
 
     /// Leaves either the old content or the new, also after a crash.
     pub fn write(&self, name: &str, bytes: &[u8]) -> Result<()> {
-        let write = |path: &Path| {
-            let mut file = tempfile::Builder::new()
-                .prefix("fleet.partial")
-                .tempfile_in(&self.0)?;
-            file.write_all(bytes)?;
-            file.as_file().sync_all()?;
-            file.persist(path)?;
-            File::open(&self.0)?.sync_all()
-        };
-        let path = self.0.join(name);
-        write(&path).with_context(|| format!("cannot write {}", path.display()))
+        nestedsgx_durable::replace(&self.0, name, bytes)
     }
 
     /// Whether no boot that has ended well gave out a key. Without the file, one may have.

@@ -1,50 +1,33 @@
 //! Asking a key service.
 
 use std::io::{self, ErrorKind};
-use std::net::{TcpStream, ToSocketAddrs};
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use rustls::pki_types::ServerName;
-use rustls::{ClientConfig, ClientConnection, StreamOwned};
+use nestedsgx_net::{Credentials, DeadlineStream, Endpoint};
+use rustls::StreamOwned;
 use serde::de::DeserializeOwned;
 
-use crate::wire::{self, Timed};
-use crate::{Evidence, Granted, Hex, Request};
+use crate::{Evidence, Granted, Hex, Request, wire};
 
 const TO_CONNECT: Duration = Duration::from_secs(10);
 const TO_ANSWER: Duration = Duration::from_secs(60);
 /// Enough for a supervisor to start a service again.
 const RETRY_FOR: Duration = Duration::from_secs(3);
 
-pub struct Client {
-    address: String,
-    name: ServerName<'static>,
-    config: Arc<ClientConfig>,
-}
+/// The way to a key service.
+pub struct Client(Endpoint);
 
 impl Client {
-    pub fn new(address: &str, config: Arc<ClientConfig>) -> Result<Self> {
-        let name = (address.rsplit_once(':'))
-            .filter(|(_, port)| port.parse::<u16>().is_ok())
-            .and_then(|(host, _)| host.trim_matches(['[', ']']).to_owned().try_into().ok())
-            .with_context(|| format!("the key service must be HOST:PORT, not {address:?}"))?;
-        Ok(Self {
-            address: address.into(),
-            name,
-            config,
-        })
+    /// `address` is `HOST:PORT`, and the service's certificate must name that host.
+    pub fn new(address: &str, credentials: &Credentials) -> Result<Self> {
+        let service = Endpoint::new(address, credentials.client()?).map(Self);
+        service.with_context(|| format!("the key service must be HOST:PORT, not {address:?}"))
     }
 
     fn exchange<T: DeserializeOwned>(&self, request: &Request) -> io::Result<Result<T>> {
-        let mut socket = Err(ErrorKind::AddrNotAvailable.into());
-        for address in self.address.to_socket_addrs()? {
-            socket = socket.or_else(|_| TcpStream::connect_timeout(&address, TO_CONNECT));
-        }
-        let tls = ClientConnection::new(self.config.clone(), self.name.clone());
-        let socket = Timed::new(socket?, TO_ANSWER)?;
-        let mut stream = StreamOwned::new(tls.map_err(io::Error::other)?, socket);
+        let (tls, socket) = self.0.connect(TO_CONNECT)?;
+        let mut stream = StreamOwned::new(tls, DeadlineStream::new(socket, TO_ANSWER)?);
         // If our certificate is refused, the alert that says so is still there to be read.
         let sent = wire::send(&mut stream, request);
         let answer = match (sent, wire::receive::<Result<T, String>>(&mut stream)) {
@@ -64,7 +47,10 @@ impl Client {
             ErrorKind::InvalidData => format!("TLS failed: {error}"),
             _ => error.to_string(),
         };
-        anyhow!("cannot reach the key service at {}: {cause}", self.address)
+        anyhow!(
+            "cannot reach the key service at {}: {cause}",
+            self.0.address
+        )
     }
 
     /// Asks once.

@@ -54,7 +54,6 @@ pub fn key_name(sender: &[u8; 48], log: Option<&Hex>) -> Hex {
 
 /// A monitor's attested request or enrolment, with its chip's certificate table.
 #[derive(Clone, Debug, Deserialize, Serialize)]
-#[non_exhaustive]
 pub struct Evidence {
     pub attested: Hex,
     pub certificates: Hex,
@@ -71,7 +70,6 @@ impl Evidence {
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum Request {
     /// One monitor's request, or a source's and then its destination's. Answered with [`Granted`].
     /// A restore or a recovery adds the [`Granted::log`] that its file has kept.
@@ -85,7 +83,6 @@ pub enum Request {
 }
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
-#[non_exhaustive]
 pub struct Granted {
     pub key: Hex,
     /// The hash of the log's first record. A backup must keep it, since [`key_name`] needs it.
@@ -97,7 +94,6 @@ pub struct Granted {
 /// What only the officer can ask for.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum Action {
     Enrol {
         name: String,
@@ -118,7 +114,6 @@ pub enum Action {
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
-#[non_exhaustive]
 pub struct Release {
     pub key: Hex,
     /// The name of the only machine that may use it. Only records of version 1 lack it.
@@ -143,7 +138,6 @@ impl Release {
 
 /// The log and the number make an order good only once.
 #[derive(Clone, Debug, Deserialize, Serialize)]
-#[non_exhaustive]
 pub struct Order {
     pub log: Hex,
     pub number: u64,
@@ -151,7 +145,6 @@ pub struct Order {
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
-#[non_exhaustive]
 pub struct SignedOrder {
     pub order: Order,
     pub signature: Hex,
@@ -173,7 +166,6 @@ impl Order {
 }
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
-#[non_exhaustive]
 pub struct Status {
     /// The hash of the log's first record.
     pub log: Hex,

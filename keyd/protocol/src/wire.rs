@@ -3,7 +3,6 @@
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
 
-pub use nestedsgx_lobby::Timed;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 
@@ -56,6 +55,7 @@ fn parse<T: DeserializeOwned>(line: &[u8]) -> Result<T, String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use nestedsgx_net::DeadlineStream;
     use std::net::{TcpListener, TcpStream};
     use std::time::Duration;
 
@@ -83,7 +83,7 @@ mod tests {
             }
         });
         let socket = listener.accept().unwrap().0;
-        let mut timed = Timed::new(socket, Duration::from_millis(100)).unwrap();
+        let mut timed = DeadlineStream::new(socket, Duration::from_millis(100)).unwrap();
         let error = receive::<u8>(&mut timed).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::TimedOut);
     }

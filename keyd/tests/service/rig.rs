@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use nestedsgx_attest_core::policy::PublicKey;
 use nestedsgx_keyd::enrolment;
 use nestedsgx_keyd::protocol::{Client, Granted, Hex, Request, Status};
-use nestedsgx_migrate::{Credentials, key_service};
+use nestedsgx_net::Credentials;
 use p384::pkcs8::{DecodePublicKey, EncodePrivateKey, EncodePublicKey, LineEnding};
 use serde_json::Value;
 use tempfile::TempDir;
@@ -239,7 +239,7 @@ impl Rig {
             key: self.path(&format!("{name}.key")),
             authority: self.path("ca.crt"),
         };
-        key_service::client(&self.address, &credentials).unwrap()
+        nestedsgx_keyd::protocol::Client::new(&self.address, &credentials).unwrap()
     }
 
     pub fn client(&self) -> Client {

@@ -1,0 +1,129 @@
+//! The agent, which takes in migrations and gives the fleet's roots to machines that join.
+//! It keeps nothing that it could not find again.
+
+mod arrival;
+mod listener;
+mod metrics;
+
+use std::net::{SocketAddr, TcpListener};
+use std::path::{Path, PathBuf};
+use std::thread;
+
+use anyhow::{Context, Result, ensure};
+use nestedsgx_fleet::Store;
+use serde_json::Value;
+
+use arrival::Arrival;
+use listener::{Listener, Stream};
+use metrics::Counters;
+use nestedsgx_migrate_core::journal::{self, Id, Journal, Role};
+use nestedsgx_migrate_core::restoration::Restoration;
+use nestedsgx_migrate_core::{Criu, certificates};
+use nestedsgx_net::Credentials;
+use nestedsgx_net::frame::{self, Broken};
+
+/// What the operator asks of an agent.
+#[derive(Clone, Default)]
+pub struct Options {
+    /// The chip's certificates, as [`certificates::table`] takes them.
+    pub certificates: Option<PathBuf>,
+    /// Where to serve Prometheus metrics, to anyone.
+    pub metrics: Option<SocketAddr>,
+}
+
+pub struct Agent {
+    listener: Listener,
+    criu: Criu,
+    fleet: Store,
+    options: Options,
+    counters: Counters,
+}
+
+fn listen(address: SocketAddr) -> Result<TcpListener> {
+    TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))
+}
+
+impl Agent {
+    pub fn new(
+        credentials: &Credentials,
+        criu: Criu,
+        state: &Path,
+        options: Options,
+    ) -> Result<Self> {
+        let config = credentials.server()?;
+        certificates::supplied(options.certificates.as_deref())?;
+        let fleet = Store::open(state)?;
+        fleet.load()?;
+        Criu::probe()?;
+        if let Err(error) = nestedsgx_pager::restart(nestedsgx_pager::Log::Ours) {
+            log::error!("cannot start a pager again: {error:#}");
+        }
+        let sources = journal::unfinished()?
+            .into_iter()
+            .filter(|migration| migration.role == Role::Destination)
+            .flat_map(|migration| migration.peer.parse());
+        Ok(Self {
+            listener: Listener::new(config, sources.collect()),
+            criu,
+            fleet,
+            options,
+            counters: Counters::default(),
+        })
+    }
+
+    pub fn serve(self, address: SocketAddr) -> Result<std::convert::Infallible> {
+        let socket = listen(address)?;
+        let scrapers = self.options.metrics.map(listen).transpose()?;
+        if let Some(scrapers) = &scrapers {
+            let address = scrapers.local_addr()?;
+            log::info!("metrics at http://{address}/metrics");
+        }
+        let address = socket.local_addr()?;
+        log::info!("listening on {address}");
+        let render = || metrics::render(&self.counters, &self.listener);
+        thread::scope(|scope| {
+            if let Some(scrapers) = &scrapers {
+                scope.spawn(move || metrics::serve(scrapers, render));
+            }
+            let serve_requests =
+                |stream, migration, peer| self.serve_requests(stream, migration, peer);
+            self.listener.serve(&socket, serve_requests)
+        })
+    }
+
+    fn serve_requests(&self, mut stream: Stream, migration: Id, peer: SocketAddr) -> Result<()> {
+        let mut arrival = Arrival::new(self, Journal::at(migration), peer);
+        loop {
+            let (request, body): (Value, _) = match frame::receive(&mut stream) {
+                Err(error) if error.is::<Broken>() => return Ok(()),
+                received => received?,
+            };
+            self.counters.bytes.inc_by(body.len() as u64);
+            let outcome = serde_json::from_value(request)
+                .context("its agent does not know the request")
+                .and_then(|request| arrival.answer(request, &body));
+            let (answer, body) = match outcome {
+                Ok((answer, body)) => (Ok(answer), body),
+                Err(error) => {
+                    self.counters.refusals.inc();
+                    log::warn!("migration {migration}: {error:#}");
+                    (Err(format!("{error:#}")), Vec::new())
+                }
+            };
+            frame::send(&mut stream, &answer, &body)?;
+        }
+    }
+}
+
+/// Drops an incoming migration without the source's word. Once we have said that we are ready,
+/// the source may have committed, and then this loses the enclaves: so it needs `force`.
+pub fn cancel(id: Id, force: bool) -> Result<()> {
+    let journal = Journal::at(id);
+    let _lock = journal.lock(true)?;
+    ensure!(
+        force || !journal.has("ready"),
+        "the source may have committed, and then only this machine can run the enclaves: \
+         use --resume or --cancel there, or give --force if the source is gone for good"
+    );
+    Restoration(&journal).discard()
+}

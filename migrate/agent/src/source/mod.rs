@@ -1,0 +1,289 @@
+//! The source's side: beginning a migration, trying again after a broken link, and calling it off.
+
+mod images;
+mod pages;
+mod steps;
+
+use std::fs::File;
+use std::net::IpAddr;
+use std::path::{self, PathBuf};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use nestedsgx_abi::protocol::migration::state;
+use serde::{Deserialize, Serialize};
+
+use crate::link::Route;
+use crate::message::Request;
+use nestedsgx_migrate_core::criu::Run;
+use nestedsgx_migrate_core::journal::{Id, Journal, Role};
+use nestedsgx_migrate_core::network::{Assignment, Network, Tcp};
+use nestedsgx_migrate_core::tree::{Process, Survey};
+use nestedsgx_migrate_core::{Criu, certificates};
+use nestedsgx_net::{Credentials, frame::Broken};
+use nestedsgx_pager::Spill;
+
+/// How long we try to reconnect before the commit. After it we never give up.
+const RECONNECT_FOR: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Mode {
+    StopCopy,
+    PreCopy,
+    PostCopy,
+    Hybrid,
+}
+
+/// What the operator asks of a migration. It is kept with the migration, and holds when that is resumed.
+#[derive(Clone, Deserialize, Serialize)]
+pub struct Options {
+    /// The `HOST:PORT` of the destination's agent.
+    pub to: String,
+    pub mode: Mode,
+    pub streams: u8,
+    /// Pre-copy ends with the first round that takes no longer.
+    pub pause_target: Duration,
+    pub max_rounds: u32,
+    pub close_tcp: bool,
+    /// Stop short of sending pages.
+    pub only_check: bool,
+    /// The chip's certificates, as [`certificates::table`] takes them.
+    pub certificates: Option<PathBuf>,
+    /// TCP connections move, unless `close_tcp` is set. The destination needs their addresses.
+    pub keep_tcp: bool,
+    /// This machine gives these up to the destination. Connections are then kept too.
+    pub move_addresses: Vec<IpAddr>,
+    /// The `HOST:PORT` of the key service, if the policy names one.
+    pub key_service: Option<String>,
+    /// Cold pages go to sub-hosts.
+    pub split: Option<nestedsgx_pager::Options>,
+}
+
+#[derive(Deserialize, Serialize)]
+struct Task {
+    options: Options,
+    moving: Vec<Assignment>,
+    root: Process,
+    began: SystemTime,
+}
+
+impl Task {
+    fn tcp(&self) -> Tcp {
+        let is_kept = self.options.keep_tcp || !self.moving.is_empty();
+        match Tcp::closed_if(self.options.close_tcp) {
+            Tcp::Refuse if is_kept => Tcp::Keep,
+            other => other,
+        }
+    }
+
+    fn network(&self, survey: &Survey) -> Result<Network> {
+        Network::of(&survey.sockets, self.tcp(), &self.moving)
+    }
+}
+
+/// The figures of a finished migration.
+#[derive(Serialize)]
+pub struct Report {
+    pub mode: Mode,
+    /// On the destination.
+    pub pid: i32,
+    pub enclaves: usize,
+    pub enclave_bytes: u64,
+    pub pause_ms: u64,
+    pub criu_ms: u64,
+    pub total_ms: u64,
+    pub bytes_sent: u64,
+    pub pause_bytes: u64,
+    pub criu_bytes: u64,
+    pub pages_sent: u64,
+    pub rounds: u32,
+    pub demands: u64,
+    /// TCP connections to other programs that were kept.
+    pub connections: usize,
+    /// Those of `pages_sent` whose content went to sub-hosts, if there were any such hosts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub spilled_pages: Option<u64>,
+}
+
+pub enum Event<'a> {
+    Step(&'a str),
+    /// The number of pages sent so far.
+    Sent(u64),
+}
+
+/// What this machine and its operator bring to a migration.
+pub struct Environment<'a> {
+    pub credentials: Credentials,
+    pub criu: Criu,
+    pub cancelled: &'a AtomicBool,
+    pub show: &'a (dyn Fn(Event) + Sync),
+}
+
+pub struct Migration<'a> {
+    here: &'a Environment<'a>,
+    journal: Journal,
+    task: Task,
+    route: Route,
+    pages_sent: AtomicU64,
+    spill: Option<Spill>,
+    _lock: File,
+}
+
+impl<'a> Migration<'a> {
+    pub fn begin(here: &'a Environment<'a>, pid: i32, mut options: Options) -> Result<Self> {
+        // It may be resumed from another folder.
+        options.certificates = options.certificates.map(path::absolute).transpose()?;
+        certificates::supplied(options.certificates.as_deref())?;
+        let moving = options.move_addresses.iter().copied().map(Assignment::find);
+        let task = Task {
+            moving: moving.collect::<Result<_>>()?,
+            root: Process::find(pid)?,
+            began: SystemTime::now(),
+            options,
+        };
+        let journal = Journal::at(Id::random()?);
+        Route::new(&task.options.to, here.credentials.client()?, journal.id)?;
+        let survey = Survey::of(task.root)?;
+        survey.check(task.root)?;
+        task.network(&survey)?;
+        journal.begin(Role::Source, &task.options.to)?;
+        (journal.note("task", &task)).inspect_err(|_| drop(journal.end()))?;
+        Self::find(here, journal.id)
+    }
+
+    /// Takes over a migration whose command has ended.
+    pub fn find(here: &'a Environment<'a>, id: Id) -> Result<Self> {
+        let journal = Journal::at(id);
+        let _lock = journal.lock(false)?;
+        let task: Option<Task> = journal.recall("task")?;
+        let task = task.context("this is the migration's destination: resume it on the source")?;
+        Ok(Self {
+            route: Route::new(&task.options.to, here.credentials.client()?, id)?,
+            pages_sent: AtomicU64::new(0),
+            spill: (task.options.split.clone()).map(|options| Spill::new(options, id)),
+            here,
+            journal,
+            task,
+            _lock,
+        })
+    }
+
+    fn step(&self, text: &str) {
+        (self.here.show)(Event::Step(text));
+    }
+
+    fn go_on(&self) -> Result<()> {
+        ensure!(!self.here.cancelled.load(Relaxed), "cancelled");
+        Ok(())
+    }
+
+    /// In doubt the answer is yes, so that nothing is given up.
+    fn may_be_committed(&self) -> bool {
+        let state = self.journal.session().and_then(|session| session.state());
+        self.journal.has("ready") && state.ok().is_none_or(|state| state == state::COMMITTED)
+    }
+
+    fn run_with_retries(&self) -> Result<Option<Report>> {
+        let mut counts = steps::Counts::default();
+        let mut last_contact = Instant::now();
+        loop {
+            let error = match self.route.connect() {
+                Ok(link) => {
+                    self.journal.note("contact", &())?;
+                    match self.attempt(link, &mut counts) {
+                        Err(error) if error.is::<Broken>() => {
+                            self.step(&format!("reconnecting: {error:#}"));
+                            last_contact = Instant::now();
+                            error
+                        }
+                        outcome => return outcome,
+                    }
+                }
+                Err(error) if error.is::<Broken>() && self.journal.has("contact") => error,
+                Err(error) => return Err(error),
+            };
+            if last_contact.elapsed() > RECONNECT_FOR && !self.may_be_committed() {
+                return Err(error);
+            }
+            self.go_on()?;
+            std::thread::sleep(Duration::from_millis(500));
+        }
+    }
+
+    /// Goes on from wherever the migration is. A check gives no report. After an error the
+    /// process runs here again, unless the migration is committed.
+    pub fn run(self) -> Result<Option<Report>> {
+        let (id, pid) = (self.journal.id, self.task.root.pid);
+        self.step(&format!(
+            "migration {id} of process {pid} to {}",
+            self.task.options.to
+        ));
+        match self.run_with_retries() {
+            Ok(Some(report)) => self.journal.end().map(|()| Some(report)),
+            Ok(None) => self.abort().map(|()| None),
+            Err(error) if self.may_be_committed() => Err(anyhow!(
+                "{error:#}. The migration is committed: finish it with `nestedsgx migrate --resume {id}`"
+            )),
+            Err(error) => {
+                self.abort().with_context(|| format!("{error:#}"))?;
+                Err(anyhow!("{error:#}. Process {pid} was not moved"))
+            }
+        }
+    }
+
+    /// With `force`, also after the commit: that loses the enclaves unless they have arrived.
+    pub fn cancel(self, force: bool) -> Result<()> {
+        if !self.may_be_committed() {
+            return self.abort();
+        }
+        ensure!(
+            force,
+            "the migration is committed, and only the destination can run the enclaves: \
+             use --resume, or give --force if the destination is gone for good"
+        );
+        self.leave_network();
+        self.end_processes();
+        self.journal.end()
+    }
+
+    /// A failure must not keep the program from running on the destination.
+    fn leave_network(&self) {
+        let withdraw = |network: Option<Network>| {
+            (network.unwrap_or_default()).withdraw(Some(self.task.root.pid))
+        };
+        if let Err(error) = self.journal.recall("ties").and_then(withdraw) {
+            self.step(&format!(
+                "cannot give up the program's addresses: {error:#}"
+            ));
+        }
+    }
+
+    fn end_processes(&self) {
+        Run(&self.journal).release(true);
+        self.task.root.kill();
+    }
+
+    fn abort(&self) -> Result<()> {
+        let had_contact = self.journal.has("contact");
+        let purge = self.spill.as_ref().map(Spill::purge_later);
+        // The note goes first: without it, nobody can commit what is called off here.
+        self.journal.forget("ready")?;
+        Run(&self.journal).release(false);
+        self.journal.end()?;
+        if let Some(Err(error)) = purge.map(|purge| purge()) {
+            self.step(&format!(
+                "cannot delete the pages that were sent: {error:#}"
+            ));
+        }
+        let tell = || self.route.connect()?.tell(&Request::Cancel, &[]);
+        if let Some(Err(error)) = had_contact.then(tell) {
+            self.step(&format!(
+                "{error:#}: run `nestedsgx migrate --cancel {} --force` on the destination",
+                self.journal.id
+            ));
+        }
+        Ok(())
+    }
+}
