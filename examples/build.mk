@@ -2,10 +2,10 @@
 #
 #   $(BUILD)/DIR/NAME.enclave   a signed enclave. Set SIGN_FLAGS on that target.
 #   $(BUILD)/DIR/NAME.app       a program that can load it
+#   $(BUILD)/DIR/NAME           a program that loads none
 #
-# Add further sources as prerequisites of NAME.elf or NAME.app, and options to KIT_CFLAGS.
-
-APT_PACKAGES += libssl-dev openssl pkg-config
+# Add further sources as prerequisites of NAME.elf or the program, options to KIT_CFLAGS, and
+# libraries to ENCLAVE_LIBS or LDLIBS.
 
 KIT := examples/kit
 KIT_CFLAGS := -std=gnu11 -D_GNU_SOURCE -O2 -g -Wall -Wextra -Werror -I$(KIT)
@@ -16,7 +16,7 @@ KIT_KEY := $(BUILD)/examples/signing-key.pem
 
 LINK_ENCLAVE = $(CC) $(KIT_CFLAGS) -ffreestanding -fno-stack-protector -fPIE -fvisibility=hidden \
 	-fno-delete-null-pointer-checks -static-pie -nostdlib \
-	-Wl,--build-id=none,-z,noexecstack,-T,$(KIT)/enclave.lds -o $@ $(filter %.c %.S,$^)
+	-Wl,--build-id=none,-z,noexecstack,-T,$(KIT)/enclave.lds -o $@ $(filter %.c %.S,$^) $(ENCLAVE_LIBS)
 SIGN_ENCLAVE = $(KIT_SIGNER) --key $(KIT_KEY) $(SIGN_FLAGS) -o $@ $(filter %.elf,$^)
 
 RELEASE_PACKAGES += nestedsgx-example-sign
@@ -39,15 +39,44 @@ $(BUILD)/%.app: %.c $(KIT_HOST)
 	@mkdir -p $(@D)
 	$(CC) $(KIT_CFLAGS) -pthread -o $@ $(filter %.c %.S %.o,$^) $(LDLIBS)
 
-SECRET := $(BUILD)/examples/secret
-PEEK := $(SECRET)/peek/peek.ko
-PKEY_EXAMPLE := $(addprefix $(BUILD)/examples/pkey/,host.app compartments.enclave)
+$(BUILD)/%: %.c
+	@mkdir -p $(@D)
+	$(CC) $(KIT_CFLAGS) -pthread -o $@ $(filter %.c,$^) $(LDLIBS)
 
-DEMO_TARGETS += demo-secret
-.PHONY: demo-secret demo-pkey
+# The goal example-NAME builds what `make demo-NAME` runs.
+EXAMPLES := $(BUILD)/examples
+EXAMPLE_PROGRAMS += $(addprefix example-,secret pkey provision migrate split hsm)
+TEST_PROGRAMS += example-secret
+SLOW_TEST_PROGRAMS += $(EXAMPLES)/split/64M.enclave
+PEEK := $(EXAMPLES)/secret/peek/peek.ko
+PKEY_EXAMPLE := $(addprefix $(EXAMPLES)/pkey/,host.app compartments.enclave)
+PROVISION := $(EXAMPLES)/provision
+PROVISION_FILES := $(addprefix $(PROVISION)/,holder.enclave program.app server)
+example-secret: $(addprefix $(EXAMPLES)/secret/,vault.enclave demo.app) $(PEEK)
+example-pkey: $(PKEY_EXAMPLE)
+example-provision: products $(PROVISION_FILES)
+example-migrate: $(addprefix $(EXAMPLES)/migrate/,server.app client store.enclave)
+example-split: $(addprefix $(EXAMPLES)/split/,reader.app 512M.enclave)
+example-hsm: $(addprefix $(EXAMPLES)/hsm/,teller.app counter.enclave)
+example-migrate example-split example-hsm: $(BUILD)/tests/rig-guest
 
-$(SECRET)/vault.elf $(SECRET)/demo.app: examples/secret/vault.h
-$(SECRET)/demo.app: examples/secret/kernel.h
+$(addprefix $(EXAMPLES)/secret/,vault.elf demo.app): $(wildcard examples/secret/*.h)
+$(addprefix $(EXAMPLES)/pkey/,compartments.elf host.app): examples/pkey/compartments.h sdk-patches/pkey/enclave_pkey.h
+$(addprefix $(EXAMPLES)/migrate/,store.elf server.app): examples/migrate/store.h
+$(addprefix $(EXAMPLES)/split/,book.elf reader.app): examples/split/book.h sdk-patches/protection/enclave_protection.h
+$(addprefix $(EXAMPLES)/,provision/holder.elf provision/program.app provision/server hsm/counter.elf hsm/teller.app): \
+	$(wildcard examples/provision/*.h examples/hsm/*.h guest-driver/include/*.h)
+$(EXAMPLES)/%: private KIT_CFLAGS += $(addprefix -I,examples/provision guest-driver/include attest/c \
+	sdk-patches/pkey sdk-patches/protection)
+$(PROVISION)/holder.elf $(EXAMPLES)/hsm/counter.elf: $(addprefix examples/provision/,channel.c hardening.c)
+$(PROVISION)/holder.elf $(EXAMPLES)/hsm/counter.elf: ENCLAVE_LIBS := -l:libbearssl.a
+$(PROVISION)/server: examples/provision/channel.c $(LIB)/libnestedsgx_verify.so
+$(PROVISION)/server: private LDLIBS := -lbearssl -L$(LIB) -lnestedsgx_verify -Wl,-rpath,'$(abspath $(LIB))'
+$(PROVISION)/holder.enclave: SIGN_FLAGS := --product 1 --svn 1
+$(EXAMPLES)/migrate/store.enclave: SIGN_FLAGS := --threads 4 --heap 8M
+
+$(EXAMPLES)/split/%M.enclave: $(EXAMPLES)/split/book.elf $(KIT_SIGNER) $(KIT_KEY)
+	$(SIGN_ENCLAVE) --threads 2 --heap $*M
 
 # Kbuild writes beside its sources, so it gets a copy.
 $(PEEK): examples/secret/peek/peek.c examples/secret/peek/Kbuild $(KERNEL_DIR)/release
@@ -55,18 +84,3 @@ $(PEEK): examples/secret/peek/peek.c examples/secret/peek/Kbuild $(KERNEL_DIR)/r
 	cp examples/secret/peek/peek.c examples/secret/peek/Kbuild $(@D)
 	$(MAKE) -s -C '$(KERNEL_HEADERS)' M='$(abspath $(@D))' CONFIG_DEBUG_INFO_BTF_MODULES= $(SPARSE) modules
 	@touch $@
-
-SECRET_DEMO := $(SECRET)/vault.enclave $(SECRET)/demo.app $(PEEK)
-SHOW_SECRET := examples/secret/demo.sh $(BIN)/nestedsgx $(SECRET)
-
-demo-secret: $(SECRET_DEMO)
-	@$(SHOW_SECRET)
-
-$(BUILD)/examples/pkey/compartments.elf: KIT_CFLAGS += -Isdk-patches/pkey
-$(BUILD)/examples/pkey/compartments.elf: sdk-patches/pkey/enclave_pkey.h examples/pkey/compartments.h
-$(BUILD)/examples/pkey/host.app: examples/pkey/compartments.h
-
-demo-pkey: all $(PKEY_EXAMPLE)
-	@$(BIN)/nestedsgx run --new-chip --timeout 300 -- $(PKEY_EXAMPLE)
-
-include examples/provision/provision.mk

@@ -10,18 +10,10 @@ HSM_PROGRAMS := $(addprefix $(HSM)/,teller.app counter.enclave other.enclave)
 UNSTEADY_TOKEN := $(BUILD)/keyd/unsteady_token.so
 TEST_TOKENS := $(UNSTEADY_TOKEN) $(addprefix $(BUILD)/keyd/,nss_token.so strict_token.so)
 
-.PHONY: hsm-setup demo-hsm bench-hsm keyd-guests keyd-faults
+.PHONY: hsm-setup keyd-guests keyd-faults
 
 $(LIB)/nestedsgx-keyd.service: keyd/nestedsgx-keyd.service
 	install -D -m 644 $< $@
-
-$(HSM)/teller.app $(HSM)/counter.elf: KIT_CFLAGS += -Iexamples/provision -Iguest-driver/include
-$(HSM)/teller.app: examples/hsm/counter.h $(wildcard guest-driver/include/*.h)
-
-$(HSM)/counter.elf: examples/hsm/counter.c examples/hsm/counter.h \
-		$(addprefix examples/provision/,channel.c channel.h hardening.c) $(KIT_ENCLAVE)
-	@mkdir -p $(@D)
-	$(LINK_ENCLAVE) -l:libbearssl.a
 
 # Another product, whose sealing keys do not travel with the first.
 $(HSM)/other.enclave: SIGN_FLAGS := --product 2
@@ -37,12 +29,6 @@ unit-workspace: $(TEST_TOKENS)
 hsm-setup: all
 	@vm/setup.sh packages $(HSM_PACKAGES)
 	@$(MAKE) -s $(HSM_PROGRAMS) $(UNSTEADY_TOKEN)
-
-demo-hsm: hsm-setup
-	@keyd/demo/demo.sh $(HSM)
-
-bench-hsm: hsm-setup
-	@bench/hsm/bench.sh $(HSM) $(abspath $(UNSTEADY_TOKEN)) $(BUILD)/keyd/bench.json
 
 keyd-guests: $(HSM_PROGRAMS)
 	keyd/tests/guests.sh $(HSM)

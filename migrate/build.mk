@@ -6,8 +6,6 @@ BUILD_TARGETS += $(LIB)/criu/nestedsgx.so $(LIB)/criu/gate.sh $(LIB)/nestedsgx-a
 MIGRATE := $(BUILD)/examples/migrate
 MIGRATE_DEMO := $(addprefix $(MIGRATE)/,server.app client store.enclave)
 
-.PHONY: demo-migrate
-
 $(LIB)/criu/nestedsgx.so: migrate/criu/plugin.c guest-driver/include/nestedsgx.h
 	@mkdir -p $(@D)
 	$(CC) -std=gnu11 -D_GNU_SOURCE -O2 -Wall -Wextra -Werror -Iguest-driver/include -shared -fPIC -o $@ $<
@@ -17,16 +15,6 @@ $(LIB)/criu/gate.sh: migrate/criu/gate.sh
 
 $(LIB)/nestedsgx-agent.service: migrate/nestedsgx-agent.service
 	install -D -m 644 $< $@
-
-$(MIGRATE)/server.app $(MIGRATE)/store.elf: examples/migrate/store.h
-$(MIGRATE)/store.enclave: SIGN_FLAGS := --threads 4 --heap 8M
-
-$(MIGRATE)/client: examples/migrate/client.c
-	@mkdir -p $(@D)
-	$(CC) $(KIT_CFLAGS) -pthread -o $@ $<
-
-demo-migrate: all $(MIGRATE_DEMO)
-	@migrate/demo/demo.sh $(MIGRATE)
 
 MIGRATE_TESTS := $(MIGRATE_DEMO) $(addprefix $(MIGRATE)/,family.app small.enclave medium.enclave relay)
 TEST_APT_PACKAGES += systemd
@@ -79,7 +67,6 @@ $(MIGRATE)/sdk: migrate/tests/sdk.c $(BUILD)/compat/Calls_u_hot.c
 	$(SDK_APP) -I$(HOT_TESTS) -Isdk-patches/hotcalls/runtime -Wl,--wrap=sgx_destroy_enclave
 endif
 
-include bench/migrate/bench.mk
 include migrate/split/split.mk
 
 ifdef GRAMINE

@@ -28,14 +28,14 @@ KIT_SDK := sdk-patches/tests/kit-sdk
 HOT_TESTS := sdk-patches/tests/hotcalls
 
 VM_TARGETS += test-addons
-.PHONY: test-addons bench-hotcalls
+.PHONY: test-addons
 
 $(ADDONS)/hotcalls/Calls_t_hot.c $(ADDONS)/hotcalls/Calls_u_hot.c &: $(HOT_TESTS)/calls.list \
 		$(wildcard $(KIT_SDK)/*) $(BIN)/nestedsgx
 	install -D -m 644 -t $(@D) $(KIT_SDK)/Calls_t.c $(KIT_SDK)/Calls_u.c
 	$(BIN)/nestedsgx hotcalls --calls $< $(@D)/Calls_t.c $(@D)/Calls_u.c
 
-HOT_PROGRAMS := $(addprefix $(ADDONS)/hotcalls/,hotcalls.app hostile.app bench.app)
+HOT_PROGRAMS := $(addprefix $(ADDONS)/hotcalls/,hotcalls.app hostile.app)
 HOT_ENCLAVE := $(ADDONS)/hotcalls/enclave.enclave
 
 $(HOT_PROGRAMS) $(HOT_ENCLAVE): KIT_CFLAGS += -I$(KIT_SDK) -Isdk-patches/hotcalls/runtime
@@ -66,9 +66,9 @@ unit-dcap: $(BUILD)/tests/run-cases $(ADDONS)/quotes/symbols
 
 include tests/sqlite/sqlite.mk
 
-test-addons bench-hotcalls: export HOTCALLS_ENCLAVE := $(HOT_ENCLAVE)
+test-addons: export HOTCALLS_ENCLAVE := $(HOT_ENCLAVE)
 
-ADDON_CASES := $(filter-out %/bench.app,$(HOT_PROGRAMS)) $(ADDONS)/quotes/quotes.app \
+ADDON_CASES := $(HOT_PROGRAMS) $(ADDONS)/quotes/quotes.app \
 	$(ADDONS)/runtimes/runtimes.app $(SQLITE)/sqlite.app
 
 test-addons: $(BUILD)/tests/run-cases $(ADDON_CASES) $(HOT_ENCLAVE) $(ADDONS)/quotes/enclave.enclave \
@@ -105,9 +105,5 @@ $(XSAVEC)/xsavec.app: KIT_CFLAGS += -Itests/cases
 
 test-xsavec: $(BUILD)/tests/run-cases $(XSAVEC)/xsavec.app $(XSAVEC)/enclave.enclave
 	$< $(XSAVEC)/xsavec.app -- --sim xsavec=on
-
-bench-hotcalls: all $(HOT_ENCLAVE) $(HOT_PROGRAMS)
-	$(NESTEDSGX) run --new-chip --cpus 2 --timeout 300 -- $(ADDONS)/hotcalls/bench.app
-	$(NESTEDSGX) run --new-chip --cpus 1 --timeout 300 -- $(ADDONS)/hotcalls/bench.app
 
 include tests/compat/compat.mk

@@ -79,7 +79,7 @@ $(CASE_APPS): tests/cases/case.c tests/sgx/subject.c tests/sgx/accounts.c \
 $(call apps,kernel_access): examples/secret/kernel.h
 $(call apps,isolation kernel_access): tests/firmware/addresses.h
 
-SGX_TARGETS := sgx-basic sgx-pressure sgx-scale sgx-third-party sgx-machine sgx-demo
+SGX_TARGETS := sgx-basic sgx-pressure sgx-scale sgx-third-party sgx-machine
 VM_TARGETS += $(SGX_TARGETS)
 .PHONY: $(SGX_TARGETS) sgx-detect
 
@@ -101,13 +101,6 @@ sgx-third-party: $(SELFTESTS)/test_sgx
 
 sgx-machine: $(call apps,kernel_access) $(PEEK)
 	TESTS=$(TESTS) PEEK=$(PEEK) $(RUN_CASES) --on-host tests/machine.sh
-
-sgx-demo: $(SECRET_DEMO)
-	@$(SHOW_SECRET)
-
-.PHONY: bench-creation
-bench-creation: all
-	@$(MAKE) sgx-scale CASES=grows_linearly SHOW_OUTPUT=1
 
 # Builds every test program without running one.
 .PHONY: sgx-programs

@@ -11,9 +11,3 @@ $(LIB)/vmlinuz: $(KERNEL_DIR)/release
 
 $(LIB)/modules/boot.list: xtask/src/modules.rs $(KERNEL_DIR)/release | $(XTASK)
 	$(XTASK) modules $(@D)
-
-.PHONY: bench-boot
-bench-boot: all
-	@vm/setup.sh packages hyperfine
-	hyperfine --warmup 1 --runs 5 --shell none --parameter-list cpus 1,2,4 \
-		'$(BIN)/nestedsgx run --new-chip --cpus {cpus} -- true' '$(BIN)/nestedsgx run --new-chip --cpus {cpus} --no-firmware -- true'

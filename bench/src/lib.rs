@@ -17,7 +17,8 @@ use nestedsgx_vm::Installation;
 use nestedsgx_vm::doctor::Role;
 
 use launch::Pass;
-pub use report::{Omission, Parts, Report, Row};
+pub use report::{Goal, Omission, Parts, Report, Row};
+pub use samples::median;
 
 /// What can be measured by itself.
 pub const GROUPS: [&str; 6] = ["calls", "leaves", "compute", "hotcalls", "threads", "boot"];

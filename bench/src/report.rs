@@ -12,8 +12,9 @@ pub(crate) const LARGE: &str = ".x10";
 /// The shares of a figure, by their cause.
 pub type Parts = BTreeMap<String, f64>;
 
+/// The bound that a figure should keep.
 #[derive(Clone, Copy)]
-pub(crate) enum Goal {
+pub enum Goal {
     AtMost(f64),
     AtLeast(f64),
 }
@@ -35,7 +36,7 @@ pub struct Row {
 }
 
 impl Row {
-    pub(crate) fn new(name: String, value: f64, unit: &str, method: String) -> Self {
+    pub fn new(name: String, value: f64, unit: &str, method: String) -> Self {
         Self {
             name,
             value,
@@ -48,7 +49,7 @@ impl Row {
         }
     }
 
-    pub(crate) fn goal(mut self, goal: Option<Goal>) -> Self {
+    pub fn goal(mut self, goal: Option<Goal>) -> Self {
         (self.goal, self.met) = goal
             .map(|goal| match goal {
                 Goal::AtMost(most) => (format!("at most {most}"), self.value <= most),
@@ -58,7 +59,7 @@ impl Row {
         self
     }
 
-    pub(crate) fn paper(mut self, figure: Option<&str>) -> Self {
+    pub fn paper(mut self, figure: Option<&str>) -> Self {
         self.paper = figure.map(Into::into);
         self
     }
@@ -130,7 +131,8 @@ impl Report {
         Ok(())
     }
 
-    pub(crate) fn omit(&mut self, what: &str, why: &str) {
+    /// Records something that could not be measured, and why.
+    pub fn omit(&mut self, what: &str, why: &str) {
         self.omitted.push(Omission {
             what: what.into(),
             why: why.into(),

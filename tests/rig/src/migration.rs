@@ -1,13 +1,13 @@
 //! Moving a process between the sides of a [`Pair`](crate::Pair), and asking it something.
 
 use crate::{Machine, Output, Side, TIMEOUT, note, wait_until};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 
 /// What `nestedsgx migrate --json` prints after a move. docs/migrate.md explains the fields.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Report {
     pub mode: String,
     pub pid: u32,

@@ -1,0 +1,105 @@
+//! Third-party SGX software, ready-built. docs/compatibility.md lists the variables that say where
+//! it is. A case is skipped if its variable is not set, and fails if the path is wrong.
+
+mod gramine;
+mod occlum;
+mod rust;
+mod sdk;
+
+use nestedsgx_rig::nestedsgx;
+use nestedsgx_rig::{Cases, GuestProcess, Launch, Machine, Run, Status, Suite};
+use regex_lite::Regex;
+use std::cell::LazyCell;
+use std::time::{Duration, Instant};
+
+/// How long one program may take.
+const TIMEOUT: Duration = Duration::from_secs(3600);
+
+/// A machine that boots at its first use, so that a skipped case boots none.
+type Guest = LazyCell<Machine>;
+
+pub fn suites() -> Vec<Box<dyn Cases>> {
+    let mut suites = sdk::suites();
+    suites.extend([occlum::suite(), gramine::suite(), rust::suite()]);
+    suites
+}
+
+fn launch() -> Launch {
+    Machine::launch().lifetime(5 * TIMEOUT)
+}
+
+/// A slow suite, whose machine has room for any of the runtimes.
+fn runtime_suite(name: &str) -> Suite<Guest> {
+    let boot = || {
+        let size = ["--cpus=2", "--memory=1500M", "--epc=320M"];
+        launch().args(size).boot()
+    };
+    Suite::new(&format!("compat::{name}"), move || Guest::new(boot)).slow()
+}
+
+/// What a program printed, on stdout and stderr.
+struct Printed(String);
+
+impl Printed {
+    fn count(&self, pattern: &str) -> usize {
+        let pattern = Regex::new(pattern).unwrap();
+        self.0.lines().filter(|line| pattern.is_match(line)).count()
+    }
+
+    /// Requires a line that matches each regular expression.
+    #[track_caller]
+    fn has(&self, patterns: &[&str]) -> &Self {
+        for pattern in patterns {
+            assert!(self.count(pattern) > 0, "it did not print {pattern:?}");
+        }
+        self
+    }
+
+    #[track_caller]
+    fn lacks(&self, pattern: &str) {
+        assert!(self.count(pattern) == 0, "it printed {pattern:?}");
+    }
+}
+
+/// Runs a line of shell, which must succeed.
+#[track_caller]
+fn run(machine: &Machine, line: &str) -> Printed {
+    let output = machine.spawn(line).wait_for(TIMEOUT);
+    Printed(format!("{}\n{}", output.ok(), output.stderr))
+}
+
+/// Runs a line of shell, which must end with a status other than 0.
+#[track_caller]
+fn run_to_failure(machine: &Machine, line: &str) -> Printed {
+    let output = machine.spawn(line).wait_for(TIMEOUT);
+    let has_failed = matches!(output.status, Status::Exited(1..));
+    assert!(has_failed, "wanted a failure, got {output}");
+    Printed(format!("{}\n{}", output.stdout, output.stderr))
+}
+
+/// Starts a server, and repeats the command `is_ready` until it succeeds.
+#[track_caller]
+fn serve(machine: &Machine, line: &str, is_ready: &str) -> GuestProcess {
+    let server = machine.spawn(&format!("{line} </dev/null"));
+    let began = Instant::now();
+    while !machine.sh(is_ready).succeeded() {
+        let output = server.peek();
+        let may_yet = output.status == Status::Running && began.elapsed() < TIMEOUT;
+        assert!(may_yet, "the server is not ready, but {output}");
+        std::thread::sleep(Duration::from_secs(2));
+    }
+    server
+}
+
+/// How many VMPL switches the machine makes during `work`.
+fn switches_in<T>(machine: &Machine, work: impl FnOnce() -> T) -> i64 {
+    let before = machine.vmpl_switches();
+    work();
+    (machine.vmpl_switches() - before) as i64
+}
+
+/// The launch measurement of the built firmware.
+fn firmware_measurement() -> String {
+    let measured: serde_json::Value = nestedsgx().args(["measure", "--json"]).run().json();
+    measured["measurement"].as_str().unwrap().into()
+}
