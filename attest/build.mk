@@ -1,5 +1,5 @@
 BUILD_TARGETS += $(LIB)/libnestedsgx_verify.so $(LIB)/include/nestedsgx_verify.h
-UNIT_TARGETS += unit-attest-c
+TEST_PROGRAMS += $(BUILD)/attest/c/tests/api
 
 # Built together with the command, so that both use one build of their dependencies.
 RELEASE_PACKAGES += nestedsgx-attest-c
@@ -9,12 +9,7 @@ $(LIB)/libnestedsgx_verify.so: release-packages
 $(LIB)/include/nestedsgx_verify.h: attest/c/nestedsgx_verify.h
 	install -D -m 644 $< $@
 
-$(BUILD)/attest/api-test: attest/c/tests/api.c $(LIB)/libnestedsgx_verify.so \
+$(BUILD)/attest/c/tests/api: attest/c/tests/api.c tests/cases/case.c $(LIB)/libnestedsgx_verify.so \
 		$(LIB)/include/nestedsgx_verify.h
-	@mkdir -p $(@D)
-	$(CC) -std=c11 -Wall -Wextra -Werror -fsanitize=address -I$(LIB)/include -o $@ $< \
-		-L$(LIB) -lnestedsgx_verify -Wl,-rpath,'$(abspath $(LIB))'
-
-.PHONY: unit-attest-c
-unit-attest-c: $(BUILD)/attest/api-test
-	$< attest/samples ../shared/snp-reports
+	mkdir -p $(@D) && $(CC) -std=c11 -D_GNU_SOURCE -Wall -Wextra -Werror -fsanitize=address -I$(LIB)/include \
+		-Itests/cases -o $@ $(filter %.c,$^) -L$(LIB) -lnestedsgx_verify -Wl,-rpath,'$(abspath $(LIB))'

@@ -1,4 +1,4 @@
-/* Test cases in C, for run-cases. Each runs in a process of its own, and ends at its first failure. */
+/* Test cases in C, for the rig. Each runs in a process of its own, and ends at its first failure. */
 #ifndef TESTS_CASE_H
 #define TESTS_CASE_H
 

@@ -1,4 +1,4 @@
-/* A hostile host that the guest must not outlive. stops.sh gives each case a guest, and judges it. */
+/* A hostile host that the guest must not outlive. tests/system gives each case a guest, and judges it. */
 #include "../../examples/secret/kernel.h"
 #include "powers.h"
 

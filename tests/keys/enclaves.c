@@ -1,4 +1,4 @@
-/* Local attestation, quotes and the policy. The guest is launched with policy-2. */
+/* Local attestation, quotes and the policy. The guest is launched with 2.policy of $POLICIES. */
 #include <openssl/evp.h>
 
 #include "../sgx/subject.h"
@@ -115,8 +115,11 @@ CASE(no_quote_for_a_report_that_no_enclave_made_for_it)
 static struct nestedsgx_policy *policy(const char *name)
 {
 	struct nestedsgx_policy *policy = calloc(1, sizeof(*policy));
-	FILE *file = fopen(beside_program(name), "rb");
+	char *path;
+	FILE *file;
 
+	CHECK(getenv("POLICIES") && asprintf(&path, "%s/%s.policy", getenv("POLICIES"), name) > 0);
+	file = fopen(path, "rb");
 	CHECK(policy && file);
 	policy->size = fread(policy->policy, 1, sizeof(policy->policy), file);
 	return policy;
@@ -134,7 +137,7 @@ static void check_in_force(struct enclave *e, const char *name)
 
 CASE(only_a_later_policy_of_the_owner_is_taken_and_it_changes_no_key)
 {
-	struct nestedsgx_policy *later = policy("policy-3"), forged = *later, cut = *later;
+	struct nestedsgx_policy *later = policy("3"), forged = *later, cut = *later;
 	struct sgx_key_request request = { .keyname = KEY_SEAL, .keypolicy = POLICY_MRSIGNER };
 	struct enclave *e = load("peer");
 	uint8_t before[16], after[16];
@@ -142,8 +145,8 @@ CASE(only_a_later_policy_of_the_owner_is_taken_and_it_changes_no_key)
 	CHECK_EQ(run(e, GET_KEY, &request, before), 0);
 	forged.policy[16]++;
 	cut.size--;
-	CHECK_ERRNO(ioctl(e->fd, NESTEDSGX_IOC_LOAD_POLICY, policy("policy-1")), ESTALE);
-	CHECK_ERRNO(ioctl(e->fd, NESTEDSGX_IOC_LOAD_POLICY, policy("policy-other")), EACCES);
+	CHECK_ERRNO(ioctl(e->fd, NESTEDSGX_IOC_LOAD_POLICY, policy("1")), ESTALE);
+	CHECK_ERRNO(ioctl(e->fd, NESTEDSGX_IOC_LOAD_POLICY, policy("other")), EACCES);
 	CHECK_ERRNO(ioctl(e->fd, NESTEDSGX_IOC_LOAD_POLICY, &forged), EKEYREJECTED);
 	CHECK_ERRNO(ioctl(e->fd, NESTEDSGX_IOC_LOAD_POLICY, &cut), ENOEXEC);
 	cut.size = -1;
@@ -151,10 +154,10 @@ CASE(only_a_later_policy_of_the_owner_is_taken_and_it_changes_no_key)
 	CHECK(!seteuid(65534));
 	CHECK_ERRNO(ioctl(e->fd, NESTEDSGX_IOC_LOAD_POLICY, later), EPERM);
 	CHECK(!seteuid(0));
-	check_in_force(e, "policy-2");
+	check_in_force(e, "2");
 
 	CHECK(!ioctl(e->fd, NESTEDSGX_IOC_LOAD_POLICY, later));
-	check_in_force(e, "policy-3");
+	check_in_force(e, "3");
 	CHECK_EQ(run(e, GET_KEY, &request, after), 0);
 	CHECK(!memcmp(before, after, sizeof(after)));
 }

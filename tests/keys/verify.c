@@ -26,10 +26,10 @@ bool verifies(const void *evidence, size_t size, const void *certificates, size_
 	save("/run/evidence", evidence, size);
 	save("/run/certificates", certificates, certificates_size);
 	CHECK(!setenv("REPORT_DATA", report_data, 1));
-	CHECK(!setenv("OWNER", beside_program("owner"), 1));
+	CHECK(getenv("OWNER"));
 	CHECK(!setenv("CERTS", certificates_size ? "--certs /run/certificates" : "", 1));
 	status = system("nestedsgx verify /run/evidence $CERTS --allow-simulated "
-			"--owner \"$(cat \"$OWNER\")\" --report-data $REPORT_DATA");
+			"--owner $OWNER --report-data $REPORT_DATA");
 	CHECK(WIFEXITED(status) && WEXITSTATUS(status) <= 1);
 	return !status;
 }

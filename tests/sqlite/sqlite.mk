@@ -1,7 +1,6 @@
-TEST_APT_PACKAGES += sqlite3
-
 SQLITE := $(BUILD)/tests/sqlite
 SQLITE_SOURCE := $(SQLITE)/vendor/libsqlite3-sys/sqlite3
+TEST_PROGRAMS += $(SQLITE)/sqlite.app $(SQLITE)/enclave.enclave
 
 $(SQLITE_SOURCE)/sqlite3.c: tests/sqlite/source/Cargo.lock
 	$(CARGO) vendor --quiet --locked --manifest-path tests/sqlite/source/Cargo.toml $(SQLITE)/vendor

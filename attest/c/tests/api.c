@@ -4,13 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define CHECK(condition) \
-	do { \
-		if (!(condition)) { \
-			fprintf(stderr, "%s:%d: failed: %s\n", __FILE__, __LINE__, #condition); \
-			exit(1); \
-		} \
-	} while (0)
+#include "case.h"
 
 struct file {
 	size_t size;
@@ -34,10 +28,18 @@ static bool load(struct file *file, const char *folder, const char *name)
 	return true;
 }
 
+/* Cases run in the project's folder. */
+__attribute__((constructor)) static void load_the_sample(void)
+{
+	load(&quote, "attest/samples", "quote.bin");
+	load(&expected, "attest/samples", "expected.toml");
+}
+
 static struct nestedsgx_verifier *verifier_for_the_sample(void)
 {
 	struct nestedsgx_verifier *verifier = nestedsgx_verifier_new();
 
+	CHECK(quote.size && expected.size);
 	CHECK(!nestedsgx_verifier_expect_toml(verifier, expected.bytes));
 	return verifier;
 }
@@ -54,7 +56,7 @@ static void check_refused(const struct nestedsgx_verifier *verifier, const void 
 	nestedsgx_verdict_free(verdict);
 }
 
-static void a_verified_quote_gives_its_claims(void)
+CASE(a_verified_quote_gives_its_claims)
 {
 	struct nestedsgx_verifier *verifier = verifier_for_the_sample();
 	struct nestedsgx_verdict *verdict = nestedsgx_verify(verifier, quote.bytes, quote.size);
@@ -68,7 +70,7 @@ static void a_verified_quote_gives_its_claims(void)
 	nestedsgx_verdict_free(verdict);
 }
 
-static void a_refusal_gives_its_cause_and_no_claims(void)
+CASE(a_refusal_gives_its_cause_and_no_claims)
 {
 	struct nestedsgx_verifier *verifier = verifier_for_the_sample();
 
@@ -80,7 +82,7 @@ static void a_refusal_gives_its_cause_and_no_claims(void)
 	nestedsgx_verifier_free(verifier);
 }
 
-static void a_quote_is_refused_until_its_firmware_is_named(void)
+CASE(a_quote_is_refused_until_its_firmware_is_named)
 {
 	struct nestedsgx_verifier *verifier = nestedsgx_verifier_new();
 
@@ -89,7 +91,7 @@ static void a_quote_is_refused_until_its_firmware_is_named(void)
 	nestedsgx_verifier_free(verifier);
 }
 
-static void a_verifier_whose_set_up_failed_refuses_everything(void)
+CASE(a_verifier_whose_set_up_failed_refuses_everything)
 {
 	struct nestedsgx_verifier *verifier = verifier_for_the_sample();
 	const char *first = nestedsgx_verifier_expect(verifier, "mrenclav", "00");
@@ -101,7 +103,7 @@ static void a_verifier_whose_set_up_failed_refuses_everything(void)
 	nestedsgx_verifier_free(verifier);
 }
 
-static void null_is_an_error_and_no_crash(void)
+CASE(null_is_an_error_and_no_crash)
 {
 	struct nestedsgx_verifier *verifier = verifier_for_the_sample();
 
@@ -116,16 +118,15 @@ static void null_is_an_error_and_no_crash(void)
 	nestedsgx_verdict_free(NULL);
 }
 
-static bool a_real_report_verifies_with_its_vcek(const char *folder)
+CASE(a_real_report_verifies_with_its_vcek)
 {
+	const char *folder = "../shared/snp-reports";
 	static struct file report, vcek;
 	struct nestedsgx_verifier *verifier;
 	struct nestedsgx_verdict *verdict;
 
-	if (!load(&report, folder, "turin-v5-oak/report.bin")) {
-		printf("SKIP: there are no real reports in %s\n", folder);
-		return false;
-	}
+	if (!load(&report, folder, "turin-v5-oak/report.bin"))
+		skip("there are no real reports in ../shared/snp-reports");
 	CHECK(load(&vcek, folder, "turin-v5-oak/vcek.der"));
 	verifier = nestedsgx_verifier_new();
 	nestedsgx_verifier_set_time(verifier, 1752858286);
@@ -138,27 +139,4 @@ static bool a_real_report_verifies_with_its_vcek(const char *folder)
 	CHECK(!memcmp(nestedsgx_verdict_report_data(verdict), report.bytes + 0x50, 64));
 	nestedsgx_verdict_free(verdict);
 	nestedsgx_verifier_free(verifier);
-	return true;
-}
-
-/* The arguments are the folders of our own samples and of AMD's real reports. */
-int main(int argc, char **argv)
-{
-	static void (*const cases[])(void) = {
-		a_verified_quote_gives_its_claims,
-		a_refusal_gives_its_cause_and_no_claims,
-		a_quote_is_refused_until_its_firmware_is_named,
-		a_verifier_whose_set_up_failed_refuses_everything,
-		null_is_an_error_and_no_crash,
-	};
-	size_t passed;
-	bool real;
-
-	CHECK(argc == 3);
-	CHECK(load(&quote, argv[1], "quote.bin") && load(&expected, argv[1], "expected.toml"));
-	for (passed = 0; passed < sizeof(cases) / sizeof(*cases); passed++)
-		cases[passed]();
-	real = a_real_report_verifies_with_its_vcek(argv[2]);
-	printf("%zu passed, 0 failed, %d skipped\n", passed + real, !real);
-	return 0;
 }

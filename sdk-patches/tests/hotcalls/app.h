@@ -78,7 +78,7 @@ struct test_case {
 
 #define CASE(function) { #function, function }
 
-/* The protocol of run-cases. A case that waits for something in vain ends by its time-out. */
+/* The protocol of tests/cases/case.c. A case that waits for something in vain ends by its time-out. */
 static inline int run_cases(const struct test_case *cases, int argc, char **argv)
 {
 	for (; argc == 2 && cases->name; cases++) {

@@ -5,6 +5,7 @@
 
 mod counter;
 mod disk;
+mod firmware;
 pub mod guest;
 mod interrupt;
 mod key_service;
@@ -26,6 +27,7 @@ mod wait;
 
 pub use counter::Counter;
 pub use disk::simulated_launch;
+pub use firmware::measurement;
 pub use interrupt::clean_up_on_interrupt;
 pub use key_service::KeyService;
 pub use key_value::Load;

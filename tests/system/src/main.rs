@@ -1,10 +1,14 @@
 //! The tests of the built product. Each module gives its suites, and the longest come first.
 
+mod addons;
 mod compat;
 mod demos;
+mod firmware;
+mod keys;
 mod packaging;
 mod project;
 mod rig;
+mod sgx;
 mod soak;
 
 use std::process::ExitCode;
@@ -16,6 +20,10 @@ fn main() -> ExitCode {
         soak::suites,
         demos::suites,
         project::suites,
+        keys::suites,
+        sgx::suites,
+        firmware::suites,
+        addons::suites,
         rig::suites,
         //
     ];

@@ -1,0 +1,104 @@
+//! The SGX machine as programs see it: the C cases of `tests/sgx`, by the guest that they need.
+
+use nestedsgx_rig::{Cases, Credentials, Launch, Machine, Suite, built, cases, needs, quote};
+use std::borrow::Borrow;
+use std::time::Duration;
+
+const BASIC: [&str; 12] = [
+    "entry",
+    "loading",
+    "registers",
+    "isolation",
+    "exceptions",
+    "coherence",
+    "growth",
+    "debugging",
+    "identity",
+    "pkeys",
+    "errors",
+    "lifetime",
+];
+const UNDER_PRESSURE: [&str; 5] = ["threads", "paging", "outside", "reclaim", "trap"];
+
+pub fn suites() -> Vec<Box<dyn Cases>> {
+    let basic = programs("sgx::basic", ["--epc", "32M"], &BASIC);
+    let pressure = ["--cpus", "4", "--epc", "8M"];
+    let pressure = programs("sgx::pressure", pressure, &UNDER_PRESSURE);
+    let scale = ["--memory", "1800M", "--epc", "1100M"];
+    let own_peer = Suite::new("sgx::small", own_peer).in_guest("tests/sgx/moving.app");
+    vec![
+        with_boot_log(pressure, 4).boxed(),
+        with_boot_log(basic, 1).boxed(),
+        programs("sgx::large", scale, &["scale"]).boxed(),
+        own_peer.cases(cases![kernel_selftests, sgx_detect]).boxed(),
+    ]
+}
+
+fn programs<const N: usize>(name: &str, options: [&str; N], programs: &[&str]) -> Suite<Machine> {
+    let launch = Machine::launch().args(options);
+    let suite = Suite::new(name, move || launch.boot());
+    let add = |suite: Suite<_>, program| suite.in_guest(&format!("tests/sgx/{program}.app"));
+    programs.iter().fold(suite, add)
+}
+
+/// Adds the check of Linux's log to a suite whose machine has this many vCPUs.
+pub fn with_boot_log(suite: Suite<Machine>, vcpus: usize) -> Suite<Machine> {
+    let name = format!("linux_runs_at_vmpl1_on_{vcpus}_vcpus");
+    suite.case(&name, move |machine| {
+        let log = machine.sh("dmesg | grep SEV").ok();
+        let features = log.lines().find(|line| line.contains("Features active:"));
+        assert!(features.is_some_and(|line| line.contains(" SEV-SNP")));
+        assert!(log.contains("SNP running at VMPL1"));
+        assert_eq!(machine.sh("nproc").json::<usize>(), vcpus);
+    })
+}
+
+/// A machine, with the folder that holds its owner's key and policies.
+pub struct Owned {
+    machine: Machine,
+    _credentials: Credentials,
+}
+
+impl Owned {
+    pub fn boot(launch: Launch, credentials: Credentials) -> Self {
+        Self {
+            machine: launch.boot(),
+            _credentials: credentials,
+        }
+    }
+}
+
+impl Borrow<Machine> for Owned {
+    fn borrow(&self) -> &Machine {
+        &self.machine
+    }
+}
+
+/// A machine whose policy lets it migrate to itself. Its EPC is small, since one of the kernel's
+/// selftests fills it.
+fn own_peer() -> Owned {
+    let credentials = Credentials::default();
+    let launch = Machine::launch().args(["--epc", "8M"]);
+    let launch = launch.option("--policy", credentials.default_policy());
+    Owned::boot(launch, credentials)
+}
+
+/// Linux's own tests, unchanged. The program has no option that picks one, so this is all sixteen.
+fn kernel_selftests(Owned { machine, .. }: &mut Owned) {
+    let folder = quote(built("tests/selftests"));
+    let selftests = machine.spawn(&format!("cd {folder} && exec ./test_sgx"));
+    let log = selftests.wait_for(Duration::from_secs(900)).ok();
+    let totals = "# Totals: pass:16 fail:0 xfail:0 xpass:0 skip:0 error:0";
+    assert_eq!(log.lines().last(), Some(totals));
+}
+
+/// The check of a platform in `sgxs-tools` 0.10.0. It takes minutes to build, so make leaves it out.
+fn sgx_detect(Owned { machine, .. }: &mut Owned) {
+    let program = quote(needs("SGX_DETECT"));
+    let log = machine.sh(&format!("{program} --plaintext --verbose")).ok();
+    // It passes the first only with SGX1.
+    let mut lines = log.lines();
+    assert!(lines.any(|line| line.starts_with("yes SGX instruction set")));
+    assert!(log.contains("yes SGX2") && log.contains("yes Debug mode"));
+    assert!(lines.any(|line| line.ends_with("yes Production mode")));
+}
