@@ -5,6 +5,7 @@ mod compat;
 mod demos;
 mod firmware;
 mod keys;
+mod migrate;
 mod packaging;
 mod project;
 mod rig;
@@ -15,6 +16,7 @@ use std::process::ExitCode;
 
 fn main() -> ExitCode {
     let modules = [
+        migrate::suites,
         packaging::suites,
         compat::suites,
         soak::suites,

@@ -1,7 +1,7 @@
 /* The plugin under a stand-in for CRIU 3.19 and later. The other tests have Debian 12's CRIU 3.17. */
 #include <sys/mman.h>
 
-#include "../criu/plugin.c"
+#include "../../migrate/criu/plugin.c"
 #include "case.h"
 
 static int images, enclave, resets;

@@ -1,19 +1,21 @@
 /*
- * relay ADDRESS: stands on port 7448 between a source and the agent at ADDRESS:7447, and so sees
- * what the two agents see. It uses this machine's TLS files, and works in the current folder:
+ * relay ADDRESS FOLDER [KIND]: stands on port 7448 between a source and the agent at ADDRESS:7447,
+ * and so sees what the two agents see. It uses this machine's TLS files, and these in FOLDER:
  *
  *   requests.N, answers.N   get the frames of connection N, which counts from 0.
- *   KIND.sh                 if it exists, runs before a request of that kind is passed on. It may
- *                           change the request's bytes, which are in the file that $1 names.
+ *   held.N                  gets the body of the Nth request of that KIND, which then waits for a
+ *                           byte on stdin. After an "a", it and all later ones pass unchanged.
+ *   changed.N               is passed on as that body after any other byte.
  */
 #include <arpa/inet.h>
 #include <err.h>
 #include <netinet/tcp.h>
 #include <openssl/ssl.h>
-#include <signal.h>
+#include <semaphore.h>
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #define CHECK(condition) ((condition) ? (void)0 : err(1, "line %d: %s", __LINE__, #condition))
@@ -24,6 +26,13 @@ static struct {
 	uint32_t head_bytes, body_bytes;
 	char parts[2 * MAX_PART];
 } frame;
+
+/* What the processes of all connections share. One request is held at a time. */
+static struct {
+	sem_t turn;
+	const char *kind;
+	int count;
+} *holding;
 
 static bool receive(SSL *from, void *to, size_t size)
 {
@@ -60,23 +69,39 @@ static FILE *open_numbered(const char *name, int number, const char *mode)
 	return file;
 }
 
-static void run_script(int number)
+static bool is_of_kind(const char *wanted)
 {
-	char *body = frame.parts + ntohl(frame.head_bytes), *kind = frame.parts + strspn(frame.parts, "{\"");
-	char script[32], command[64];
-	FILE *file;
+	const char *kind = frame.parts + strspn(frame.parts, "{\"");
 
-	snprintf(script, sizeof(script), "%.*s.sh", (int)strcspn(kind, "\""), kind);
-	if (access(script, R_OK))
-		return;
-	file = open_numbered("body", number, "w");
+	return wanted && !strncmp(kind, wanted, strlen(wanted)) && kind[strlen(wanted)] == '"';
+}
+
+static void hold(int number)
+{
+	char *body = frame.parts + ntohl(frame.head_bytes), order;
+	FILE *file = open_numbered("held", number, "w");
+
 	fwrite(body, 1, ntohl(frame.body_bytes), file);
 	CHECK(!fclose(file));
-	snprintf(command, sizeof(command), "sh %s body.%d", script, number);
-	CHECK(system(command) != -1);
-	file = open_numbered("body", number, "r");
+	dprintf(STDOUT_FILENO, "held %d.\n", number);
+	CHECK(read(STDIN_FILENO, &order, 1) == 1);
+	if (order == 'a') {
+		holding->kind = NULL;
+		return;
+	}
+	file = open_numbered("changed", number, "r");
 	frame.body_bytes = htonl(fread(body, 1, MAX_PART, file));
 	fclose(file);
+}
+
+static void hold_if_wanted(void)
+{
+	if (!is_of_kind(holding->kind))
+		return;
+	CHECK(!sem_wait(&holding->turn));
+	if (holding->kind)
+		hold(holding->count++);
+	CHECK(!sem_post(&holding->turn));
 }
 
 static SSL *secure(SSL_CTX *context, int fd, int (*handshake)(SSL *))
@@ -99,7 +124,7 @@ static void relay(SSL_CTX *context, int near, struct sockaddr_in address, int nu
 	CHECK(!connect(far, (struct sockaddr *)&address, sizeof(address)));
 	agent = secure(context, far, SSL_connect);
 	while (take(source)) {
-		run_script(number);
+		hold_if_wanted();
 		if (!pass(agent, requests) || !take(agent) || !pass(source, answers))
 			break;
 	}
@@ -111,13 +136,16 @@ int main(int argc, char **argv)
 	int listener = socket(AF_INET, SOCK_STREAM, 0);
 	SSL_CTX *context = SSL_CTX_new(TLS_method());
 
-	if (argc != 2 || !inet_aton(argv[1], &address.sin_addr))
-		errx(2, "usage: relay ADDRESS");
+	if (argc < 3 || !inet_aton(argv[1], &address.sin_addr))
+		errx(2, "usage: relay ADDRESS FOLDER [KIND]");
+	holding = mmap(NULL, sizeof(*holding), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+	CHECK(holding != MAP_FAILED && !sem_init(&holding->turn, true, 1) && !chdir(argv[2]));
+	holding->kind = argv[3];
 	CHECK(SSL_CTX_use_certificate_chain_file(context, "/etc/nestedsgx/agent.crt") == 1);
 	CHECK(SSL_CTX_use_PrivateKey_file(context, "/etc/nestedsgx/agent.key", SSL_FILETYPE_PEM) == 1);
 	CHECK(!setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &(int){ 1 }, sizeof(int)));
 	CHECK(!bind(listener, (struct sockaddr *)&address, sizeof(address)) && !listen(listener, 8));
-	fclose(open_numbered("listening", 7448, "w"));
+	dprintf(STDOUT_FILENO, "listening\n");
 	for (int number = 0;; number++) {
 		int near = accept(listener, NULL, NULL);
 
