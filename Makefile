@@ -22,7 +22,7 @@ export PATH := $(CURDIR)/$(BUILD)/toolchain:$(PATH):/usr/sbin:/sbin
 
 .DELETE_ON_ERROR:
 MAKEFLAGS += --no-print-directory
-.PHONY: all demo test test-all lint bench compat deb install uninstall clean help FORCE
+.PHONY: all demo test test-all lint bench compat deb dist install uninstall clean help FORCE
 
 # Commands
 all: $(XTASK) ## Build the product into build/
@@ -44,6 +44,8 @@ compat: $(XTASK) ## Test the SGX runtimes that you have built (docs/compatibilit
 	@$(XTASK) test compat::
 deb: all ## Make Debian packages in build/deb/
 	@$(XTASK) deb
+dist: all ## Make a tarball that needs only QEMU, in build/dist/
+	@$(XTASK) dist
 install: all ## Copy the product to PREFIX (/usr/local)
 	@$(XTASK) install '$(DESTDIR)$(PREFIX)'
 uninstall: $(XTASK) ## Remove it from there

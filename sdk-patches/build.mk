@@ -4,13 +4,17 @@ DCAP_LIBRARIES := $(LIB)/dcap/libsgx_dcap_ql.so.1 $(LIB)/dcap/libsgx_dcap_quotev
 BUILD_TARGETS += $(LIB)/nestedsgx-aesm $(DCAP_LIBRARIES) $(LIB)/include/enclave_pkey.h \
 	$(LIB)/occlum-hotcalls.list $(LIB)/intel-vendor.so
 
-RELEASE_PACKAGES += nestedsgx-aesm nestedsgx-dcap-ql nestedsgx-dcap-quoteverify
+RELEASE_PACKAGES += nestedsgx-aesm nestedsgx-dcap-ql nestedsgx-dcap-quoteprov nestedsgx-dcap-quoteverify
 
 $(LIB)/nestedsgx-aesm $(DCAP_LIBRARIES) &: release-packages
 	install -C -D $(RELEASE)/nestedsgx-aesm $(LIB)/nestedsgx-aesm
 	for name in libsgx_dcap_ql.so libsgx_dcap_quoteverify.so; do \
 		install -C -D $(RELEASE)/$$name $(LIB)/dcap/$$name.1 && ln -sf $$name.1 $(LIB)/dcap/$$name || exit; \
 	done
+
+BUILD_TARGETS += $(LIB)/dcap/libdcap_quoteprov.so
+$(LIB)/dcap/libdcap_quoteprov.so: release-packages
+	install -C -D $(RELEASE)/$(@F) $@
 
 $(LIB)/include/enclave_pkey.h: sdk-patches/pkey/enclave_pkey.h
 $(LIB)/occlum-hotcalls.list: occlum-patches/hotcalls.list

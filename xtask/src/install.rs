@@ -1,4 +1,4 @@
-//! Copying the built product under a prefix, and into Debian packages.
+//! Copying the built product under a prefix, into a tarball and into Debian packages.
 
 use crate::{Project, packages};
 use anyhow::{Context, Result};
@@ -67,6 +67,28 @@ pub fn uninstall(prefix: &Path) -> Result<()> {
             sh.remove_path(&page)?;
         }
     }
+    Ok(())
+}
+
+/// Makes the tarball, whose one folder is an installation, and prints its path.
+pub fn dist(project: &Project) -> Result<()> {
+    let (sh, tarball) = (&Shell::new()?, "build/dist/nestedsgx-x86_64-linux.tar.gz");
+    let staging = sh.create_temp_dir()?;
+    let (top, folder) = (staging.path(), staging.path().join("nestedsgx"));
+    install(project, &folder)?;
+    let licences = ["LICENSE-APACHE", "LICENSE-GPL-2.0", "LICENSE-MIT"];
+    cmd!(
+        sh,
+        "cp -R README.md CHANGELOG.md docs {licences...} {folder}"
+    )
+    .quiet()
+    .run()?;
+    sh.create_dir("build/dist")?;
+    let owner = ["--owner=0", "--group=0", "--mode=u=rwX,go=rX"];
+    cmd!(sh, "tar {owner...} -czf {tarball} -C {top} nestedsgx")
+        .quiet()
+        .run()?;
+    println!("{tarball}");
     Ok(())
 }
 

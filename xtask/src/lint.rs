@@ -79,7 +79,7 @@ pub fn steps(project: &Project) -> Result<Vec<Step>> {
     let python = tools::python(project)?.join("bin/python");
     let sh = &Shell::new()?;
     let scripts = files(sh, &["*.sh", "*.preinst"])?;
-    let modules = &files(sh, &["*.py"])?;
+    let modules = &files(sh, &["*.py", "*.pyi"])?;
     let sources = modules.iter().filter(|path| !path.contains("/tests/"));
 
     let rustfmt = WORKSPACES.map(|it| cmd!(sh, "cargo fmt --all --check --manifest-path {it}"));
@@ -104,6 +104,13 @@ pub fn steps(project: &Project) -> Result<Vec<Step>> {
             "{python} -m mypy --strict --cache-dir build/mypy --ignore-missing-imports {sources...}"
         ),
     ];
+    let go = [
+        cmd!(sh, "sh -c '! gofmt -l examples/go | grep .'"),
+        cmd!(sh, "go vet examples/go/main.go").env(
+            "CGO_CFLAGS",
+            format!("-I{}/attest/c", project.root.display()),
+        ),
+    ];
     let clippy = on_every_package(sh, "clippy", &["--no-deps", "--", "-Dwarnings"]);
     Ok(vec![
         Step::new("rustfmt", rustfmt),
@@ -116,6 +123,7 @@ pub fn steps(project: &Project) -> Result<Vec<Step>> {
             [cmd!(sh, "shellcheck -x .ci/run {scripts...}")],
         ),
         Step::new("ruff and mypy", python),
+        Step::new("gofmt and go vet", go),
     ])
 }
 

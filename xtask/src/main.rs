@@ -50,6 +50,8 @@ xflags::xflags! {
         }
         /// Makes Debian packages of the built product, in build/deb/.
         cmd deb {}
+        /// Makes a tarball of the built product, in build/dist/.
+        cmd dist {}
         /// Runs libFuzzer on each target, or on the named ones.
         cmd fuzz {
             /// CPU time for each target (600).
@@ -89,6 +91,7 @@ fn run(command: XtaskCmd) -> Result<()> {
         XtaskCmd::Install(Install { prefix }) => install::install(project, &prefix),
         XtaskCmd::Uninstall(Uninstall { prefix }) => install::uninstall(&prefix),
         XtaskCmd::Deb(Deb) => install::deb(project),
+        XtaskCmd::Dist(Dist) => install::dist(project),
         XtaskCmd::Fuzz(Fuzz { seconds, target }) => {
             fuzz::run(project, &target, seconds.unwrap_or(600))
         }

@@ -9,7 +9,7 @@ pub const PRODUCT: &str = "binutils criu iproute2 kmod libbearssl-dev libelf1 li
 /// For the demos but the first, and for the benchmarks.
 pub const EXAMPLES: &str = "libp11-kit-dev procps redis-server softhsm2";
 
-pub const LINT: &str = "git python3-venv shellcheck sparse";
+pub const LINT: &str = "git golang-go python3-venv shellcheck sparse";
 
 pub const TESTS: &str = "bsdutils libnss3-tools opensc perl-base sqlite3 systemd";
 

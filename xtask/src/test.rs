@@ -21,7 +21,12 @@ fn unit_tests(sh: &Shell) -> Vec<Step> {
 /// Runs lint and every test that is not slow, or with `all` the slow ones too. With a filter it
 /// runs only the system tests whose names contain it, slow or not.
 pub fn run(project: &Project, all: bool, filter: Option<&str>) -> Result<()> {
-    packages::install(&[packages::PRODUCT, packages::EXAMPLES, packages::TESTS])?;
+    packages::install(&[
+        packages::PRODUCT,
+        packages::EXAMPLES,
+        packages::LINT,
+        packages::TESTS,
+    ])?;
     build::all(project)?;
     debian::kernel_source(project)?;
     build::compile(project, "the tests", &["test-programs"])?;

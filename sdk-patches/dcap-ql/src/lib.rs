@@ -5,7 +5,10 @@ use std::ffi::{c_char, c_void};
 use std::io::{self, ErrorKind, Write};
 use std::sync::atomic::{AtomicI32, AtomicPtr};
 
+use nestedsgx_quote_frame as frame;
 use nestedsgx_quoting::{Device, MAX_QUOTE_SIZE};
+
+const _: () = assert!(MAX_QUOTE_SIZE == frame::QUOTE_SIZE);
 
 /// The values of Intel's `quote3_error_t` that this library returns.
 #[repr(u32)]
@@ -47,11 +50,25 @@ pub extern "C" fn sgx_qe_get_target_info(target: Option<&mut [u8; 512]>) -> Stat
     status(info.map(|info| *target = info))
 }
 
+/// Whether the caller is Open Enclave, which needs quotes in a frame. It has loaded the quote
+/// provider by now, which other callers leave to this library.
+fn wants_frame() -> bool {
+    let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD;
+    // SAFETY: the name is terminated, and with RTLD_NOLOAD no library's code runs.
+    let provider = unsafe { libc::dlopen(c"libdcap_quoteprov.so".as_ptr(), flags) };
+    // SAFETY: it gives back the reference that `dlopen` has just taken.
+    !provider.is_null() && unsafe { libc::dlclose(provider) } == 0
+}
+
 /// A quote's size depends on the policy and the host's certificates, so this gives the largest.
 #[unsafe(no_mangle)]
 pub extern "C" fn sgx_qe_get_quote_size(size: Option<&mut u32>) -> Status {
     size.map_or(Status::InvalidParameter, |size| {
-        *size = MAX_QUOTE_SIZE as u32;
+        *size = if wants_frame() {
+            frame::SIZE
+        } else {
+            MAX_QUOTE_SIZE
+        } as u32;
         Status::Success
     })
 }
@@ -70,7 +87,14 @@ pub unsafe extern "C" fn sgx_qe_get_quote(
     let (Some(report), false) = (report, buffer.is_null()) else {
         return Status::InvalidParameter;
     };
-    match Device::open().and_then(|device| device.quote(report)) {
+    let framed = |quote: Vec<u8>| match size as usize == frame::SIZE && wants_frame() {
+        true => frame::wrap(&quote).unwrap_or(quote),
+        false => quote,
+    };
+    match Device::open()
+        .and_then(|device| device.quote(report))
+        .map(framed)
+    {
         Ok(quote) if quote.len() > size as usize => Status::InvalidParameter,
         // SAFETY: the caller has room for `size` bytes, and the quote is no longer.
         Ok(quote) => unsafe {

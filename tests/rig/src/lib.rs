@@ -43,5 +43,6 @@ pub use rustix::process::Signal;
 pub use signer::sign;
 pub use sub_hosts::{SubHost, SubHosts};
 pub use suite::{Cases, Suite, skip};
+pub use tempfile::TempDir;
 pub use transcript::{note, say};
 pub use wait::{TIMEOUT, wait_until};

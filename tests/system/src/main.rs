@@ -8,9 +8,11 @@ mod keys;
 mod migrate;
 mod packaging;
 mod project;
+mod relying_parties;
 mod rig;
 mod sgx;
 mod soak;
+mod tarball;
 
 use std::process::ExitCode;
 
@@ -26,6 +28,8 @@ fn main() -> ExitCode {
         sgx::suites,
         firmware::suites,
         addons::suites,
+        relying_parties::suites,
+        tarball::suites,
         rig::suites,
         //
     ];

@@ -1,6 +1,7 @@
 //! What Open Enclave's `oe_get_report` and `oe_get_evidence` give, and so EGo too.
 
 use nestedsgx_attest_core::quote::{self, Quote};
+use nestedsgx_quote_frame as frame;
 use sha2::{Digest, Sha256};
 
 use super::{Binding, Bound, Opened};
@@ -18,14 +19,14 @@ pub fn open(bytes: &[u8]) -> Option<Result<Opened, String>> {
     Some(match bytes {
         [1, 0, 0, 0, 1, 0, 0, 0, ..] => Err(LOCAL.into()),
         [1, 0, 0, 0, 2, 0, 0, 0, ..] => sized(bytes, 8).map(|quote| Opened {
-            evidence: quote.into(),
+            evidence: quote,
             needs_quote: true,
             wrapper: Some("Open Enclave's report"),
             ..Opened::default()
         }),
         [3, 0, 0, 0, format @ ..] if format.starts_with(&SGX_LOCAL) => Err(LOCAL.into()),
         [3, 0, 0, 0, format @ ..] if format.starts_with(&SGX_ECDSA) => {
-            sized(bytes, 24).and_then(|data| with_claims(data).ok_or(CUT_SHORT.into()))
+            sized(bytes, 24).and_then(|data| with_claims(&data).ok_or(CUT_SHORT.into()))
         }
         _ => return None,
     })
@@ -33,6 +34,7 @@ pub fn open(bytes: &[u8]) -> Option<Result<Opened, String>> {
 
 /// Opens one of our quotes, which custom claims follow if it is evidence without a header.
 pub fn open_headless(bytes: &[u8]) -> Opened {
+    let bytes = &frame::unwrap(bytes)[..];
     let has_trailer = matches!(Quote::parse(bytes), Err(quote::Error::TrailingBytes));
     let opened = has_trailer.then(|| with_claims(bytes)).flatten();
     // Only the binding tells claims from stray bytes.
@@ -42,13 +44,13 @@ pub fn open_headless(bytes: &[u8]) -> Opened {
     })
 }
 
-/// The bytes that follow the 64-bit size at `at`.
-fn sized(bytes: &[u8], at: usize) -> Result<&[u8], String> {
+/// The bytes that follow the 64-bit size at `at`, with their quote out of its frame.
+fn sized(bytes: &[u8], at: usize) -> Result<Vec<u8>, String> {
     let data = bytes.get(at..).and_then(|rest| {
         let (size, data) = rest.split_first_chunk()?;
         data.get(..usize::try_from(u64::from_le_bytes(*size)).ok()?)
     });
-    data.ok_or(CUT_SHORT.into())
+    data.map(frame::unwrap).ok_or(CUT_SHORT.into())
 }
 
 fn is_bound(opened: &Opened) -> bool {

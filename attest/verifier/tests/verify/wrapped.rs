@@ -271,6 +271,22 @@ fn go_sev_guests_attestation_gives_the_report_back() {
 }
 
 #[test]
+fn a_quote_verifies_in_the_frame_that_open_enclave_gets() {
+    let machine = Machine::new(Product::Milan);
+    let framed = nestedsgx_quote_frame::wrap(&exact_quote_on(b"nonce")).unwrap();
+    let evidence = [&framed[..], b"nonce"].concat();
+    assert_verified(&machine.judge(&framed, ""));
+    assert_verified(&machine.judge(&oe_report(&framed), ""));
+    for evidence in [oe_evidence(&evidence), evidence] {
+        let verdict = machine.judge(&evidence, "");
+        let bound = &verdict.claims().unwrap().bound;
+        assert_eq!(*bound, Some(Bound::Claims(b"nonce".into())));
+    }
+    let verdict = machine.judge(&oe_report(&flipped(&framed, 112)), "");
+    assert_refused(&verdict, Link::QuoteSignature, Cause::BadQuoteSignature);
+}
+
+#[test]
 fn open_enclaves_report_and_evidence_verify_with_their_claims() {
     let machine = Machine::new(Product::Milan);
     assert_eq!(

@@ -3,6 +3,7 @@
 
 mod gramine;
 mod occlum;
+mod open_enclave;
 mod rust;
 mod sdk;
 
@@ -21,6 +22,7 @@ type Guest = LazyCell<Machine>;
 pub fn suites() -> Vec<Box<dyn Cases>> {
     let mut suites = sdk::suites();
     suites.extend([occlum::suite(), gramine::suite(), rust::suite()]);
+    suites.push(open_enclave::suite());
     suites
 }
 

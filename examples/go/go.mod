@@ -1,0 +1,3 @@
+module nestedsgx/examples/verify
+
+go 1.19
