@@ -1,5 +1,5 @@
 //! The built `nestedsgx keyd` on SoftHSM2, asked by stand-ins for monitors whose reports come from
-//! the simulator's AMD-SP. tests/guests.sh has the cases with real monitors.
+//! the simulator's AMD-SP. The cases with real monitors are in `tests/system`.
 
 mod log;
 mod loss;

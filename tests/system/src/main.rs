@@ -4,6 +4,7 @@ mod addons;
 mod compat;
 mod demos;
 mod firmware;
+mod key_service;
 mod keys;
 mod migrate;
 mod packaging;
@@ -24,6 +25,7 @@ fn main() -> ExitCode {
         soak::suites,
         demos::suites,
         project::suites,
+        key_service::suites,
         keys::suites,
         sgx::suites,
         firmware::suites,
