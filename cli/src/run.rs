@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use nestedsgx_vm::{
-    Ending, Label, Machine, Network, Outcome, Publish, Reach, Run, SimOption, parse_size,
+    Ending, Host, Label, Machine, Network, Outcome, Publish, Reach, Run, SimOption, parse_size,
 };
 
 use crate::log::note;
@@ -23,18 +23,18 @@ const TESTING: &str = "For testing the platform";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Virtual CPUs
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=64))]
-    cpus: u8,
+    /// Virtual CPUs, which take turns on one thread [default: the host's cores, up to 4, in parallel]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=64))]
+    cpus: Option<u8>,
     /// Give each vCPU a thread of the host
     #[arg(long, conflicts_with = "no_firmware")]
     parallel: bool,
-    /// Memory of the machine, the EPC included
-    #[arg(long, value_name = "SIZE", default_value = "1G", value_parser = parse_size)]
-    memory: u64,
-    /// Memory set aside for enclaves
-    #[arg(long, value_name = "SIZE", default_value = "64M", value_parser = parse_size)]
-    epc: u64,
+    /// Memory of the machine, the EPC included [default: half of the host's, from 1G to 16G]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    memory: Option<u64>,
+    /// Memory set aside for enclaves [default: half of the memory above 1G, and at least 64M]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    epc: Option<u64>,
     /// Let writes under this folder reach the host, as in the working directory, home and /tmp
     #[arg(long, value_name = "DIR")]
     share: Vec<PathBuf>,
@@ -65,6 +65,9 @@ pub struct Args {
     /// Show the logs of the simulator, the firmware and the kernel on stderr
     #[arg(short, long)]
     verbose: bool,
+    /// Boot in full, and neither take nor use a snapshot
+    #[arg(long)]
+    cold_boot: bool,
     #[command(flatten)]
     keys: crate::run_keys::Args,
     /// Launch this firmware in place of the installed svsm.igvm
@@ -106,9 +109,9 @@ fn request(mut args: Args) -> Result<Run> {
     }
     let mut run = Run {
         machine: Machine {
-            cpus: args.cpus,
-            memory: args.memory,
-            epc: args.epc,
+            cpus: 0,
+            memory: 0,
+            epc: 0,
             guest_state: None,
             shared: args.share,
             published: args.publish,
@@ -130,7 +133,19 @@ fn request(mut args: Args) -> Result<Run> {
         timeout: args.timeout,
         watchdog: args.watchdog,
         verbose: args.verbose,
+        cold_boot: args.cold_boot,
     };
+    let machine = &mut run.machine;
+    // Each boot of a machine for testing is a full one, and some cost time for every page.
+    let host = match machine.is_standard() {
+        true => Host::this(),
+        false => Host::SMALLEST,
+    };
+    (machine.memory, machine.epc) = host.memory_and_epc(args.memory, args.epc);
+    machine.cpus = args.cpus.unwrap_or(host.default_cpus());
+    if args.cpus.is_none() && machine.cpus > 1 {
+        machine.sim_options.push("parallel=on".parse()?);
+    }
     args.keys.apply(&mut run.machine)?;
     Ok(run)
 }

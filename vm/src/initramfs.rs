@@ -1,11 +1,11 @@
-//! The guest's initramfs: init, the modules that this machine needs, and the job.
+//! The guest's initramfs: init, and the modules that this machine needs.
 
 use std::io::{Cursor, Read, read_to_string};
 use std::path::Path;
 
 use anyhow::Result;
 use cpio::NewcBuilder;
-use nestedsgx_init::{JOB_FILE, Job};
+use nestedsgx_init::{BOOT_FILE, Boot};
 
 use crate::installation::{DRIVER, INIT, MODULE_LIST, part};
 use crate::{Installation, Machine};
@@ -21,12 +21,20 @@ fn entry(name: &str, mut source: impl Read) -> Result<(NewcBuilder, Cursor<Vec<u
 }
 
 /// Builds the archive. It is not compressed, because an emulated CPU is slow to unpack.
-pub fn build(installation: &Installation, machine: &Machine, job: &mut Job) -> Result<Vec<u8>> {
+pub fn build(
+    installation: &Installation,
+    machine: &Machine,
+    for_snapshot: bool,
+) -> Result<Vec<u8>> {
+    let mut boot = Boot {
+        waits_for_snapshot: for_snapshot,
+        ..Boot::default()
+    };
     let mut entries = vec![entry("init", installation.open(INIT)?)?];
     let list = read_to_string(installation.open(MODULE_LIST)?)?;
     for (group, path) in list.lines().filter_map(|line| line.split_once(' ')) {
         let is_needed = match group {
-            "network" => job.is_published || job.card.is_some(),
+            "network" => for_snapshot || !machine.published.is_empty() || machine.network.is_some(),
             "snp" => machine.has_firmware,
             _ => true,
         };
@@ -37,13 +45,17 @@ pub fn build(installation: &Installation, machine: &Machine, job: &mut Job) -> R
                 .unwrap_or_default()
                 .to_string_lossy();
             entries.push(entry(&name, file)?);
-            job.modules.push(name.into());
+            match &*name {
+                // It copies its key from the secrets page.
+                "sev-guest.ko" => boot.late_modules.push(name.into()),
+                _ => boot.modules.push(name.into()),
+            }
         }
     }
     if machine.has_firmware {
         entries.push(entry(DRIVER.name, installation.open(DRIVER)?)?);
-        job.modules.push(DRIVER.name.into());
+        boot.late_modules.push(DRIVER.name.into());
     }
-    entries.push(entry(JOB_FILE, &serde_json::to_vec(job)?[..])?);
+    entries.push(entry(BOOT_FILE, &serde_json::to_vec(&boot)?[..])?);
     Ok(cpio::write_cpio(entries.into_iter(), Vec::new())?)
 }

@@ -1,14 +1,18 @@
-//! Describes our own process, so that the program starts in the same surroundings.
+//! Describes our own process, so that the program starts in the same environment.
 
 use std::ffi::{OsStr, OsString};
+use std::io::Read;
 use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixStream;
 use std::path::Path;
+use std::time::SystemTime;
 
 use anyhow::{Context, Result};
-use nestedsgx_init::{COMMAND_DIR, Job, Sink};
+use nestedsgx_init::{COMMAND_DIR, Job, Sink, Start, send};
 use rustix::fs::{Mode, fstat};
 use rustix::process::{Resource, getrlimit, umask};
+use rustix::rand::{GetRandomFlags, getrandom};
 use rustix::stdio::{stderr, stdout};
 
 use crate::files::Places;
@@ -61,7 +65,6 @@ pub fn describe(
         terminal: terminal::modes(),
         stdout: sink(stdout()),
         stderr: (identity(stdout())? != identity(stderr())?).then(|| sink(stderr())),
-        modules: Vec::new(),
         module_directory: installation.directory.join("modules").into(),
         command: installation.command.clone().into(),
         aesm: aesm.exists().then(|| aesm.into()),
@@ -71,4 +74,16 @@ pub fn describe(
         reached: machine.reached.iter().map(Reach::in_guest).collect(),
     };
     Ok((job, places))
+}
+
+/// Sends the job when init asks for it, so that the time in it is right.
+pub fn hand_over(job: Job, mut port: UnixStream) -> Result<()> {
+    port.read_exact(&mut [0])?;
+    let mut seed = [0; 32];
+    getrandom(&mut seed, GetRandomFlags::empty())?;
+    let time = SystemTime::UNIX_EPOCH.elapsed()?;
+    send(&port, &Start { job, time, seed })?;
+    // Closing the socket would make QEMU drop what the guest has not yet taken.
+    port.read_to_end(&mut Vec::new())?;
+    Ok(())
 }

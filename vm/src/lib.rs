@@ -1,7 +1,7 @@
 //! Runs a program in a simulated SEV-SNP machine, as `env` would run it on the host.
 //!
-//! Everything that QEMU reads or writes is an inherited descriptor. So nothing is left on disk,
-//! however we end, and no path of the user's is ever parsed as a QEMU option.
+//! Everything that QEMU reads or writes is an inherited descriptor. So nothing of it is left on
+//! disk, however we end, and no path of the user's is ever parsed as a QEMU option.
 
 pub mod binding;
 pub mod doctor;
@@ -17,6 +17,8 @@ mod publish;
 mod qemu;
 mod reach;
 mod run;
+mod size;
+mod snapshot;
 mod state;
 mod streams;
 mod supervisor;
@@ -31,6 +33,7 @@ pub use nestedsgx_durable as durable;
 pub use nestedsgx_init::Ending;
 pub use reach::Reach;
 pub use run::{Outcome, Run, die_by_signal, run};
+pub use size::Host;
 pub use state::home as state_home;
 pub use switch::{Label, Network};
 pub use trust::{Chip, Trust};

@@ -9,6 +9,8 @@ use serde_json::{Map, Value};
 /// Enough for a kernel oops with its call trace.
 const KEPT_LINES: usize = 80;
 const LONGEST_LINE: u64 = 16 * 1024;
+/// What Linux and our driver say. A cgroup's limit has other words.
+const OUT_OF_MEMORY: [&str; 2] = ["] Out of memory", "] nestedsgx: no memory is left"];
 
 #[derive(Clone, Copy)]
 pub enum Source {
@@ -39,7 +41,7 @@ pub struct Logs {
     /// The simulator's cause and message.
     stop: Option<(String, String)>,
     qemu_error: Option<String>,
-    /// Whether Linux has killed a process for lack of memory, other than for a cgroup's limit.
+    /// Whether a process was killed, or an enclave refused pages, for lack of memory.
     pub is_out_of_memory: bool,
     pub stats: Option<Map<String, Value>>,
 }
@@ -50,7 +52,7 @@ impl Logs {
         let shown = match source {
             Source::Console => {
                 self.crash = self.crash.take().or_else(|| crash_in(&line));
-                self.is_out_of_memory |= line.contains("] Out of memory");
+                self.is_out_of_memory |= OUT_OF_MEMORY.iter().any(|words| line.contains(words));
                 line
             }
             Source::Simulator => format!("snp-sim: {}", self.simulator_event(line)),

@@ -6,12 +6,17 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use anyhow::{Context, Result, bail, ensure};
+use nestedsgx_amd_sp::Settings;
 
 use crate::{Network, Reach};
 
-const MIB: u64 = 1 << 20;
+pub(crate) const MIB: u64 = 1 << 20;
 /// What the firmware, Linux and its bounce buffers need beside the EPC.
 const LEAST_GUEST_MEMORY: u64 = 384 * MIB;
+
+// The options of the simulator that need QEMU's help.
+const COUNT_INSTRUCTIONS: &str = "count-instructions";
+pub(crate) const PARALLEL: &str = "parallel";
 
 pub struct Machine {
     pub cpus: u8,
@@ -40,6 +45,38 @@ pub struct Machine {
 }
 
 impl Machine {
+    /// Reads a switch as the simulator does.
+    fn is_on(&self, name: &str) -> bool {
+        let mut options = self.sim_options.iter();
+        options.rfind(|it| it.name == name).is_some_and(|option| {
+            let text = String::from_utf8_lossy(&option.value);
+            let text = text.trim_start_matches('\u{feff}').trim();
+            text.eq_ignore_ascii_case("on")
+        })
+    }
+
+    pub(crate) fn is_parallel(&self) -> bool {
+        self.is_on(PARALLEL)
+    }
+
+    pub(crate) fn counts_instructions(&self) -> bool {
+        self.is_on(COUNT_INSTRUCTIONS)
+    }
+
+    /// Whether the firmware, Linux, QEMU and the simulated host are as they are installed. The
+    /// AMD-SP's settings may differ.
+    pub fn is_standard(&self) -> bool {
+        let is_usual = |option: &SimOption| {
+            Settings::NAMES.contains(&&option.name[..])
+                || (option.name == PARALLEL && option.value == b"on")
+        };
+        self.has_firmware
+            && self.igvm.is_none()
+            && self.kernel_arguments.is_empty()
+            && self.qemu_arguments.is_empty()
+            && self.sim_options.iter().all(is_usual)
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         let (memory, epc, least) = (self.memory / MIB, self.epc / MIB, LEAST_GUEST_MEMORY / MIB);
         ensure!(
@@ -48,7 +85,7 @@ impl Machine {
              firmware need {least} MiB: lower --epc, or give --memory {}M or more",
             epc + least
         );
-        // The firmware touches every page, so the host's kernel would kill something.
+        // Once the guest used it all, the host's kernel would kill something.
         let host = rustix::system::sysinfo();
         let host = (host.totalram + host.totalswap) * u64::from(host.mem_unit) / MIB;
         ensure!(

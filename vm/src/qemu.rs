@@ -6,6 +6,7 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -17,14 +18,18 @@ use rustix::io::{FdFlags, fcntl_setfd, retry_on_intr};
 use rustix::process::{
     Pid, Signal, WaitId, WaitIdOptions, getpid, getppid, set_parent_process_death_signal, waitid,
 };
+use serde_json::{Value, json};
 
 use crate::installation::{FIRMWARE, KERNEL, SIMULATOR};
-use crate::{Installation, Machine, Publish, files, tsc};
+use crate::machine::PARALLEL;
+use crate::{Installation, Machine, Publish, files, initramfs, tsc};
 
 pub const CURE: &str = "install Debian's package qemu-system-x86";
 const PROGRAM: &str = "qemu-system-x86_64";
 /// An SNP guest reaches its devices through shared bounce buffers only.
 const VIRTIO: &str = "disable-legacy=on,iommu_platform=on";
+
+const BRIDGE: &str = "bridge";
 
 const KERNEL_ARGUMENTS: &[&str] = &[
     "console=ttyS0",
@@ -41,29 +46,23 @@ const KERNEL_ARGUMENTS: &[&str] = &[
     "cryptomgr.notests",
     "pci=lastbus=0",
     "noreplace-smp",
+    // Init looks for the devices that are plugged in, which is faster than ACPI's event for it.
+    "acpi_mask_gpe=0x01",
+    // 64 MiB of bounce buffers. Linux takes 6% of memory for them if it sees its own default.
+    "swiotlb=32640",
     // So do a source of entropy for FIPS mode, a keyboard, and TCP algorithms written in BPF.
     "initcall_blacklist=jent_mod_init,i8042_init,bpf_tcp_ca_kfunc_init,bpf_dummy_struct_ops_init",
 ];
-
-// The options of the simulator that need QEMU's help.
-const COUNT_INSTRUCTIONS: &str = "count-instructions";
-const PARALLEL: &str = "parallel";
-
-/// Reads a switch as the simulator does.
-fn is_on(machine: &Machine, name: &str) -> bool {
-    let mut options = machine.sim_options.iter();
-    options.rfind(|it| it.name == name).is_some_and(|option| {
-        let text = String::from_utf8_lossy(&option.value);
-        let text = text.trim_start_matches('\u{feff}').trim();
-        text.eq_ignore_ascii_case("on")
-    })
-}
 
 fn not_started(error: io::Error) -> anyhow::Error {
     match error.kind() {
         ErrorKind::NotFound => anyhow!("QEMU is missing: there is no {PROGRAM} on PATH"),
         _ => anyhow!("cannot start QEMU ({PROGRAM}): {error}"),
     }
+}
+
+pub fn locate() -> Result<PathBuf> {
+    Ok(which::which(PROGRAM)?)
 }
 
 /// What QEMU prints for arguments such as `--version`.
@@ -86,6 +85,11 @@ pub struct Channels {
     pub simulator: UnixStream,
     /// QEMU's own messages.
     pub errors: UnixStream,
+    /// QEMU's monitor, if it waits for a snapshot.
+    pub monitor: Option<UnixStream>,
+    /// The devices that it is to be given afterwards, as the arguments of `device_add`.
+    pub late_devices: Vec<Value>,
+    pub job: UnixStream,
     pub control: UnixStream,
     pub stdin: UnixStream,
     pub stdout: UnixStream,
@@ -168,12 +172,35 @@ impl Builder {
         self.option("-fw_cfg", format!("name=opt/{name},file={path}"));
     }
 
-    fn channel(&mut self, id: &str, device: &str) -> Result<UnixStream> {
+    fn socket(&mut self, id: &str) -> Result<UnixStream> {
         let (ours, theirs) = UnixStream::pair()?;
         let fd = self.inherit(theirs);
         self.option("-chardev", format!("socket,id={id},fd={fd}"));
-        self.option("-device", format!("{device},chardev={id}"));
         Ok(ours)
+    }
+
+    fn channel(&mut self, id: &str, device: &str) -> Result<UnixStream> {
+        self.option("-device", format!("{device},chardev={id}"));
+        self.socket(id)
+    }
+
+    /// Adds what a snapshot needs, and gives QEMU's monitor.
+    fn monitor(&mut self) -> Result<UnixStream> {
+        // QEMU neither saves nor loads a machine with virtio-fs, and plugs only into a bridge.
+        let bridge = format!("pci-bridge,id={BRIDGE},addr=1e,chassis_nr=1,shpc=off,msi=off");
+        self.option("-device", bridge);
+        self.option("-mon", "chardev=monitor,mode=control");
+        self.socket("monitor")
+    }
+
+    /// The serial console, and the simulator's events.
+    fn consoles(&mut self, resumes: bool) -> Result<(UnixStream, UnixStream)> {
+        // A simulator that is paused in a snapshot goes on when it reads this.
+        let readback = if resumes { ",readback=1" } else { "" };
+        Ok((
+            self.channel("console", "isa-serial")?,
+            self.channel("simulator", &format!("isa-debugcon,iobase=0xe9{readback}"))?,
+        ))
     }
 
     fn port(&mut self, port: Port) -> Result<UnixStream> {
@@ -183,12 +210,18 @@ impl Builder {
         )
     }
 
-    fn file_system(&mut self, (tag, server): files::Device) {
+    /// Connects a file server, and describes its device.
+    fn file_system(&mut self, (tag, server): files::Device) -> Value {
         let fd = self.inherit(server);
         self.option("-chardev", format!("socket,id={tag},fd={fd}"));
         // It has no legacy mode to disable.
-        let options = format!("chardev={tag},tag={tag},queue-size={QUEUE_SIZE},iommu_platform=on");
-        self.option("-device", format!("vhost-user-fs-pci,{options}"));
+        json!({
+            "driver": "vhost-user-fs-pci",
+            "chardev": tag,
+            "tag": tag,
+            "queue-size": QUEUE_SIZE,
+            "iommu_platform": true,
+        })
     }
 
     fn user_network(&mut self, forwards: &[Publish]) {
@@ -212,8 +245,62 @@ impl Builder {
         );
     }
 
-    fn simulator(&mut self, installation: &Installation, machine: &Machine) -> Result<()> {
+    /// The processors, the chipset and the RAM.
+    fn new(machine: &Machine, memory: &File) -> Result<Self> {
+        let mut qemu = Self {
+            command: Command::new(PROGRAM),
+            inherited: Vec::new(),
+        };
+        qemu.command
+            .args(["-nodefaults", "-no-user-config", "-no-reboot"]);
+        qemu.option("-display", "none");
+        // With a thread for each processor, QEMU corrupts the first one's SVM state. The simulator
+        // then leaves that one out: see docs/simulator.md.
+        let parallel = machine.is_parallel();
+        let threads = if parallel { "multi" } else { "single" };
+        qemu.option("-accel", format!("tcg,thread={threads}"));
+        if machine.counts_instructions() {
+            ensure!(
+                machine.cpus == 1 && !parallel,
+                "instructions can be counted on one vCPU only: leave out --cpus and --parallel"
+            );
+            qemu.option("-icount", "shift=0");
+        }
+        let (path, size) = (qemu.path_of(memory.try_clone()?), machine.memory);
+        // The file server maps it too.
+        let backend = format!("memory-backend-file,id=ram,mem-path={path},size={size}B,share=on");
+        qemu.option("-object", backend);
+        qemu.option("-machine", "q35,memory-backend=ram");
+        // It is a ROM for Windows, and QEMU loads no snapshot whose guest has overwritten it.
+        qemu.option("-global", "apic.vapic=off");
+        qemu.option("-cpu", "max,phys-bits=48,la57=off");
+        let processors = u16::from(machine.cpus) + u16::from(parallel);
+        qemu.option("-smp", processors.to_string());
+        qemu.option("-m", format!("{size}B"));
+        Ok(qemu)
+    }
+
+    fn simulator(&mut self, installation: &Installation, firmware: File) -> Result<()> {
         self.file_option("-kernel", installation.open(SIMULATOR)?);
+        self.file_option("-initrd", firmware);
+        self.option("-device", "isa-debug-exit,iobase=0xf4,iosize=4");
+        Ok(())
+    }
+
+    fn sim_option(&mut self, name: &str, value: &[u8]) -> Result<()> {
+        self.fw_cfg(&format!("snp-sim/{name}"), in_memory(value)?);
+        Ok(())
+    }
+
+    fn sim_options(&mut self, machine: &Machine) -> Result<()> {
+        let options: BTreeMap<_, _> = (machine.sim_options.iter())
+            .map(|option| (&option.name[..], &option.value[..]))
+            .collect();
+        (options.into_iter()).try_for_each(|(name, value)| self.sim_option(name, value))
+    }
+
+    /// Launches the machine's firmware, and tells it its measurement and its other files.
+    fn launch(&mut self, installation: &Installation, machine: &Machine) -> Result<()> {
         let firmware = match &machine.igvm {
             Some(path) => File::open(path)
                 .with_context(|| format!("cannot open the firmware, {}", path.display()))?,
@@ -230,18 +317,14 @@ impl Builder {
             let measurement = in_memory(hex::encode(launch.measurement).as_bytes())?;
             self.fw_cfg("org.nestedsgx/measurement", measurement);
         }
-        self.file_option("-initrd", firmware);
-        self.option("-device", "isa-debug-exit,iobase=0xf4,iosize=4");
-        let options: BTreeMap<_, _> = (machine.sim_options.iter())
-            .map(|option| (&option.name[..], &option.value[..]))
-            .collect();
-        for (name, value) in options {
-            self.fw_cfg(&format!("snp-sim/{name}"), in_memory(value)?);
+        for (name, content) in &machine.firmware_files {
+            self.fw_cfg(&format!("org.nestedsgx/{name}"), in_memory(content)?);
         }
-        Ok(())
+        self.sim_options(machine)?;
+        self.simulator(installation, firmware)
     }
 
-    fn boot(
+    fn linux(
         &mut self,
         installation: &Installation,
         machine: &Machine,
@@ -257,7 +340,7 @@ impl Builder {
         });
         let tsc = format!("tsc_early_khz={}", tsc::kilohertz());
         // With -icount the guest's counter is not the host's.
-        let counts = is_on(machine, COUNT_INSTRUCTIONS);
+        let counts = machine.counts_instructions();
         if counts {
             arguments.push("tsc_early_khz=1000000");
         }
@@ -287,10 +370,7 @@ impl Builder {
             "org.nestedsgx/epc-size",
             in_memory(machine.epc.to_string().as_bytes())?,
         );
-        for (name, content) in &machine.firmware_files {
-            self.fw_cfg(&format!("org.nestedsgx/{name}"), in_memory(content)?);
-        }
-        self.simulator(installation, machine)
+        Ok(())
     }
 
     fn spawn(self, errors: UnixStream) -> Result<Qemu> {
@@ -331,44 +411,64 @@ fn in_memory(content: &[u8]) -> Result<File> {
     Ok(file)
 }
 
+/// The machine's RAM, all zeros. The host gives it a page when that is first used.
+pub fn new_memory(machine: &Machine) -> Result<File> {
+    let memory = in_memory(&[])?;
+    memory.set_len(machine.memory)?;
+    Ok(memory)
+}
+
+/// Boots a machine of this size that has no chip and no virtio device. Gives the simulator's
+/// events and QEMU's monitor.
+pub fn start_for_snapshot(
+    installation: &Installation,
+    machine: &Machine,
+    memory: &File,
+) -> Result<(Qemu, UnixStream, UnixStream)> {
+    let mut qemu = Builder::new(machine, memory)?;
+    let initramfs = initramfs::build(installation, machine, true)?;
+    qemu.linux(installation, machine, &initramfs, false)?;
+    qemu.simulator(installation, installation.open(FIRMWARE)?)?;
+    qemu.sim_option("defer-keys", b"on")?;
+    if machine.is_parallel() {
+        qemu.sim_option(PARALLEL, b"on")?;
+    }
+    // If this boot fails, so will the full one that follows, which shows its logs.
+    let ((_, events), monitor) = (qemu.consoles(false)?, qemu.monitor()?);
+    let (_, errors) = UnixStream::pair()?;
+    Ok((qemu.spawn(errors)?, events, monitor))
+}
+
+/// Boots the machine, or with a snapshot's `memory` has QEMU wait for the rest of the snapshot.
 pub fn start(
     installation: &Installation,
     machine: &Machine,
     job: &Job,
-    initramfs: &[u8],
+    memory: Option<&File>,
     backends: Backends,
     verbose: bool,
 ) -> Result<(Qemu, Channels)> {
-    let mut qemu = Builder {
-        command: Command::new(PROGRAM),
-        inherited: Vec::new(),
-    };
-    qemu.command
-        .args(["-nodefaults", "-no-user-config", "-no-reboot"]);
-    qemu.option("-display", "none");
-    // With a thread for each processor, QEMU corrupts the first one's SVM state. The simulator
-    // then leaves that one out: see docs/simulator.md.
-    let parallel = is_on(machine, PARALLEL);
-    let threads = if parallel { "multi" } else { "single" };
-    qemu.option("-accel", format!("tcg,thread={threads}"));
-    if is_on(machine, COUNT_INSTRUCTIONS) {
-        ensure!(
-            machine.cpus == 1 && !parallel,
-            "instructions can be counted on one vCPU only: leave out --cpus and --parallel"
-        );
-        qemu.option("-icount", "shift=0");
+    let mut qemu = Builder::new(machine, memory.unwrap_or(&new_memory(machine)?))?;
+    if memory.is_some() {
+        qemu.option("-incoming", "defer");
+        qemu.sim_options(machine)?;
+        qemu.simulator(installation, installation.open(FIRMWARE)?)?;
+    } else {
+        let initramfs = initramfs::build(installation, machine, false)?;
+        qemu.linux(installation, machine, &initramfs, verbose)?;
+        if machine.has_firmware {
+            qemu.launch(installation, machine)?;
+        }
     }
-    // The file server maps the machine's memory.
-    let memory = format!("memory-backend-memfd,id=ram,size={}B", machine.memory);
-    qemu.option("-object", memory + ",share=on");
-    qemu.option("-machine", "q35,memory-backend=ram");
-    qemu.option("-cpu", "max,phys-bits=48,la57=off");
-    let processors = u16::from(machine.cpus) + u16::from(parallel);
-    qemu.option("-smp", processors.to_string());
-    qemu.option("-m", format!("{}B", machine.memory));
-    qemu.boot(installation, machine, initramfs, verbose)?;
-    for device in backends.file_systems {
-        qemu.file_system(device);
+    let mut late_devices = Vec::new();
+    for server in backends.file_systems {
+        let mut device = qemu.file_system(server);
+        if memory.is_some() {
+            device["bus"] = BRIDGE.into();
+            late_devices.push(device);
+        } else {
+            qemu.option("-device", device.to_string());
+        }
     }
     if job.is_published {
         qemu.user_network(backends.forwards);
@@ -376,12 +476,16 @@ pub fn start(
     if let Some((card, cable)) = job.card.as_ref().zip(backends.cable) {
         qemu.private_network(&card.mac, cable);
     }
-    qemu.option("-device", format!("virtio-serial-pci,max_ports=6,{VIRTIO}"));
+    qemu.option("-device", format!("virtio-serial-pci,max_ports=7,{VIRTIO}"));
     let (errors, their_errors) = UnixStream::pair()?;
+    let (console, simulator) = qemu.consoles(memory.is_some())?;
     let channels = Channels {
-        console: qemu.channel("console", "isa-serial")?,
-        simulator: qemu.channel("simulator", "isa-debugcon,iobase=0xe9")?,
+        console,
+        simulator,
         errors,
+        monitor: memory.map(|_| qemu.monitor()).transpose()?,
+        late_devices,
+        job: qemu.port(Port::Job)?,
         control: qemu.port(Port::Control)?,
         stdin: qemu.port(Port::Stdin)?,
         stdout: qemu.port(Port::Stdout)?,

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use nestedsgx_init::{CHUNK, Ending, Port, messages, send_chunk};
@@ -21,10 +21,11 @@ use signal_hook::iterator::Signals;
 use crate::logs::{self, Logs, Source};
 use crate::publish::Published;
 use crate::qemu::{self, Backends, Channels};
+use crate::snapshot::Snapshot;
 use crate::streams::show;
 use crate::supervisor::{Event, Supervisor};
 use crate::switch::Member;
-use crate::{Installation, Machine, files, initramfs, job, reach, streams};
+use crate::{Installation, Machine, files, job, reach, streams};
 
 pub struct Run {
     pub machine: Machine,
@@ -38,6 +39,17 @@ pub struct Run {
     pub watchdog: Duration,
     /// Whether to copy the machine's logs to stderr.
     pub verbose: bool,
+    /// Whether to boot in full even if a snapshot would do.
+    pub cold_boot: bool,
+}
+
+impl Run {
+    fn can_resume(&self) -> bool {
+        // The logs are to show the boot, and the firmware reads its files only then.
+        !(self.cold_boot || self.verbose)
+            && self.machine.firmware_files.is_empty()
+            && self.machine.is_standard()
+    }
 }
 
 #[derive(Debug, PartialEq)]
@@ -106,6 +118,7 @@ fn check_writable(path: &Path) -> Result<()> {
 /// signals, so a process calls it once, from its main thread.
 pub fn run(run: &Run, notify: fn(&str)) -> Result<Outcome> {
     let stats_error = |path: &Path| format!("cannot write --stats to {}", path.display());
+    let start = Instant::now();
     run.machine.check()?;
     if let Some(path) = &run.stats {
         check_writable(path).with_context(|| stats_error(path))?;
@@ -113,10 +126,7 @@ pub fn run(run: &Run, notify: fn(&str)) -> Result<Outcome> {
     let installation = Installation::locate()?;
     let published = Published::listen(&run.machine.published)?;
     let member = run.machine.network.as_ref().map(Member::join).transpose()?;
-    let (mut job, places) =
-        job::describe(&installation, &run.machine, member.as_ref(), &run.command)?;
-    let initramfs = initramfs::build(&installation, &run.machine, &mut job)?;
-    let mut signals = catch_signals()?;
+    let (job, places) = job::describe(&installation, &run.machine, member.as_ref(), &run.command)?;
     let (sender, events) = mpsc::channel();
     let to_loop = sender.clone();
     let (file_server, file_systems) =
@@ -128,27 +138,44 @@ pub fn run(run: &Run, notify: fn(&str)) -> Result<Outcome> {
         forwards: &published.forwards,
         cable: member.map(|it| it.connect(changed)).transpose()?,
     };
+    let timeout = run.watchdog.min(run.timeout.unwrap_or(Duration::MAX));
+    let snapshot = (run.can_resume())
+        .then(|| Snapshot::get(&installation, &run.machine, timeout).ok())
+        .flatten();
+    let mut signals = catch_signals()?;
     let (qemu, channels) = qemu::start(
         &installation,
         &run.machine,
         &job,
-        &initramfs,
+        snapshot.as_ref().map(|it| &it.memory),
         backends,
         run.verbose,
     )?;
-    drop(initramfs);
     notify("this is a simulated SEV-SNP machine, which gives enclaves no protection");
 
     let Channels {
         console,
         simulator,
         errors,
+        monitor,
+        late_devices,
+        job: job_port,
         control,
         stdin,
         stdout: out,
         stderr: err,
         reach,
     } = channels;
+    if let Some((snapshot, monitor)) = snapshot.zip(monitor) {
+        let to_loop = sender.clone();
+        thread::spawn(move || {
+            let resumed = snapshot.resume(monitor, late_devices);
+            resumed.map_err(|error| to_loop.send(Event::NotResumed(error)))
+        });
+    }
+    let for_guest = job.clone();
+    // It fails only if QEMU is gone, which an event says.
+    thread::spawn(move || job::hand_over(for_guest, job_port));
     if let Some(port) = reach {
         reach::serve(&run.machine.reached, port, notify)?;
     }
@@ -189,7 +216,7 @@ pub fn run(run: &Run, notify: fn(&str)) -> Result<Outcome> {
     }
 
     let mut supervisor = Supervisor::new(run, &job, qemu, control, places, file_server, keyboard);
-    supervisor.watch(&events);
+    supervisor.watch(&events, start);
     published.finish();
     for reader in readers {
         reader.join().expect("no reader panics");

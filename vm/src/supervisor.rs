@@ -14,6 +14,7 @@ use signal_hook::consts::{SIGKILL, SIGUSR1, SIGUSR2, SIGWINCH};
 use crate::files::Places;
 use crate::logs::Logs;
 use crate::qemu::Qemu;
+use crate::snapshot::Refusal;
 use crate::streams::show;
 use crate::terminal::{self, Raw};
 use crate::{Outcome, Run};
@@ -31,6 +32,8 @@ pub enum Event {
     Signal(i32),
     WriteFailed(Port, io::Error),
     OutputEnded,
+    /// The snapshot could not be loaded.
+    NotResumed(anyhow::Error),
     QemuEnded,
 }
 
@@ -230,6 +233,12 @@ impl<'a> Supervisor<'a> {
                 }
             }
             Event::OutputEnded => self.open_outputs -= 1,
+            // If QEMU has ended, its own words say more.
+            Event::NotResumed(error) if error.is::<Refusal>() => {
+                let cause = anyhow!("cannot resume the snapshot: {error}; try --cold-boot");
+                self.stop(Stop::Failure(cause), None)
+            }
+            Event::NotResumed(_) => {}
             Event::QemuEnded => self.has_qemu_ended = true,
         }
         if self.is_complete() && !was_complete {
@@ -237,8 +246,8 @@ impl<'a> Supervisor<'a> {
         }
     }
 
-    /// The firmware clears all memory before Linux starts, so a large machine may boot for longer.
-    fn patience(&self) -> Duration {
+    /// A large machine has more memory to validate and describe, so it may boot for longer.
+    fn silence_limit(&self) -> Duration {
         let gibibytes = if self.has_started {
             1
         } else {
@@ -253,16 +262,15 @@ impl<'a> Supervisor<'a> {
     }
 
     /// Handles events until QEMU has ended and its output is delivered, or until we give up.
-    pub fn watch(&mut self, events: &Receiver<Event>) {
-        self.handle_all(events);
+    pub fn watch(&mut self, events: &Receiver<Event>, start: Instant) {
+        self.handle_all(events, start);
         self.qemu.kill();
         self.raw = None;
     }
 
-    fn handle_all(&mut self, events: &Receiver<Event>) {
-        let start = Instant::now();
+    fn handle_all(&mut self, events: &Receiver<Event>, start: Instant) {
         // Counted in ticks, so that time for which we were suspended is not held against the guest.
-        let (mut silence, mut last_tick) = (Duration::ZERO, start);
+        let (mut silence, mut last_tick) = (Duration::ZERO, Instant::now());
         while !(self.has_qemu_ended && self.open_outputs == 0) {
             if let Ok(event) = events.recv_timeout(TICK) {
                 if matches!(event, Event::Guest(_)) && !self.is_complete() {
@@ -275,7 +283,7 @@ impl<'a> Supervisor<'a> {
             }
             match self.stop {
                 Some((_, deadline)) if Instant::now() >= deadline => {
-                    let goes_on = silence < self.patience() && self.waits_for_files();
+                    let goes_on = silence < self.silence_limit() && self.waits_for_files();
                     if !goes_on {
                         return;
                     }
@@ -288,7 +296,7 @@ impl<'a> Supervisor<'a> {
                 {
                     self.stop(Stop::Timeout, Some(SIGKILL))
                 }
-                None if silence >= self.patience() && !self.has_qemu_ended => {
+                None if silence >= self.silence_limit() && !self.has_qemu_ended => {
                     let when = if self.has_started {
                         "stopped responding"
                     } else {

@@ -129,8 +129,13 @@ long nsgx_epc_reserve(struct nsgx_enclave *enclave, unsigned long pages, enum ns
 					 DIV_ROUND_UP(scope.limit, NSGX_EVICTION_SHARE));
 		unsigned long evicted = 0;
 
-		if (purpose == NSGX_TO_PREFETCH || (purpose == NSGX_TO_GROW && memory_is_short()))
-			return nsgx_epc_try_reserve(enclave, pages, true, &scope) ?: -ENOMEM;
+		if (purpose == NSGX_TO_PREFETCH || (purpose == NSGX_TO_GROW && memory_is_short())) {
+			reserved = nsgx_epc_try_reserve(enclave, pages, true, &scope);
+			/* `nestedsgx run` looks for these words. */
+			if (!reserved && purpose == NSGX_TO_GROW)
+				pr_err_ratelimited("no memory is left for evicted pages, so enclaves cannot grow\n");
+			return reserved ?: -ENOMEM;
+		}
 		if (fatal_signal_pending(current) || mutex_lock_killable(&reclaim_lock))
 			return -EINTR;
 		/* Whoever held the lock may have made room for us too. */

@@ -38,6 +38,19 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// The name of each setting's file.
+    pub const NAMES: [&str; 9] = [
+        "chip",
+        "id-block",
+        "tcb",
+        "committed-tcb",
+        "host-data",
+        "key-measurement",
+        "certificates",
+        "throttle",
+        "dropped-requests",
+    ];
+
     /// A chip at the default TCB under a helpful host.
     pub fn new(chip: [u8; 32]) -> Self {
         Self {

@@ -1,27 +1,27 @@
 //! From the loader's hand-over to a launched guest.
 
 use crate::events::{self, stop};
+use crate::fw_cfg::setting;
 use crate::machine::{MACHINE, Machine};
 use crate::mailbox::{MAX_CPUS, Mailbox};
 use crate::memory::{self, Memory};
 use crate::nested::NestedTables;
+use crate::secure_processor::{Launch, SecureProcessor, secrets_page};
 use crate::vcpu::{LaunchVmsa, Vcpu};
 use crate::{HEAP, cpu, flash, fw_cfg, host_timer, hostile, lapic};
 use alloc::boxed::Box;
 use alloc::format;
-use alloc::string::{String, ToString};
+use alloc::string::String;
 use alloc::vec::Vec;
 use core::slice;
 use core::sync::atomic::{AtomicU32, AtomicU64, Ordering};
-use nestedsgx_amd_sp::{self as amd_sp, AmdSp};
+use nestedsgx_snp_model::attacks::{Attack, Attacks};
 use nestedsgx_snp_model::fields::Fields;
-use nestedsgx_snp_model::habits::Habits;
 use nestedsgx_snp_model::igvm::{self, Vmsas};
-use nestedsgx_snp_model::layout::{ADDRESS_LIMIT, Layout};
-use nestedsgx_snp_model::misdeeds::{Misdeed, Misdeeds};
+use nestedsgx_snp_model::layout::{ADDRESS_LIMIT, FLASH, Layout};
 use nestedsgx_snp_model::options::Options;
 use nestedsgx_snp_model::rmp::Rmp;
-use nestedsgx_snp_model::{LARGE_PAGE, PAGE, Page, VMPLS, cpuid};
+use nestedsgx_snp_model::{LARGE_PAGE, PAGE, cpuid};
 use spin::Mutex;
 
 const STACK_SIZE: u64 = 256 << 10;
@@ -141,7 +141,7 @@ fn first_to_run(machine: &Machine, vmsas: Vmsas) -> (&'static Mailbox, LaunchVms
     match vmsas {
         Vmsas::Direct(gpa) => (vcpus[0], LaunchVmsa::InGuest(gpa)),
         Vmsas::Legacy(pages) => {
-            let index = usize::from(pages.len() > 1 && hostile::commits(Misdeed::RunResetVector));
+            let index = usize::from(pages.len() > 1 && hostile::commits(Attack::RunResetVector));
             let page = Box::leak(Box::new(pages[index]));
             (vcpus[index], LaunchVmsa::InHost(page))
         }
@@ -199,25 +199,9 @@ fn start_other_cpus(count: usize, spare: usize) -> Result<(), String> {
     Ok(())
 }
 
-/// The secrets page (firmware ABI, 8.17.2.5).
-fn secrets_page(entropy: &[u8; 32]) -> Page {
-    let mut page = [0; PAGE as usize];
-    page.put_u32(0, 3);
-    page.put_u32(8, cpuid::SIGNATURE);
-    for vmpl in 0..VMPLS {
-        page.put(0x20 + 32 * vmpl, &amd_sp::vmpck(entropy, vmpl));
-    }
-    page
-}
-
-fn setting(name: &str) -> Option<Vec<u8>> {
-    fw_cfg::file(&format!("opt/snp-sim/{name}"))
-}
-
 fn launch(mut arena: Arena, mut layout: Layout, module: &[u8]) -> Result<(Machine, Vmsas), String> {
     let options = Options::parse(setting)?;
-    let habits = Habits::parse(setting)?;
-    hostile::begin(Misdeeds::parse(setting)?);
+    hostile::begin(Attacks::parse(setting)?);
     if options.count_instructions && hostile::is_active() {
         return Err("count-instructions does not work with hostile".into());
     }
@@ -270,7 +254,9 @@ fn launch(mut arena: Arena, mut layout: Layout, module: &[u8]) -> Result<(Machin
         secrets: &secrets_page(&entropy),
         options: &options,
     };
+    let mut pages = Vec::new();
     let launched = igvm::launch(file, &host, |gpa, page| {
+        pages.extend((!FLASH.contains(&gpa)).then_some(gpa));
         rmp.launch_page(gpa);
         // SAFETY: the launch places pages only in the guest's RAM.
         unsafe { memory::write(gpa, page) };
@@ -278,27 +264,32 @@ fn launch(mut arena: Arena, mut layout: Layout, module: &[u8]) -> Result<(Machin
     if let Vmsas::Direct(gpa) = launched.vmsas {
         rmp.launch_vmsa(gpa);
     }
-    let settings = amd_sp::Settings::parse(|name| match name {
-        "id-block" => setting(name).or_else(|| launched.id_block.clone()),
-        _ => setting(name),
-    });
-    let launch = amd_sp::Launch {
+    let launch = Launch {
         measurement: launched.measurement,
         policy: launched.policy,
+        id_block: launched.id_block,
         entropy,
+        pages,
     };
-    let amd_sp = settings.and_then(|settings| AmdSp::launch(settings, &launch));
-    let amd_sp = amd_sp.map_err(|error| error.to_string())?;
+    let secure_processor = match options.defer_keys {
+        true => SecureProcessor::Deferred(launch),
+        false => launch.start()?,
+    };
     events::launch(&launched.measurement);
+    let roots = core::array::from_fn(|vmpl| nested.root(vmpl));
+    let mut memory = Memory::new(layout, rmp, nested);
+    if options.defer_keys {
+        // Zeros take no room in a snapshot, and Linux shares 64 MiB as it boots.
+        memory.filler = 0;
+    }
     let machine = Machine {
         layout,
         cpus,
-        roots: core::array::from_fn(|vmpl| nested.root(vmpl)),
+        roots,
         intercepts: crate::svm::Intercepts::new(options.trap_devices),
-        memory: Mutex::new(Memory::new(layout, rmp, nested)),
-        amd_sp: Mutex::new(amd_sp),
+        memory: Mutex::new(memory),
+        secure_processor: Mutex::new(secure_processor),
         options,
-        habits,
     };
     Ok((machine, launched.vmsas))
 }

@@ -65,6 +65,12 @@ pub fn launch(measurement: &[u8; 48]) {
     console.print(format_args!("\"}}\n"));
 }
 
+pub fn paused() {
+    CONSOLE
+        .lock()
+        .print(format_args!("{{\"event\":\"paused\"}}\n"));
+}
+
 pub fn log(message: fmt::Arguments<'_>) {
     let mut console = CONSOLE.lock();
     console.print(format_args!(r#"{{"event":"log""#));

@@ -2,6 +2,7 @@
 
 use crate::events::stop;
 use crate::machine::COUNTERS;
+use crate::snapshot::SNAPSHOT_PORT;
 use crate::storm::RFLAGS_TF;
 use crate::svm::{self, Exception, RBX, RCX, RDX};
 use crate::vcpu::{Activity, Vcpu};
@@ -61,9 +62,11 @@ impl Vcpu {
             return self.raise_vc(svm::EXIT_CPUID.into());
         }
         self.count(Exit::Internal);
+        // The C library asks before it has a thread pointer. It would use `XSAVEC` for each lazy
+        // binding, at two exits each, and it does as well without.
+        let is_program = self.vmcb.cpl() == 3 && self.vmcb.get(vmsa::FS + vmsa::BASE) != 0;
         let general = &mut self.registers.general;
-        let xsavec =
-            self.machine.options.xsavec && self.vmcb.cpl() == 3 && general[RCX] as u32 == 1;
+        let xsavec = self.machine.options.xsavec && is_program && general[RCX] as u32 == 1;
         let leaf = cpuid::query(cpu::cpuid, 0xd, general[RCX] as u32, self.registers.xcr0);
         let [rax, rbx, rcx, rdx] = leaf.map(u64::from);
         (general[RBX], general[RCX], general[RDX]) = (rbx, rcx, rdx);
@@ -115,6 +118,8 @@ impl Vcpu {
             };
             let value = devices::read_port(access.port, access.bytes);
             self.vmcb.set(vmsa::RAX, kept | u64::from(value));
+        } else if access.port == SNAPSHOT_PORT {
+            self.wait_for_snapshot();
         } else if !self.take_order(access.port, rax as u32) {
             devices::write_port(access.port, access.bytes, rax as u32);
         }

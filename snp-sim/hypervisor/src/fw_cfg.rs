@@ -25,7 +25,12 @@ pub fn cpu_count() -> u16 {
     u16::from_le_bytes(bytes())
 }
 
-pub fn file(name: &str) -> Option<Vec<u8>> {
+/// The simulator's option or setting of this name.
+pub fn setting(name: &str) -> Option<Vec<u8>> {
+    file(&alloc::format!("opt/snp-sim/{name}"))
+}
+
+fn file(name: &str) -> Option<Vec<u8>> {
     select(FILE_DIRECTORY);
     for _ in 0..u32::from_be_bytes(bytes()) {
         let size = u32::from_be_bytes(bytes());

@@ -138,6 +138,9 @@ impl Vcpu {
             Some((gpa, size)) if state <= 1 => self.change_memory(|memory| {
                 let changed = memory.rmp.pvalidate(gpa, size, state == 1)?;
                 memory.refresh_for_guest(gpa, size);
+                if changed && state == 1 {
+                    memory.note_validated(gpa, size);
+                }
                 Ok(changed)
             }),
             _ => Err(Failure::Input),

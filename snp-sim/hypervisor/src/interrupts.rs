@@ -1,7 +1,7 @@
 //! Restricted Injection for VMPL0 (GHCB specification, section 5), and NMIs for the guest.
 
 use crate::host_timer;
-use crate::hostile::{self, Misdeed};
+use crate::hostile::{self, Attack};
 use crate::machine::COUNTERS;
 use crate::svm::{self, Exception};
 use crate::vcpu::{Activity, Vcpu};
@@ -144,7 +144,7 @@ impl Vcpu {
         ((command >> 8) & 7 == 0).then(|| {
             for other in self.machine.mailboxes() {
                 if apic::is_destination(command, sender, other.apic_id())
-                    && !hostile::commits(Misdeed::DropIpis)
+                    && !hostile::commits(Attack::DropIpis)
                 {
                     other.post(|mail| mail.vectors.insert(command as u8));
                 }

@@ -2,11 +2,10 @@
 
 use crate::mailbox::Mailbox;
 use crate::memory::Memory;
+use crate::secure_processor::SecureProcessor;
 use crate::svm::Intercepts;
-use nestedsgx_amd_sp::AmdSp;
 use nestedsgx_snp_model::VMPLS;
 use nestedsgx_snp_model::counters::Counters;
-use nestedsgx_snp_model::habits::Habits;
 use nestedsgx_snp_model::layout::Layout;
 use nestedsgx_snp_model::options::Options;
 use spin::{Mutex, Once};
@@ -17,13 +16,12 @@ pub static COUNTERS: Counters = Counters::new();
 pub struct Machine {
     pub layout: &'static Layout,
     pub options: Options,
-    pub habits: Habits,
     pub cpus: usize,
     /// Each VMPL's nested page table.
     pub roots: [u64; VMPLS],
     pub intercepts: Intercepts,
     pub memory: Mutex<Memory>,
-    pub amd_sp: Mutex<AmdSp>,
+    pub secure_processor: Mutex<SecureProcessor>,
 }
 
 impl Machine {

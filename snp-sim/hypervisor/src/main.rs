@@ -24,6 +24,8 @@ mod meter;
 mod nested;
 mod protection;
 mod requests;
+mod secure_processor;
+mod snapshot;
 mod storm;
 mod svm;
 mod vcpu;

@@ -1,7 +1,7 @@
 //! The guest's RAM: the RMP, the nested tables that follow it, and the simulator's own accesses.
 
 use crate::events::stop;
-use crate::hostile::{self, Misdeed};
+use crate::hostile::{self, Attack};
 use crate::machine::COUNTERS;
 use crate::mailbox;
 use crate::nested::{NestedTables, View};
@@ -62,6 +62,8 @@ pub struct Memory {
     nested: NestedTables,
     /// Some TLB may allow what the RMP no longer does.
     stale: bool,
+    /// What a page is filled with when it changes sides.
+    pub filler: u8,
 }
 
 impl Memory {
@@ -71,6 +73,7 @@ impl Memory {
             rmp,
             nested,
             stale: false,
+            filler: NOISE,
         }
     }
 
@@ -82,7 +85,15 @@ impl Memory {
     /// As `refresh`, after `PVALIDATE` or `RMPADJUST`, which need not reach another vCPU's TLB.
     pub fn refresh_for_guest(&mut self, gpa: u64, size: Size) {
         let shrank = self.nested.refresh(&self.rmp, gpa, size);
-        self.stale |= shrank && !hostile::commits(Misdeed::StaleTlbs);
+        self.stale |= shrank && !hostile::commits(Attack::StaleTlbs);
+    }
+
+    /// To be called after `refresh_for_guest`, when `PVALIDATE` has validated a page.
+    pub fn note_validated(&mut self, gpa: u64, size: Size) {
+        // A hostile host moves contents behind the nested tables.
+        if size == Size::Large && !self.was_used(gpa) && !hostile::is_active() {
+            self.nested.make_blank(gpa);
+        }
     }
 
     pub fn was_used(&self, gpa: u64) -> bool {
@@ -96,7 +107,7 @@ impl Memory {
             for (index, entry) in (0..).zip(self.rmp.entries(gpa, size)) {
                 if entry.is_private() != private {
                     // SAFETY: the page has an RMP entry and is in the guest's memory map.
-                    unsafe { write(start + index * PAGE, &[NOISE; PAGE as usize]) };
+                    unsafe { write(start + index * PAGE, &[self.filler; PAGE as usize]) };
                 }
             }
         }
@@ -192,7 +203,8 @@ impl Vcpu {
             }
             let memory = self.machine.memory.lock();
             match memory.rmp.check(page.gpa, page.private, self.vmpl, access) {
-                Verdict::Allowed => {}
+                // This vCPU's TLB is flushed, and no other can know of this page yet.
+                Verdict::Allowed => _ = memory.nested.end_blank(page.gpa),
                 Verdict::Violation(why) => self.violation(page.gpa, access, why),
                 Verdict::Convert | Verdict::NotValidated => return None,
             }
@@ -251,6 +263,7 @@ impl Vcpu {
             match verdict {
                 Verdict::Allowed => {
                     let view = View { vmpl, c_bit };
+                    memory.stale |= memory.nested.end_blank(gpa);
                     memory.nested.allow(&memory.rmp, view, gpa, private, fetch);
                 }
                 Verdict::Convert => memory.convert_implicitly(gpa, private),

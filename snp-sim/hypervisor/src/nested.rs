@@ -3,6 +3,10 @@
 //! RAM appears twice, with and without the C-bit. A nested fault fills one 2 MiB region of one
 //! such view. Leaves are always 4 KiB, because TCG turns an INVLPG under a larger one into a full
 //! flush, which is slow and hides the guest's mistakes.
+//!
+//! A region that has just been validated is *blank*: VMPL0 reads all of it from one page of zeros,
+//! until anything else is done to it. Firmware reads each page that it validates, and QEMU would
+//! otherwise take memory from the host for a whole EPC that is never used.
 
 use crate::flash;
 use core::sync::atomic::{AtomicU64, Ordering::SeqCst};
@@ -26,6 +30,11 @@ pub struct View {
 }
 
 impl View {
+    const FIRMWARE: Self = Self {
+        vmpl: 0,
+        c_bit: true,
+    };
+
     fn all() -> impl Iterator<Item = Self> {
         (0..VMPLS).flat_map(|vmpl| [false, true].map(|c_bit| Self { vmpl, c_bit }))
     }
@@ -62,6 +71,7 @@ fn private_leaf(gpa: u64, rights: u8, checked: bool) -> u64 {
 pub struct NestedTables {
     layout: &'static Layout,
     /// For each view: a top-level table, a table of 1 GiB entries, then the directories.
+    /// The blank regions' two pages come last.
     directories: u64,
     /// For each view, one table for each 2 MiB of RAM.
     tables: u64,
@@ -74,7 +84,11 @@ fn slot(table: u64, index: u64) -> &'static AtomicU64 {
 
 impl NestedTables {
     pub fn directory_bytes(layout: &Layout) -> u64 {
-        VIEWS * (2 + layout.high_end.div_ceil(GIB)) * PAGE
+        VIEWS * Self::view_bytes(layout) + 2 * PAGE
+    }
+
+    fn view_bytes(layout: &Layout) -> u64 {
+        (2 + layout.high_end.div_ceil(GIB)) * PAGE
     }
 
     pub fn table_bytes(layout: &Layout) -> u64 {
@@ -94,6 +108,10 @@ impl NestedTables {
             directories,
             tables,
         };
+        let zeros = (this.blank_table() + PAGE) | READABLE | NO_EXECUTE;
+        for index in 0..512 {
+            slot(this.blank_table(), index).store(zeros, SeqCst);
+        }
         let ram_gibs = layout.high_end.div_ceil(GIB);
         for view in View::all() {
             let gib_table = this.top(view) + PAGE;
@@ -118,7 +136,12 @@ impl NestedTables {
     }
 
     fn top(&self, view: View) -> u64 {
-        self.directories + view.index() * (Self::directory_bytes(self.layout) / VIEWS)
+        self.directories + view.index() * Self::view_bytes(self.layout)
+    }
+
+    /// The table of every blank region. Its page of zeros follows it.
+    fn blank_table(&self) -> u64 {
+        self.directories + VIEWS * Self::view_bytes(self.layout)
     }
 
     pub fn root(&self, vmpl: usize) -> u64 {
@@ -136,7 +159,20 @@ impl NestedTables {
     }
 
     fn is_filled(&self, view: View, gpa: u64) -> bool {
-        self.region(view, gpa).load(SeqCst) != 0
+        let entry = self.region(view, gpa).load(SeqCst);
+        entry != 0 && entry != self.blank_table() | TABLE
+    }
+
+    /// Makes a region blank. It must be validated, and the guest must never have used it.
+    pub fn make_blank(&self, gpa: u64) {
+        (self.region(View::FIRMWARE, gpa)).store(self.blank_table() | TABLE, SeqCst);
+    }
+
+    /// Makes the region around this RAM address no longer blank. Returns whether it was, and so
+    /// whether a TLB may still lead to the zeros.
+    pub fn end_blank(&self, gpa: u64) -> bool {
+        let (region, blank) = (self.region(View::FIRMWARE, gpa), self.blank_table() | TABLE);
+        region.compare_exchange(blank, 0, SeqCst, SeqCst).is_ok()
     }
 
     /// Whether the guest has ever used the 2 MiB around this RAM address.
@@ -168,7 +204,7 @@ impl NestedTables {
     /// Follows a change of the RMP. Returns whether a TLB may now allow too much.
     pub fn refresh(&self, rmp: &Rmp<'_>, gpa: u64, size: Size) -> bool {
         let start = gpa & !(size.bytes() - 1);
-        let mut shrank = false;
+        let mut shrank = self.end_blank(gpa);
         for view in View::all().filter(|&view| self.is_filled(view, gpa)) {
             let table = self.table(view, gpa);
             for (index, &entry) in (0..).zip(rmp.entries(gpa, size)) {

@@ -1,7 +1,7 @@
 //! The host's side of `VMGEXIT` (GHCB specification, sections 2.3 and 4), as KVM behaves.
 
 use crate::events::{self, stop};
-use crate::hostile::{self, Misdeed};
+use crate::hostile::{self, Attack};
 use crate::mailbox::VmsaChange;
 use crate::memory::{self, Memory};
 use crate::vcpu::Vcpu;
@@ -29,7 +29,7 @@ enum Then {
 
 fn change_page_state(memory: &mut Memory, gpa: u64, size: Size, operation: u8) -> bool {
     match operation {
-        _ if hostile::commits(Misdeed::SkipPageStates) => {}
+        _ if hostile::commits(Attack::SkipPageStates) => {}
         // KVM ignores a request for what is not RAM.
         ghcb::PSC_PRIVATE..=ghcb::PSC_UNSMASH if !memory.rmp.covers(gpa, size) => {
             for page in (gpa..gpa + size.bytes()).step_by(PAGE as usize) {
@@ -318,8 +318,9 @@ impl Vcpu {
     fn guest_request(&self, extended: Option<&mut Ghcb<'_>>, from: u64, to: u64) -> Outcome {
         let request = *self.shared_page(from)?;
         let response = self.shared_page(to)?;
-        let mut amd_sp = self.machine.amd_sp.lock();
-        if let Some(status) = self.replay_message(&mut amd_sp, &request, response) {
+        let mut secure_processor = self.machine.secure_processor.lock();
+        let amd_sp = secure_processor.started();
+        if let Some(status) = self.replay_message(amd_sp, &request, response) {
             return Ok(status);
         }
         let Some(ghcb) = extended else {

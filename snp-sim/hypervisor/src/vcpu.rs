@@ -2,7 +2,7 @@
 
 use crate::events::stop;
 use crate::host_timer::Alarm;
-use crate::hostile::Misdeed;
+use crate::hostile::Attack;
 use crate::machine::{COUNTERS, Machine};
 use crate::mailbox::{Mailbox, VmsaChange};
 use crate::meter::Next;
@@ -127,6 +127,7 @@ impl Vcpu {
 
     pub fn run(mut self) -> ! {
         loop {
+            self.join_pause();
             self.read_mail();
             self.prepare_interrupts();
             if self.activity != Activity::Running {
@@ -164,9 +165,9 @@ impl Vcpu {
         if let Some(vmpl) = mail.run {
             // KVM stays with VMPL0 until that asks for another level.
             let stays = vmpl != 0 && self.vmpl == 0 && self.activity != Activity::Parked;
-            if !stays || self.machine.habits.ap_creation_switches {
+            if !stays || self.machine.options.ap_creation_switches {
                 self.switch_to(vmpl, crate::svm::EXIT_INTERRUPT);
-            } else if !hostile::commits(Misdeed::DropIpis) {
+            } else if !hostile::commits(Attack::DropIpis) {
                 self.activity = Activity::Running;
             }
         } else if matches!(self.level().change, Some(VmsaChange::Destroy)) {

@@ -8,16 +8,15 @@
 extern crate alloc;
 
 pub mod apic;
+pub mod attacks;
 pub mod counters;
 pub mod cpuid;
 pub mod fields;
 pub mod ghcb;
-pub mod habits;
 pub mod igvm;
 pub mod instruction;
 pub mod layout;
 pub mod measurement;
-pub mod misdeeds;
 pub mod options;
 pub mod paging;
 pub mod rmp;

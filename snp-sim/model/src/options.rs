@@ -39,6 +39,10 @@ pub struct Options {
     pub count_instructions: bool,
     /// QEMU's first processor is no vCPU, so that each can have a thread of its own.
     pub parallel: bool,
+    /// AP creation for a guest's level takes the vCPU from VMPL0, and does not just end its `HLT`.
+    pub ap_creation_switches: bool,
+    /// The AMD-SP gets its chip and makes the launch's keys only when a snapshot is resumed.
+    pub defer_keys: bool,
 }
 
 impl Default for Options {
@@ -51,11 +55,13 @@ impl Default for Options {
             extra_vmsas: 0,
             host_pages: HostPages::Large,
             trap_devices: false,
-            xsavec: false,
+            xsavec: true,
             wake_vmpl0: false,
             hv_storm: 0,
             count_instructions: false,
             parallel: false,
+            ap_creation_switches: false,
+            defer_keys: false,
         }
     }
 }
@@ -122,11 +128,13 @@ impl Options {
             extra_vmsas: files.number("extra-vmsas", 255)?.unwrap_or(0),
             host_pages: host_pages.unwrap_or(HostPages::Large),
             trap_devices: files.switch("trap-devices")?.unwrap_or(false),
-            xsavec: files.switch("xsavec")?.unwrap_or(false),
+            xsavec: files.switch("xsavec")?.unwrap_or(true),
             wake_vmpl0: files.switch("wake-vmpl0")?.unwrap_or(false),
             hv_storm: files.number("hv-storm", 1 << 20)?.unwrap_or(0),
             count_instructions: files.switch("count-instructions")?.unwrap_or(false),
             parallel: files.switch("parallel")?.unwrap_or(false),
+            ap_creation_switches: files.switch("ap-creation-switches")?.unwrap_or(false),
+            defer_keys: files.switch("defer-keys")?.unwrap_or(false),
         };
         if options.count_instructions && (options.wake_vmpl0 || options.hv_storm != 0) {
             return Err("count-instructions works with neither wake-vmpl0 nor hv-storm".into());

@@ -25,6 +25,10 @@ const FOR_GOOD: Duration = Duration::from_secs(1 << 24);
 const FOLDER_ATTRIBUTES: Duration = Duration::from_millis(100);
 /// After this long, a further change to a file is sure to give it another time of change.
 const SETTLED: Duration = Duration::from_secs(2);
+/// How long the guest may keep the name of a folder that is [`is_dormant`], as is the one above it.
+/// Otherwise most requests would be for the same few folders on the way to a library.
+const DORMANT_NAME: Duration = Duration::from_millis(100);
+const DORMANT: Duration = Duration::from_secs(3600);
 
 pub struct Handle {
     pub node: u64,
@@ -124,12 +128,20 @@ impl Tree {
     fn entry(&mut self, share: usize, place: Option<(u64, &CStr)>, fd: OwnedFd) -> Result<Entry> {
         let file = status(&fd)?;
         let (attr, attr_timeout) = self.attributes(&file);
-        let is_fixed = self.access == Access::Cached || place.is_none();
+        let entry_timeout = match place.filter(|_| self.access == Access::Coherent) {
+            None => FOR_GOOD,
+            Some((above, _))
+                if is_dormant(&file) && is_dormant(&status(self.nodes.fd(above)?)?) =>
+            {
+                DORMANT_NAME
+            }
+            Some(_) => Duration::ZERO,
+        };
         Ok(Entry {
             inode: self.nodes.remember(share, place, fd, Identity::of(&file)),
             attr,
             attr_timeout,
-            entry_timeout: if is_fixed { FOR_GOOD } else { Duration::ZERO },
+            entry_timeout,
             ..Entry::default()
         })
     }
@@ -264,8 +276,18 @@ fn has_default_acl(folder: &OwnedFd) -> bool {
     rustix::fs::getxattr(path_of(folder), c"system.posix_acl_default", &mut [0u8; 0]).is_ok()
 }
 
-fn is_settled_program(file: &Statx) -> bool {
+/// The least time that has passed since a file or its attributes changed. No program can set it.
+fn age(file: &Statx) -> Duration {
     let changed = Duration::from_secs(file.stx_ctime.tv_sec.max(0) as u64 + 1);
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-    file.stx_mode & 0o111 != 0 && now.saturating_sub(changed) >= SETTLED
+    now.saturating_sub(changed)
+}
+
+fn is_settled_program(file: &Statx) -> bool {
+    file.stx_mode & 0o111 != 0 && age(file) >= SETTLED
+}
+
+/// Whether this is a folder in which no name has changed for long.
+fn is_dormant(file: &Statx) -> bool {
+    Identity::of(file).kind().is_dir() && age(file) >= DORMANT
 }

@@ -1,7 +1,7 @@
 //! What `nestedsgx run` and the guest's init say to each other.
 //!
-//! The [`Job`] travels in the initramfs. The rest uses virtio serial ports: JSON lines on the
-//! control port, and length-prefixed chunks on one port for each standard stream, so that a
+//! The [`Boot`] travels in the initramfs. The rest uses virtio serial ports: JSON lines on the job
+//! and control ports, and length-prefixed chunks on one port for each standard stream, so that a
 //! stream that nobody reads holds up nothing else. Both ends come from one build.
 
 mod modes;
@@ -17,8 +17,8 @@ use serde::{Deserialize, Serialize};
 
 pub use modes::{Modes, Size};
 
-/// Where the job is in the initramfs.
-pub const JOB_FILE: &str = "job";
+/// Where the [`Boot`] is in the initramfs.
+pub const BOOT_FILE: &str = "boot";
 /// The virtio-fs tag of the host's root, which is read-only.
 pub const SYSTEM_TAG: &str = "system";
 /// The virtio-fs tag of the folders that the guest writes to.
@@ -39,6 +39,8 @@ pub enum Port {
     Stdin,
     Stdout,
     Stderr,
+    /// Init writes one byte, and the host answers with a [`Start`].
+    Job,
     /// It is there only if the job has servers to reach.
     Reach,
 }
@@ -62,7 +64,7 @@ pub struct Keys {
 }
 
 /// The machine's card on a private network.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Card {
     pub mac: String,
     pub address: Ipv4Addr,
@@ -71,7 +73,7 @@ pub struct Card {
 }
 
 /// Where the program calls a server that the host reaches for it.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Reached {
     /// A port of 127.0.0.1.
     pub port: u16,
@@ -81,8 +83,28 @@ pub struct Reached {
     pub address: Option<Ipv4Addr>,
 }
 
-/// The program and its surroundings.
+/// What init does before it asks for the job.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Boot {
+    /// Modules in the initramfs, in the order in which to load them.
+    pub modules: Vec<String>,
+    /// Those that may take keys or random numbers, and so are in no snapshot.
+    pub late_modules: Vec<String>,
+    pub waits_for_snapshot: bool,
+}
+
+/// What makes a machine that has booted into one run's.
 #[derive(Debug, Serialize, Deserialize)]
+pub struct Start {
+    pub job: Job,
+    /// Since 1970.
+    pub time: Duration,
+    /// For Linux's random numbers.
+    pub seed: [u8; 32],
+}
+
+/// The program and its environment.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Job {
     pub program: OsString,
     pub arguments: Vec<OsString>,
@@ -100,8 +122,6 @@ pub struct Job {
     pub stdout: Sink,
     /// `None` if it is the same file as stdout. One pipe then keeps their order.
     pub stderr: Option<Sink>,
-    /// Files in the initramfs, in the order in which to load them.
-    pub modules: Vec<String>,
     /// The host's folder of modules, for `modprobe`.
     pub module_directory: OsString,
     /// The host's `nestedsgx` command.

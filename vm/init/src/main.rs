@@ -9,14 +9,17 @@ mod leftovers;
 mod network;
 mod program;
 mod reach;
+mod resume;
 
 use std::fs::{self, File};
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Write};
 use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use nestedsgx_init::{Ending, HEARTBEAT, JOB_FILE, Job, Port, ToGuest, ToHost, messages, send};
+use nestedsgx_init::{
+    BOOT_FILE, Boot, Ending, HEARTBEAT, Port, Start, ToGuest, ToHost, messages, send,
+};
 use rustix::system::{RebootCommand, finit_module, reboot, sethostname};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Mutex;
@@ -57,17 +60,26 @@ fn wait_for_host(port: File) -> Result<File> {
     }
 }
 
-fn load_module(name: &str) -> Result<()> {
-    finit_module(File::open(name)?, c"", 0)?;
-    // The initramfs would hold its memory for good.
-    Ok(fs::remove_file(name)?)
+fn load_modules(names: &[String]) -> Result<()> {
+    for name in names {
+        finit_module(File::open(name)?, c"", 0).with_context(|| format!("cannot load {name}"))?;
+        // The initramfs would hold its memory for good.
+        fs::remove_file(name)?;
+    }
+    Ok(())
 }
 
-fn run_job(report: &dyn Fn(ToHost)) -> Result<Ending> {
-    let job: Job = serde_json::from_slice(&fs::read(JOB_FILE)?)?;
-    for name in &job.modules {
-        load_module(name).with_context(|| format!("cannot load {name}"))?;
-    }
+fn ask_for_job() -> Result<Start> {
+    let mut port = open_port(Port::Job)?;
+    port.write_all(&[0])?;
+    messages(port).next().context("the host sent no job")
+}
+
+fn run_job(boot: &Boot, report: &dyn Fn(ToHost)) -> Result<Ending> {
+    let start = ask_for_job()?;
+    resume::take_time_and_seed(&start).context("cannot set the clock and the random seed")?;
+    load_modules(&boot.late_modules)?;
+    let job = start.job;
     let layers = filesystems::enter_host_root(&job)?;
     let fleet = job.keys.as_ref().map(keys::load).transpose()?;
     devices::assign_groups().context("cannot give the SGX devices to their groups")?;
@@ -106,6 +118,11 @@ fn main() -> Result<()> {
         "this is the init of the guest of `nestedsgx run`"
     );
     filesystems::mount_kernel_filesystems()?;
+    let boot: Boot = serde_json::from_slice(&fs::read(BOOT_FILE)?)?;
+    load_modules(&boot.modules)?;
+    if boot.waits_for_snapshot {
+        resume::wait_for_snapshot()?;
+    }
     let control = open_port(Port::Control)?;
     let writer = Mutex::new(&control);
     let report = |message: ToHost| {
@@ -138,7 +155,7 @@ fn main() -> Result<()> {
             }
         });
         report(
-            run_job(&report)
+            run_job(&boot, &report)
                 .map_or_else(|error| ToHost::Failed(format!("{error:#}")), ToHost::Ended),
         );
     });

@@ -1,6 +1,6 @@
 //! The host chooses which level runs, and what it signals to VMPL0.
 
-use super::{Misdeed, acts, breach, commits, intends, random};
+use super::{Attack, acts, breach, commits, intends, random};
 use crate::host_timer;
 use crate::interrupts::NO_FURTHER_SIGNAL;
 use crate::svm::{EXIT_INTERRUPT, Exception};
@@ -32,7 +32,7 @@ impl Vcpu {
                 self.remap_stack();
                 self.forge_events();
             }
-            _ if self.can_run(0) && commits(Misdeed::ResumeVmpl0) => {
+            _ if self.can_run(0) && commits(Attack::ResumeVmpl0) => {
                 self.switch_to(0, EXIT_INTERRUPT);
             }
             _ => {}
@@ -41,13 +41,13 @@ impl Vcpu {
 
     /// Whether VMPL0 goes on though it asked for the guest, whose VMSA still shows its last call.
     pub fn withholds_guest(&self) -> bool {
-        let chance = self.vmpl == 0 && intends(Misdeed::ResumeVmpl0) && random() % 2 == 0;
-        chance && commits(Misdeed::ResumeVmpl0)
+        let chance = self.vmpl == 0 && intends(Attack::ResumeVmpl0) && random() % 2 == 0;
+        chance && commits(Attack::ResumeVmpl0)
     }
 
     /// Ring 3 runs only during a call. A `VMRUN` that fails costs a hostile host nothing.
     fn resume_guest_early(&mut self) {
-        if self.vmcb.cpl() == 3 && commits(Misdeed::ResumeGuest) {
+        if self.vmcb.cpl() == 3 && commits(Attack::ResumeGuest) {
             if let Some(vmpl) = (1..VMPLS).find(|&vmpl| self.has_runnable_vmsa(vmpl)) {
                 breach(format_args!("the guest can run during its call ({self})"));
                 self.switch_to(vmpl, EXIT_INTERRUPT);
@@ -70,18 +70,18 @@ impl Vcpu {
             return;
         };
         let is_free = self.vmcb.event().is_none();
-        if is_free && acts(Misdeed::NestHv) < 2 && commits(Misdeed::NestHv) {
+        if is_free && acts(Attack::NestHv) < 2 && commits(Attack::NestHv) {
             self.vmcb.inject(Exception::Hv);
             // The next exit is at the first instruction of the handler.
             self.mailbox.kick();
         }
         // Not each time, or no enclave would get to run.
-        let chance = intends(Misdeed::ForgeInterrupts) && random() % 4 == 0;
+        let chance = intends(Attack::ForgeInterrupts) && random() % 4 == 0;
         let forged = if doorbell.load(SeqCst) != 0 {
             return;
-        } else if commits(Misdeed::ForgeMachineCheck) {
+        } else if commits(Attack::ForgeMachineCheck) {
             MACHINE_CHECK
-        } else if chance && commits(Misdeed::ForgeInterrupts) {
+        } else if chance && commits(Attack::ForgeInterrupts) {
             random() as u16 & VECTOR_AND_NMI
         } else {
             return;
@@ -92,7 +92,7 @@ impl Vcpu {
 
     /// The time from which a write to this register of VMPL0's APIC counts.
     pub fn time_of_apic_write(&self, msr: u32) -> u64 {
-        let is_late = msr == apic::MSR_INITIAL_COUNT && commits(Misdeed::WithholdTimer);
+        let is_late = msr == apic::MSR_INITIAL_COUNT && commits(Attack::WithholdTimer);
         host_timer::now() + if is_late { TIMER_DELAY } else { 0 }
     }
 }

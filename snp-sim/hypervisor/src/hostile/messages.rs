@@ -1,6 +1,6 @@
 //! The host carries VMPL0's messages to the AMD-SP, and answers each wrongly five times.
 
-use super::{Misdeed, breach, commits};
+use super::{Attack, breach, commits};
 use crate::vcpu::Vcpu;
 use alloc::boxed::Box;
 use nestedsgx_amd_sp::AmdSp;
@@ -30,7 +30,7 @@ impl Vcpu {
         request: &Page,
         response: &mut Page,
     ) -> Option<u64> {
-        if self.vmpl != 0 || !commits(Misdeed::ReplayMessages) {
+        if self.vmpl != 0 || !commits(Attack::ReplayMessages) {
             return None;
         }
         let mut latest = EXCHANGE.lock();

@@ -10,11 +10,11 @@ use crate::events::log;
 use alloc::vec::Vec;
 use core::ops::Range;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use nestedsgx_snp_model::misdeeds::{self, Misdeeds, NAMES};
+use nestedsgx_snp_model::attacks::{self, Attacks, NAMES};
 
-pub use misdeeds::Misdeed;
+pub use attacks::Attack;
 
-/// The counter of misdeed 0. The others follow it.
+/// The counter of attack 0. The others follow it.
 const FIRST_COUNTER: usize = 0x80;
 const BREACH_COUNTER: usize = 0xff;
 
@@ -24,28 +24,28 @@ static ACTIVE: AtomicU64 = AtomicU64::new(0);
 static ACTS: [AtomicU64; NAMES.len()] = [const { AtomicU64::new(0) }; NAMES.len()];
 static BREACHES: AtomicU64 = AtomicU64::new(0);
 
-pub fn begin(misdeeds: Misdeeds) {
-    AT_LAUNCH.store(misdeeds.0, Relaxed);
-    ACTIVE.store(misdeeds.0, Relaxed);
+pub fn begin(attacks: Attacks) {
+    AT_LAUNCH.store(attacks.0, Relaxed);
+    ACTIVE.store(attacks.0, Relaxed);
 }
 
 pub fn is_active() -> bool {
     ACTIVE.load(Relaxed) != 0
 }
 
-fn intends(misdeed: Misdeed) -> bool {
-    Misdeeds(ACTIVE.load(Relaxed)).contains(misdeed)
+fn intends(attack: Attack) -> bool {
+    Attacks(ACTIVE.load(Relaxed)).contains(attack)
 }
 
-fn acts(misdeed: Misdeed) -> u64 {
-    ACTS[misdeed as usize].load(Relaxed)
+fn acts(attack: Attack) -> u64 {
+    ACTS[attack as usize].load(Relaxed)
 }
 
 /// Whether the host takes this chance. If so, the act is counted, and the first one is logged.
-pub fn commits(misdeed: Misdeed) -> bool {
-    let commits = intends(misdeed);
-    if commits && ACTS[misdeed as usize].fetch_add(1, Relaxed) == 0 {
-        log(format_args!("hostile host: {}", NAMES[misdeed as usize]));
+pub fn commits(attack: Attack) -> bool {
+    let commits = intends(attack);
+    if commits && ACTS[attack as usize].fetch_add(1, Relaxed) == 0 {
+        log(format_args!("hostile host: {}", NAMES[attack as usize]));
     }
     commits
 }
@@ -66,12 +66,12 @@ pub fn counter(index: usize) -> Option<u64> {
 
 /// The RAM that the host tells the guest of.
 pub fn memory_map(ram: &[Range<u64>]) -> Vec<Range<u64>> {
-    use Misdeed::{DistantMap, OverlappingMap, PhantomMap, SplinteredMap};
+    use Attack::{DistantMap, OverlappingMap, PhantomMap, SplinteredMap};
     let mut map = ram.to_vec();
     for lie in [OverlappingMap, SplinteredMap, PhantomMap, DistantMap] {
         if commits(lie) {
             let end = map.last().map_or(0, |range| range.end);
-            map.extend(misdeeds::false_ram(lie, end));
+            map.extend(attacks::false_ram(lie, end));
         }
     }
     map

@@ -1,6 +1,6 @@
 //! A host that works with the guest's kernel, which tells it when and where to strike.
 
-use super::{ACTIVE, AT_LAUNCH, Misdeed, commits, pages};
+use super::{ACTIVE, AT_LAUNCH, Attack, commits, pages};
 use crate::devices;
 use crate::memory::{self, Memory};
 use crate::vcpu::Vcpu;
@@ -43,7 +43,7 @@ fn matches(memory: &Memory, order: u8, gpa: u64, word: u64) -> bool {
 impl Vcpu {
     /// Returns whether this write to a port was part of an order.
     pub fn take_order(&mut self, port: u16, value: u32) -> bool {
-        if !matches!(port, ORDER_PORT | OPERAND_PORT) || !commits(Misdeed::TakeOrders) {
+        if !matches!(port, ORDER_PORT | OPERAND_PORT) || !commits(Attack::TakeOrders) {
             return false;
         }
         let mut operands = OPERANDS.lock();

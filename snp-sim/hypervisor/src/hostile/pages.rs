@@ -4,7 +4,7 @@
 //! page at another address takes `RMPUPDATE`, which ends its validation and keeps its contents.
 //! Here an address is always the same memory, so the contents and the entry move instead.
 
-use super::{Misdeed, acts, breach, commits, intends};
+use super::{Attack, acts, breach, commits, intends};
 use crate::memory::{self, Memory, NOISE};
 use crate::vcpu::Vcpu;
 use alloc::boxed::Box;
@@ -96,18 +96,18 @@ impl Vcpu {
     }
 
     pub(super) fn remap_stack(&mut self) {
-        if intends(Misdeed::RemapStack) && acts(Misdeed::RemapStack) == 0 {
+        if intends(Attack::RemapStack) && acts(Attack::RemapStack) == 0 {
             let stack = self.translate(self.vmcb.get(vmsa::RSP));
             if stack.is_some_and(|stack| self.swap_page(stack.gpa & !(PAGE - 1))) {
-                commits(Misdeed::RemapStack);
+                commits(Attack::RemapStack);
             }
         }
     }
 
     pub fn before_page_instruction(&mut self, gpa: u64) {
         let earlier = SCHEME.lock().last_operand.replace(gpa);
-        let alias = earlier.filter(|&earlier| earlier != gpa && acts(Misdeed::AliasPages) == 0);
-        if let Some(earlier) = alias.filter(|_| commits(Misdeed::AliasPages)) {
+        let alias = earlier.filter(|&earlier| earlier != gpa && acts(Attack::AliasPages) == 0);
+        if let Some(earlier) = alias.filter(|_| commits(Attack::AliasPages)) {
             self.move_page(earlier, gpa);
         }
         self.spring_ambush(gpa);

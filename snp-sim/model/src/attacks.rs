@@ -10,7 +10,7 @@ use core::ops::Range;
 /// docs/simulator.md describes each. Its number is an interface: new ones go last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Misdeed {
+pub enum Attack {
     TakeOrders,
     ResumeVmpl0,
     ResumeGuest,
@@ -57,11 +57,11 @@ pub const NAMES: &[&str] = &[
     "run-reset-vector",
 ];
 
-/// A bit for each [`Misdeed`].
+/// A bit for each [`Attack`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Misdeeds(pub u64);
+pub struct Attacks(pub u64);
 
-impl Misdeeds {
+impl Attacks {
     pub fn parse(file: impl Fn(&str) -> Option<Vec<u8>>) -> Result<Self, String> {
         let expected = format!("some of {}, with commas between", NAMES.join(", "));
         let bits = Files(file).get("hostile", &expected, |text| {
@@ -72,19 +72,19 @@ impl Misdeeds {
         Ok(Self(bits.unwrap_or(0)))
     }
 
-    pub fn contains(self, misdeed: Misdeed) -> bool {
-        self.0 & 1 << misdeed as u32 != 0
+    pub fn contains(self, attack: Attack) -> bool {
+        self.0 & 1 << attack as u32 != 0
     }
 }
 
 /// The ranges that a host adds to its memory map to tell this lie. The RAM ends at `end`.
-pub fn false_ram(lie: Misdeed, end: u64) -> Vec<Range<u64>> {
+pub fn false_ram(lie: Attack, end: u64) -> Vec<Range<u64>> {
     const GIB: u64 = 1 << 30;
     let (first, bytes, count) = match lie {
-        Misdeed::OverlappingMap => (end - PAGE, PAGE, 1),
-        Misdeed::DistantMap => (1 << 51, GIB, 1),
-        Misdeed::SplinteredMap => (end + PAGE, PAGE, 100),
-        Misdeed::PhantomMap => (end + 4 * GIB, GIB, 1),
+        Attack::OverlappingMap => (end - PAGE, PAGE, 1),
+        Attack::DistantMap => (1 << 51, GIB, 1),
+        Attack::SplinteredMap => (end + PAGE, PAGE, 100),
+        Attack::PhantomMap => (end + 4 * GIB, GIB, 1),
         _ => return Vec::new(),
     };
     let starts = (0..count).map(|index| first + 2 * index * bytes);
@@ -95,20 +95,20 @@ pub fn false_ram(lie: Misdeed, end: u64) -> Vec<Range<u64>> {
 mod tests {
     use super::*;
 
-    fn parse(text: &str) -> Result<Misdeeds, String> {
-        Misdeeds::parse(|_| Some(text.into()))
+    fn parse(text: &str) -> Result<Attacks, String> {
+        Attacks::parse(|_| Some(text.into()))
     }
 
     #[test]
-    fn a_list_names_each_misdeed_in_it_and_no_other() {
-        let misdeeds = parse("Phantom-Map, stale-tlbs\n").unwrap();
-        assert!(misdeeds.contains(Misdeed::PhantomMap) && misdeeds.contains(Misdeed::StaleTlbs));
-        assert_eq!(misdeeds.0.count_ones(), 2);
-        assert_eq!(Misdeeds::parse(|_| None), Ok(Misdeeds(0)));
+    fn a_list_names_each_attack_in_it_and_no_other() {
+        let attacks = parse("Phantom-Map, stale-tlbs\n").unwrap();
+        assert!(attacks.contains(Attack::PhantomMap) && attacks.contains(Attack::StaleTlbs));
+        assert_eq!(attacks.0.count_ones(), 2);
+        assert_eq!(Attacks::parse(|_| None), Ok(Attacks(0)));
     }
 
     #[test]
-    fn an_unknown_misdeed_is_refused_with_the_known_ones() {
+    fn an_unknown_attack_is_refused_with_the_known_ones() {
         let refusal = parse("stale-tlbs,stale-bread").unwrap_err();
         assert!(refusal.contains("nest-hv") && refusal.contains("stale-bread"));
     }
