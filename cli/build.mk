@@ -4,4 +4,4 @@ RELEASE_PACKAGES += nestedsgx
 $(BIN)/nestedsgx: release-packages
 	install -C -D $(RELEASE)/nestedsgx $@
 
-vm-workspace: $(BUILD)/cli/tests/hold.app $(BUILD)/examples/secret/vault.enclave
+TEST_PROGRAMS += $(BUILD)/cli/tests/hold.app $(BUILD)/examples/secret/vault.enclave

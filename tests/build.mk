@@ -3,9 +3,9 @@
 TESTS := $(BUILD)/tests
 IMAGES := $(TESTS)/enclaves
 
-RIG_PROGRAMS := $(addprefix $(TESTS)/,rig-guest simulated-qemu system-tests)
+RIG_PROGRAMS := $(addprefix $(TESTS)/,rig-guest simulated-qemu system-tests posix-guest)
 $(RIG_PROGRAMS): PACKAGE := nestedsgx-rig
-$(TESTS)/system-tests: PACKAGE := nestedsgx-system-tests
+$(TESTS)/system-tests $(TESTS)/posix-guest: PACKAGE := nestedsgx-system-tests
 $(TESTS)/run-cases: PACKAGE := nestedsgx-test-harness
 $(RIG_PROGRAMS) $(TESTS)/run-cases: FORCE
 	$(CARGO) build --locked -p $(PACKAGE) && install -C -D $(TARGET)/debug/$(@F) $@

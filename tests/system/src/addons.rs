@@ -9,9 +9,8 @@ pub fn suites() -> Vec<Box<dyn Cases>> {
         .in_guest("sdk-patches/tests/hotcalls/hostile.app")
         .in_guest("sdk-patches/tests/quotes/quotes.app")
         .in_guest("sdk-patches/tests/runtimes/runtimes.app")
+        .in_guest("sdk-patches/tests/xsavec/xsavec.app")
         .in_guest("tests/sqlite/sqlite.app");
-    let with_xsavec = || Machine::launch().args(["--sim", "xsavec=on"]).boot();
-    let xsavec = Suite::new("addons", with_xsavec).in_guest("sdk-patches/tests/xsavec/xsavec.app");
     let native = Suite::new("addons::native", || ())
         .machines(0)
         .on_host("sdk-patches/tests/hotcalls/steps")
@@ -19,7 +18,7 @@ pub fn suites() -> Vec<Box<dyn Cases>> {
         .on_host("sdk-patches/tests/quotes/symbols.app")
         .on_host("attest/c/tests/api");
     let guest = with_boot_log(guest, 2);
-    vec![guest.boxed(), xsavec.boxed(), native.boxed()]
+    vec![guest.boxed(), native.boxed()]
 }
 
 fn boot() -> Machine {

@@ -1,6 +1,7 @@
 //! The tests of the built product. Each module gives its suites, and the longest come first.
 
 mod addons;
+mod command;
 mod compat;
 mod demos;
 mod firmware;
@@ -11,6 +12,7 @@ mod packaging;
 mod project;
 mod relying_parties;
 mod rig;
+mod run;
 mod sgx;
 mod soak;
 mod tarball;
@@ -29,6 +31,8 @@ fn main() -> ExitCode {
         keys::suites,
         sgx::suites,
         firmware::suites,
+        run::suites,
+        command::suites,
         addons::suites,
         relying_parties::suites,
         tarball::suites,

@@ -47,11 +47,11 @@ pub fn suites() -> Vec<Box<dyn Cases>> {
         .case("SampleAttestedTLS_between_enclaves_is_refused", no_qve)
         .case("EdmmApiTests", edmm)
         .cases(cases![hotcalls, hostile_hotcalls, protection_keys]);
-    let with_xsavec = Suite::new("compat::sdk", || ()).slow();
-    let with_xsavec = with_xsavec
+    let alone = Suite::new("compat::sdk", || ()).slow();
+    let alone = alone
         .case("SampleDNNL", dnnl)
         .case("SampleAEXNotify", aex_notify);
-    vec![with_xsavec.boxed(), samples.boxed()]
+    vec![alone.boxed(), samples.boxed()]
 }
 
 /// The start of a line that runs in a sample's folder. Without that folder, the case is skipped.
@@ -181,16 +181,13 @@ fn edmm(guest: &mut Guest) {
     sample(guest, "EdmmApiTests", command).has(&["All threads ran successfully", "All tests pass"]);
 }
 
-/// Boots a machine with XSAVEC, which is slow on the simulator, so glibc is kept from using it.
-fn boot_with_xsavec(options: &str) -> Machine {
-    let launch = launch().env("GLIBC_TUNABLES", "glibc.cpu.hwcaps=-XSAVEC");
-    let launch = launch.option("--sim", "xsavec=on");
-    launch.args(options.split_whitespace()).boot()
+fn boot_with(options: &str) -> Machine {
+    launch().args(options.split_whitespace()).boot()
 }
 
 fn aex_notify(_: &mut ()) {
     let line = format!("{} ./app", enter("SampleAEXNotify"));
-    let printed = run(&boot_with_xsavec(""), &line);
+    let printed = run(&boot_with(""), &line);
     printed.has(&["We counted [1-9][0-9]* async enclave exits", RETURNED]);
     let mut lines = printed.0.lines().rev();
     let outside = lines.find_map(|line| line.split_once(" (calculated outside"));
@@ -204,7 +201,7 @@ fn aex_notify(_: &mut ()) {
 fn dnnl(_: &mut ()) {
     let (folder, log) = (enter("SampleDNNL"), quote(root().join("build/dnnl.log")));
     let line = format!("{folder} bash -o pipefail -c 'stdbuf -oL ./app 2>&1 | tee \"$0\"' {log}");
-    let machine = boot_with_xsavec("--memory=6G --epc=2560M --cpus=2 --parallel");
+    let machine = boot_with("--memory=6G --epc=2560M --cpus=2 --parallel");
     let printed = Printed(machine.spawn(&line).wait_for(4 * TIMEOUT).ok());
     assert_eq!(printed.count("DNNL: .* passe[ds]$"), 10, "examples passed");
     printed.lacks("failed|Error");

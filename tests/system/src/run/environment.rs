@@ -6,11 +6,20 @@ use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::process::{Command, Stdio};
 
-use crate::writes::saved_folder;
-use crate::{nestedsgx, shell, stdout_of, text};
+use super::shell;
+use super::writes::saved_folder;
+use nestedsgx_rig::{Cases, Run, Suite, cases, quote};
 
-#[test]
-fn arguments_environment_and_files_are_the_hosts_in_vm() {
+pub fn suite() -> Box<dyn Cases> {
+    let cases = cases![
+        arguments_environment_and_files_are_the_hosts,
+        streams_are_binary_clean_and_separate_and_the_status_is_ours,
+        a_terminal_stays_one_and_the_root_folder_is_not_shared,
+    ];
+    Suite::new("run::environment", || ()).cases(cases).boxed()
+}
+
+fn arguments_environment_and_files_are_the_hosts(_: &mut ()) {
     let top = tempfile::tempdir().unwrap();
     let work = top.path().join(OsStr::from_bytes(b"a,readonly=on b\xff"));
     fs::create_dir(&work).unwrap();
@@ -37,13 +46,13 @@ fn arguments_environment_and_files_are_the_hosts_in_vm() {
         .env("ODD", OsStr::from_bytes(b"=\n\xfd"))
         .env("PATH", "/usr/bin:/bin")
         .current_dir(&work);
-    let stdout = stdout_of(command.output().unwrap());
+    let stdout = command.run().ok();
 
-    let umask = stdout_of(Command::new("sh").args(["-c", "umask"]).output().unwrap());
+    let umask = Command::new("sh").args(["-c", "umask"]).run().ok();
     assert_eq!(
         stdout,
         format!(
-            "hostguest\n0\n{umask}7\nlo\n0x9\n/dev/sev-guest\n/dev/sgx_enclave\n1\nnestedsgx\n"
+            "hostguest\n0\n{umask}\n7\nlo\n0x9\n/dev/sev-guest\n/dev/sgx_enclave\n1\nnestedsgx"
         )
     );
     let place = work.canonicalize().unwrap();
@@ -63,13 +72,14 @@ fn arguments_environment_and_files_are_the_hosts_in_vm() {
     assert!(stats["vmpl_switches"].as_u64().unwrap() > 0);
 }
 
-#[test]
-fn streams_are_binary_clean_and_separate_and_the_status_is_ours_in_vm() {
+fn streams_are_binary_clean_and_separate_and_the_status_is_ours(_: &mut ()) {
     let data: Vec<u8> = (0..3_000_000u32)
         .map(|i| (i.wrapping_mul(2_654_435_761) >> 24) as u8)
         .collect();
     let mut child = shell(&[], "tee /dev/stderr; exit 42")
         .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
         .spawn()
         .unwrap();
     let mut stdin = child.stdin.take().unwrap();
@@ -78,29 +88,25 @@ fn streams_are_binary_clean_and_separate_and_the_status_is_ours_in_vm() {
     let output = child.wait_with_output().unwrap();
     assert_eq!(output.status.code(), Some(42));
     assert!(output.stdout == data);
-    let notice = output.stderr.strip_suffix(&data[..]).map(text).unwrap();
+    let notice = String::from_utf8_lossy(output.stderr.strip_suffix(&data[..]).unwrap());
     assert!(
         notice.contains("no protection") && notice.lines().count() == 1,
         "{notice}"
     );
 }
 
-#[test]
-fn a_terminal_stays_one_and_the_root_folder_is_not_shared_in_vm() {
+fn a_terminal_stays_one_and_the_root_folder_is_not_shared(_: &mut ()) {
     let top = tempfile::tempdir().unwrap();
     let inner = r#"test -t 1 && cat && pwd && for i in 1 2 3; do echo o$i; echo e$i >&2; done; touch /guests-own"#;
+    let run = shell(&[], inner);
+    let words = std::iter::once(run.get_program()).chain(run.get_args());
+    let line = words.map(quote).collect::<Vec<_>>().join(" ");
     let mut command = Command::new("script");
-    command.args([
-        "-qec",
-        r#""$NESTEDSGX" run --new-chip --timeout 300 -- sh -c "$INNER""#,
-        "/dev/null",
-    ]);
     command
-        .env("NESTEDSGX", nestedsgx())
-        .env("INNER", inner)
+        .args(["-qec", &line, "/dev/null"])
         .env("XDG_STATE_HOME", top.path())
         .env("SHELL", "/bin/sh");
-    let shown = stdout_of(command.current_dir("/").output().unwrap());
+    let shown = command.current_dir("/").run().ok();
     assert!(
         shown.contains("\r\n/\r\no1\r\ne1\r\no2\r\ne2\r\no3\r\ne3\r\n"),
         "{shown:?}"

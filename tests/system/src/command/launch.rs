@@ -1,13 +1,26 @@
 //! `nestedsgx launch`, and the commands for a guest that it starts. No test here uses KVM.
 
 use std::fs;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
-use crate::desk::{Desk, HOSTILE};
-use crate::{assert_fails, checkout, shell, stdout_of, text};
+use super::assert_fails;
+use super::desk::{Desk, HOSTILE};
+use crate::run::shell;
+use nestedsgx_rig::{Cases, Run, Suite, cases, root};
 
-#[test]
-fn the_command_has_what_the_firmware_and_coconut_need() {
+pub fn suite() -> Box<dyn Cases> {
+    let cases = cases![
+        the_command_has_what_the_firmware_and_coconut_need,
+        users_text_reaches_qemu_unchanged_also_through_a_shell,
+        an_id_block_goes_inside_the_firmware_and_leaves_its_measurement,
+        a_launch_that_cannot_work_is_refused_with_its_cause,
+        a_guest_loads_its_policy_and_names_what_an_operator_must_mend,
+        each_subcommand_gets_a_manual_page_and_completions,
+    ];
+    Suite::new("command::launch", || ()).cases(cases).boxed()
+}
+
+fn the_command_has_what_the_firmware_and_coconut_need(_: &mut ()) {
     let desk = Desk::new();
     let owner = "00".repeat(31) + "FF";
     let options =
@@ -32,16 +45,15 @@ fn the_command_has_what_the_firmware_and_coconut_need() {
         .iter()
         .find_map(|word| word.strip_prefix("name=opt/org.nestedsgx/measurement,string="));
     assert!(given.is_some_and(|digits| digits.len() == 96 && measured.contains(digits)));
-    let owner = text(&desk.read("owner"));
+    let owner = desk.text("owner");
     assert_eq!(
         desk.command("--kernel kernel --policy policy"),
         desk.command(&format!("--kernel kernel --owner {owner}"))
     );
-    assert_eq!(text(&desk.run("launch --print --kernel kernel").stderr), "");
+    assert_eq!(desk.run("launch --print --kernel kernel").stderr, "");
 }
 
-#[test]
-fn users_text_reaches_qemu_unchanged_also_through_a_shell() {
+fn users_text_reaches_qemu_unchanged_also_through_a_shell(_: &mut ()) {
     let desk = Desk::new();
     desk.write(HOSTILE, [0; 512]);
     desk.mock_qemu(
@@ -54,10 +66,7 @@ fn users_text_reaches_qemu_unchanged_also_through_a_shell() {
     assert_eq!(desk.ok(&format!("launch {options}")), expected);
     let mut shell = Command::new("sh");
     shell.args(["-c", &desk.ok(&format!("launch --print {options}"))]);
-    assert_eq!(
-        stdout_of(shell.current_dir(&desk.0).output().unwrap()),
-        expected
-    );
+    assert_eq!(shell.current_dir(&desk.0).run().ok(), expected);
     assert!(!desk.0.path().join("e").exists());
 
     // Debian's QEMU opens each file, or fails, before its monitor reads `quit`.
@@ -68,13 +77,12 @@ fn users_text_reaches_qemu_unchanged_also_through_a_shell() {
             qemu.args(pair);
         }
     }
-    desk.write("quit", "quit\n");
-    let quit = fs::File::open(desk.0.path().join("quit")).unwrap();
-    stdout_of(qemu.stdin(quit).output().unwrap());
+    let qemu = qemu.current_dir(&desk.0).start();
+    qemu.write("quit\n").unwrap();
+    qemu.wait().ok();
 }
 
-#[test]
-fn an_id_block_goes_inside_the_firmware_and_leaves_its_measurement() {
+fn an_id_block_goes_inside_the_firmware_and_leaves_its_measurement(_: &mut ()) {
     let desk = Desk::new();
     desk.ok("measure --id-block id --key key --guest-svn 7");
     let launch = "launch --kernel kernel --id-block id";
@@ -92,15 +100,14 @@ fn an_id_block_goes_inside_the_firmware_and_leaves_its_measurement() {
 
     let script = r#"for word; do case $word in igvm-cfg,*) cmp "${word#*file=}" signed && echo same; esac; done"#;
     desk.mock_qemu("sev-snp-guest igvm-cfg device-plane", script);
-    assert_eq!(desk.ok(&format!("{launch} --qemu ./qemu")), "same\n");
+    assert_eq!(desk.ok(&format!("{launch} --qemu ./qemu")), "same");
 
     desk.write("id", [&[!id[0]], &id[1..]].concat());
     let other = desk.run(&format!("{launch} --qemu ./qemu"));
     assert_fails(&other, 1, "for other firmware");
 }
 
-#[test]
-fn a_launch_that_cannot_work_is_refused_with_its_cause() {
+fn a_launch_that_cannot_work_is_refused_with_its_cause(_: &mut ()) {
     let desk = Desk::new();
     desk.mock_qemu("sev-snp-guest igvm-cfg", "echo started");
     let mut old = vec![0; 0x400];
@@ -125,16 +132,15 @@ fn a_launch_that_cannot_work_is_refused_with_its_cause() {
     ] {
         let output = desk.run(&format!("launch --qemu ./qemu --kernel {options}"));
         assert_fails(&output, 1, cause);
-        assert_eq!(text(&output.stdout), "");
+        assert_eq!(output.stdout, "");
     }
 }
 
-#[test]
-fn a_guest_loads_its_policy_and_names_what_an_operator_must_mend_in_vm() {
+fn a_guest_loads_its_policy_and_names_what_an_operator_must_mend(_: &mut ()) {
     let desk = Desk::new();
     desk.ok("policy keygen other");
     desk.ok("policy sign policy.toml --key other -o foreign");
-    let owner = text(&desk.read("owner"));
+    let owner = desk.text("owner");
     let script = r#"exec 2>&1
         mkdir -p /etc/nestedsgx /keys; cp policy /etc/nestedsgx/
         nestedsgx doctor
@@ -151,7 +157,7 @@ fn a_guest_loads_its_policy_and_names_what_an_operator_must_mend_in_vm() {
     let host_data = format!("host-data={}", owner.trim());
     let options = ["--sim", &host_data, "--cpusvn", &"0".repeat(32)];
     let mut guest = shell(&options, script);
-    let output = stdout_of(guest.current_dir(&desk.0).output().unwrap());
+    let output = guest.current_dir(&desk.0).run().ok();
     let mut rest = output.as_str();
     for words in [
         "warning cpusvn",
@@ -178,15 +184,14 @@ fn a_guest_loads_its_policy_and_names_what_an_operator_must_mend_in_vm() {
     }
 }
 
-#[test]
-fn each_subcommand_gets_a_manual_page_and_completions() {
-    let built = checkout().join("build/share");
+fn each_subcommand_gets_a_manual_page_and_completions(_: &mut ()) {
+    let built = root().join("build/share");
     let page = fs::read_to_string(built.join("man/man1/nestedsgx-policy-load.1")).unwrap();
     assert!(page.contains("/etc/nestedsgx/policy"), "{page}");
     let mut bash = Command::new("bash");
     let script = r#". "$0"; COMP_WORDS=(nestedsgx launch --cpus) COMP_CWORD=2
         _nestedsgx nestedsgx --cpus launch; echo "${COMPREPLY[*]}""#;
-    bash.args(["-c", script]).stdin(Stdio::null());
+    bash.args(["-c", script]);
     bash.arg(built.join("bash-completion/completions/nestedsgx"));
-    assert_eq!(stdout_of(bash.output().unwrap()), "--cpus --cpusvn\n");
+    assert_eq!(bash.run().ok(), "--cpus --cpusvn");
 }

@@ -3,12 +3,11 @@
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::PathBuf;
-use std::process::{Command, Output};
+use std::process::Command;
 
+use nestedsgx_rig::{Output, Run, built};
 use serde_json::Value;
 use tempfile::TempDir;
-
-use crate::{nestedsgx, stdout_of};
 
 /// Means something to a shell, and to QEMU.
 pub const HOSTILE: &str = "a b,file=c'd\"$(touch e)`f`;\n*";
@@ -19,17 +18,16 @@ pub struct Desk(pub TempDir, pub PathBuf);
 
 impl Desk {
     pub fn new() -> Self {
-        let desk = Self(tempfile::tempdir().unwrap(), nestedsgx());
-        let kernel = nestedsgx().with_file_name("../lib/nestedsgx/vmlinuz");
+        let desk = Self(tempfile::tempdir().unwrap(), built("bin/nestedsgx"));
+        let kernel = built("lib/nestedsgx/vmlinuz");
         symlink(kernel, desk.0.path().join("kernel")).unwrap();
-        let mut firmware =
-            fs::read(nestedsgx().with_file_name("../lib/nestedsgx/svsm.igvm")).unwrap();
+        let mut firmware = fs::read(built("lib/nestedsgx/svsm.igvm")).unwrap();
         desk.write("first.igvm", &firmware);
         let message = b"must be a decimal number";
         let at = firmware.windows(message.len()).position(|it| it == message);
         firmware[at.unwrap()] = b'M';
         desk.write("next.igvm", firmware);
-        desk.write("owner", desk.ok("policy keygen key"));
+        desk.write("owner", desk.ok("policy keygen key") + "\n");
         desk.write("policy.toml", desk.ok("policy new"));
         desk.ok("policy sign policy.toml --key key -o policy");
         desk
@@ -43,17 +41,21 @@ impl Desk {
         fs::read(self.0.path().join(name)).unwrap()
     }
 
+    pub fn text(&self, name: &str) -> String {
+        String::from_utf8(self.read(name)).unwrap()
+    }
+
     /// `@` in `words` stands for [`HOSTILE`].
     pub fn run(&self, words: &str) -> Output {
         let words = words.split(' ').map(|word| word.replace('@', HOSTILE));
         let mut command = Command::new(&self.1);
         command.env("XDG_STATE_HOME", self.0.path().join("home"));
-        command.args(words).current_dir(&self.0).output().unwrap()
+        command.args(words).current_dir(&self.0).run()
     }
 
     #[track_caller]
     pub fn ok(&self, words: &str) -> String {
-        stdout_of(self.run(words))
+        self.run(words).ok()
     }
 
     #[track_caller]
@@ -74,7 +76,7 @@ impl Desk {
         // A file that this process wrote could be open in another test's fork, and too busy to run.
         let mut copy = Command::new("cp");
         copy.args(["qemu.txt", "qemu"]).current_dir(&self.0);
-        stdout_of(copy.output().unwrap());
+        copy.run().ok();
         let executable = fs::Permissions::from_mode(0o755);
         fs::set_permissions(self.0.path().join("qemu"), executable).unwrap();
     }

@@ -1,12 +1,25 @@
 //! Installing keeps each firmware, and `launch` keeps a machine's keys.
 
 use std::fs;
-use std::process::{Command, Output};
+use std::process::Command;
 
 use serde_json::Value;
 
-use crate::desk::Desk;
-use crate::{assert_fails, checkout, installation_without, stdout_of, text};
+use super::desk::Desk;
+use super::{assert_fails, installation_without};
+use nestedsgx_rig::{Cases, Output, Run, Suite, cases, root};
+
+pub fn suite() -> Box<dyn Cases> {
+    let cases = cases![
+        a_machine_without_an_id_block_stays_on_its_firmware_until_its_keys_are_given_up,
+        each_change_that_would_lose_keys_is_refused,
+        a_machine_with_an_id_block_runs_the_firmware_that_it_names,
+        a_refused_launch_binds_nothing_and_a_damaged_record_is_kept,
+        installing_keeps_each_firmware_and_a_machine_without_a_record_gets_the_replaced_one,
+        a_machine_that_sealed_before_it_had_a_record_needs_its_firmware,
+    ];
+    Suite::new("command::upgrades", || ()).cases(cases).boxed()
+}
 
 const LAUNCH: &str = "launch --kernel kernel --disk disk";
 const LIBRARY: &str = "prefix/lib/nestedsgx";
@@ -26,10 +39,9 @@ fn put_in_place(desk: &Desk, firmware: &str) {
 
 fn make(desk: &Desk, target: &str) {
     let mut make = Command::new("make");
-    make.args(["--assume-old=all", target])
-        .current_dir(checkout());
+    make.args(["--assume-old=all", target]).current_dir(root());
     make.arg(format!("PREFIX={}/prefix", desk.0.path().display()));
-    stdout_of(make.output().unwrap());
+    make.run().ok();
 }
 
 fn measurement(desk: &Desk, firmware: &str) -> Value {
@@ -56,13 +68,12 @@ fn try_launch(desk: &Desk, options: &str) -> Output {
 /// The option that a message proposes, with a space before it.
 #[track_caller]
 fn giving_up(output: &Output) -> String {
-    let message = text(&output.stderr);
-    let (_, rest) = message.split_once("--give-up-keys ").expect(&message);
+    let message = &output.stderr;
+    let (_, rest) = message.split_once("--give-up-keys ").expect(message);
     format!(" --give-up-keys {}", &rest[..8])
 }
 
-#[test]
-fn a_machine_without_an_id_block_stays_on_its_firmware_until_its_keys_are_given_up() {
+fn a_machine_without_an_id_block_stays_on_its_firmware_until_its_keys_are_given_up(_: &mut ()) {
     let desk = host();
     assert_launches(&desk, "", "first.igvm");
     put_in_place(&desk, "next.igvm");
@@ -76,8 +87,7 @@ fn a_machine_without_an_id_block_stays_on_its_firmware_until_its_keys_are_given_
     assert_launches(&desk, " --state another", "first.igvm");
 }
 
-#[test]
-fn each_change_that_would_lose_keys_is_refused() {
+fn each_change_that_would_lose_keys_is_refused(_: &mut ()) {
     let desk = host();
     desk.ok("policy keygen other");
     desk.ok("measure --id-block 1.id --key key --guest-svn 1");
@@ -93,7 +103,7 @@ fn each_change_that_would_lose_keys_is_refused() {
     ];
     for (first, way) in ways.iter().enumerate() {
         let launch = |way: &str| try_launch(&desk, &format!(" --state {first}{way}"));
-        stdout_of(launch(way));
+        launch(way).ok();
         let record = desk.read(&format!("{first}/launch.json"));
         // With no option, the second machine would get the firmware that it has.
         for other in ways
@@ -105,15 +115,11 @@ fn each_change_that_would_lose_keys_is_refused() {
         assert_eq!(desk.read(&format!("{first}/launch.json")), record);
     }
     let give_up = giving_up(&try_launch(&desk, " --state 0 --policy policy"));
-    stdout_of(try_launch(
-        &desk,
-        &format!(" --state 0 --policy policy{give_up}"),
-    ));
+    try_launch(&desk, &format!(" --state 0 --policy policy{give_up}")).ok();
     assert_fails(&try_launch(&desk, " --state 0"), 1, "its owner is");
 }
 
-#[test]
-fn a_machine_with_an_id_block_runs_the_firmware_that_it_names() {
+fn a_machine_with_an_id_block_runs_the_firmware_that_it_names(_: &mut ()) {
     let desk = host();
     desk.ok("measure --id-block 1.id --key key --guest-svn 1");
     assert_launches(&desk, " --write-igvm 1.igvm --id-block 1.id", "first.igvm");
@@ -125,17 +131,16 @@ fn a_machine_with_an_id_block_runs_the_firmware_that_it_names() {
     assert_launches(&desk, " --igvm 1.igvm", "first.igvm");
 }
 
-#[test]
-fn a_refused_launch_binds_nothing_and_a_damaged_record_is_kept() {
+fn a_refused_launch_binds_nothing_and_a_damaged_record_is_kept(_: &mut ()) {
     let desk = host();
     assert_fails(
         &try_launch(&desk, " --policy policy --epc 2G"),
         1,
         "--memory",
     );
-    stdout_of(try_launch(&desk, ""));
+    try_launch(&desk, "").ok();
     let name = "disk.nestedsgx/launch.json";
-    let record = text(&desk.read(name));
+    let record = desk.text(name);
     for (content, cause) in [
         (record[..50].into(), "it is damaged"),
         (
@@ -145,16 +150,15 @@ fn a_refused_launch_binds_nothing_and_a_damaged_record_is_kept() {
     ] {
         desk.write(name, &content);
         assert_fails(&try_launch(&desk, ""), 1, cause);
-        assert_eq!(text(&desk.read(name)), content);
+        assert_eq!(desk.text(name), content);
     }
     desk.write(name, format!("\u{feff}{}", record.replace('\n', "\r\n")));
-    stdout_of(try_launch(&desk, ""));
+    try_launch(&desk, "").ok();
     fs::remove_file(desk.0.path().join(name)).unwrap();
     assert_fails(&try_launch(&desk, ""), 1, "it is missing");
 }
 
-#[test]
-fn installing_keeps_each_firmware_and_a_machine_without_a_record_gets_the_replaced_one() {
+fn installing_keeps_each_firmware_and_a_machine_without_a_record_gets_the_replaced_one(_: &mut ()) {
     let desk = host();
     let library = desk.0.path().join(LIBRARY);
     let kept = || {
@@ -177,7 +181,9 @@ fn installing_keeps_each_firmware_and_a_machine_without_a_record_gets_the_replac
     desk.write("old/version", "nestedsgx-state 1");
     desk.write("old/chip", [7; 32]);
     desk.write("old/cpusvn", "0".repeat(32));
-    let notice = text(&desk.run("run --state old --epc 2G -- true").stderr);
+    let notice = desk
+        .run("run --state old --epc 2G --memory 1G -- true")
+        .stderr;
     assert!(
         notice.contains(measurement(&desk, "next.igvm").as_str().unwrap()),
         "{notice}"
@@ -191,8 +197,7 @@ fn installing_keeps_each_firmware_and_a_machine_without_a_record_gets_the_replac
     }
 }
 
-#[test]
-fn a_machine_that_sealed_before_it_had_a_record_needs_its_firmware() {
+fn a_machine_that_sealed_before_it_had_a_record_needs_its_firmware(_: &mut ()) {
     let desk = host();
     put_in_place(&desk, "next.igvm");
     let options = format!(" --cpusvn {}", "0".repeat(32));

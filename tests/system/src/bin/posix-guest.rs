@@ -1,12 +1,13 @@
-//! A shared folder keeps POSIX's promises, within the guest and towards the host.
+//! The guest's side of `run::posix`, which works in its current folder. With the argument `append`
+//! it is the host's writer.
 
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader, Read, Write, stdin};
+use std::io::{Read, Write, stdin};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::thread;
 
 use rustix::fs::FlockOperation::{LockExclusive, NonBlockingLockExclusive};
@@ -14,11 +15,7 @@ use rustix::fs::{AtFlags, CWD, FallocateFlags, Mode, OFlags, fcntl_lock, flock};
 use rustix::io::Errno;
 use rustix::mm::{MapFlags, ProtFlags, mmap};
 
-use crate::{shell, stdout_of};
-
 const LINES: usize = 200;
-/// Is set for the copy of the test that runs in the guest.
-const IN_GUEST: &str = "POSIX_TEST_IN_GUEST";
 
 fn open(path: impl AsRef<Path>) -> File {
     let mut options = File::options();
@@ -26,9 +23,9 @@ fn open(path: impl AsRef<Path>) -> File {
     options.open(path).unwrap()
 }
 
-fn append(folder: &Path, writer: usize) {
+fn append(writer: usize) {
     let mut options = File::options();
-    let log = options.append(true).create(true).open(folder.join("log"));
+    let log = options.append(true).create(true).open("log");
     let mut log = log.unwrap();
     for line in 0..LINES {
         // Lines cross the ends of pages.
@@ -79,7 +76,10 @@ fn write_through_a_mapping() {
     }
 }
 
-fn guest() {
+fn main() {
+    if std::env::args().nth(1).is_some() {
+        return append(0);
+    }
     descriptors_outlive_names();
     special_files_work();
     write_through_a_mapping();
@@ -98,10 +98,10 @@ fn guest() {
     changing.read_exact_at(&mut [0; 3], 0).unwrap();
     assert!(!Path::new("late").exists());
 
-    println!("\nappending");
+    println!("appending");
     thread::scope(|scope| {
         for writer in 1..=3 {
-            scope.spawn(move || append(".".as_ref(), writer));
+            scope.spawn(move || append(writer));
         }
     });
     flock(&whole, LockExclusive).unwrap();
@@ -117,52 +117,4 @@ fn guest() {
     drop((whole, open("fcntl")));
     println!("released");
     stdin().read_line(&mut content).unwrap();
-}
-
-#[test]
-fn a_shared_folder_keeps_posixs_promises_in_vm() {
-    if std::env::var_os(IN_GUEST).is_some() {
-        return guest();
-    }
-    let top = tempfile::tempdir().unwrap();
-    let at = |name| top.path().join(name);
-    let (whole, record) = (open(at("flock")), open(at("fcntl")));
-    flock(&whole, LockExclusive).unwrap();
-    fcntl_lock(&record, LockExclusive).unwrap();
-    fs::write(at("changing"), "old").unwrap();
-
-    let mut command = shell(&[], r#"exec "$0" --nocapture posix::"#);
-    let command = command.arg(std::env::current_exe().unwrap());
-    let command = command.env(IN_GUEST, "1").current_dir(&top);
-    let command = command.stdin(Stdio::piped()).stderr(Stdio::inherit());
-    let mut run = command.spawn().unwrap();
-    let mut lines = BufReader::new(run.stdout.take().unwrap()).lines();
-    let mut wait_for = |word| assert!(lines.any(|line| line.unwrap() == word), "no {word}");
-
-    wait_for("appending");
-    append(top.path(), 0);
-    fs::write(at("changing"), "new").unwrap();
-    fs::write(at("late"), "").unwrap();
-    drop((whole, record));
-    let try_both = || {
-        let whole = flock(open(at("flock")), NonBlockingLockExclusive);
-        [
-            whole,
-            fcntl_lock(open(at("fcntl")), NonBlockingLockExclusive),
-        ]
-    };
-    wait_for("holding");
-    assert_eq!(try_both(), [Err(Errno::AGAIN); 2]);
-    writeln!(run.stdin.as_ref().unwrap()).unwrap();
-    wait_for("released");
-    assert_eq!(try_both(), [Ok(()); 2]);
-    stdout_of(run.wait_with_output().unwrap());
-
-    let log = fs::read_to_string(at("log")).unwrap();
-    let distinct: std::collections::HashSet<_> = log.lines().collect();
-    assert_eq!((distinct.len(), log.len()), (4 * LINES, 4 * LINES * 102));
-    assert_eq!(fs::read(at("linked")).unwrap(), b"named later");
-    assert_eq!(fs::read(at("mapped")).unwrap(), b"a..z");
-    assert!(fs::metadata(at("allocated")).unwrap().blocks() >= 2048);
-    assert!(fs::metadata(at("fifo")).unwrap().file_type().is_fifo());
 }

@@ -3,10 +3,21 @@
 use std::fs;
 use std::process::Command;
 
+use crate::run::shell;
+use nestedsgx_rig::{Cases, Run, Suite, cases, nestedsgx, root};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::{checkout, nestedsgx, shell, stdout_of};
+pub fn suite() -> Box<dyn Cases> {
+    let cases = cases![
+        one_state_folder_gives_the_keys_of_each_way_that_it_was_run,
+        keys_under_an_id_block_outlive_the_upgrade,
+        a_keyring_gives_the_keys_that_came_with_a_migration,
+        an_escrow_gives_its_keys_on_another_chip,
+        a_quote_verifies_and_a_policy_is_shown,
+    ];
+    Suite::new("command::version_1", || ()).cases(cases).boxed()
+}
 
 const FIRMWARE: &str = "39ea76e61826cb4131650cfbb7b112455b46339155925111e3b3c079945238ca\
                         4d600f3f3d9fc871a71679fea8f81239";
@@ -20,16 +31,16 @@ impl Stored {
     fn new() -> Self {
         let copy = tempfile::tempdir().unwrap();
         let mut cp = Command::new("cp");
-        cp.arg("-RT").arg(checkout().join("tests/fixtures/v1"));
-        stdout_of(cp.arg(copy.path()).output().unwrap());
+        cp.arg("-RT").arg(root().join("tests/fixtures/v1"));
+        cp.arg(copy.path()).run().ok();
         Self(copy)
     }
 
     #[track_caller]
     fn command(&self, words: &str) -> String {
-        let mut command = Command::new(nestedsgx());
+        let mut command = nestedsgx();
         command.args(words.split(' ')).current_dir(&self.0);
-        stdout_of(command.output().unwrap())
+        command.run().ok()
     }
 
     /// Boots a machine and runs `prelude`. The witness must then get what is in `NAME.keys`.
@@ -40,15 +51,17 @@ impl Stored {
             ) >&2 || exit; "$0" witness.enclave keys <{name}.keys"#
         );
         let mut guest = shell(&options.split(' ').collect::<Vec<_>>(), &script);
-        guest.arg(checkout().join("build/tests/fixtures/witness.app"));
-        let keys = stdout_of(guest.current_dir(&self.0).output().unwrap());
+        guest.arg(root().join("build/tests/fixtures/witness.app"));
+        let keys = guest.current_dir(&self.0).run().ok();
         let recorded = fs::read_to_string(self.0.path().join(format!("{name}.keys"))).unwrap();
-        assert!(keys == recorded, "{name} gave\n{keys}and not\n{recorded}");
+        assert!(
+            keys == recorded.trim_end(),
+            "{name} gave\n{keys}and not\n{recorded}"
+        );
     }
 }
 
-#[test]
-fn one_state_folder_gives_the_keys_of_each_way_that_it_was_run_in_vm() {
+fn one_state_folder_gives_the_keys_of_each_way_that_it_was_run(_: &mut ()) {
     let stored = Stored::new();
     let zeros = "0".repeat(32);
     stored.assert_keys("plain-zero", &format!("{PLAIN} --cpusvn {zeros}"), "true");
@@ -56,16 +69,14 @@ fn one_state_folder_gives_the_keys_of_each_way_that_it_was_run_in_vm() {
     stored.assert_keys("plain-owned", &format!("{PLAIN} --policy policy"), "true");
 }
 
-#[test]
-fn keys_under_an_id_block_outlive_the_upgrade_in_vm() {
+fn keys_under_an_id_block_outlive_the_upgrade(_: &mut ()) {
     let stored = Stored::new();
     stored.command(&format!("{SIGN} --guest-svn 2"));
     let options = "--state signed --policy policy --id-block next.id";
     stored.assert_keys("signed", options, "true");
 }
 
-#[test]
-fn a_keyring_gives_the_keys_that_came_with_a_migration_in_vm() {
+fn a_keyring_gives_the_keys_that_came_with_a_migration(_: &mut ()) {
     let prelude = "mkdir keys; cp keyring keys; nestedsgx policy load policy --state keys";
     Stored::new().assert_keys(
         "destination",
@@ -74,8 +85,7 @@ fn a_keyring_gives_the_keys_that_came_with_a_migration_in_vm() {
     );
 }
 
-#[test]
-fn an_escrow_gives_its_keys_on_another_chip_in_vm() {
+fn an_escrow_gives_its_keys_on_another_chip(_: &mut ()) {
     let stored = Stored::new();
     stored.command(&format!("{SIGN} --guest-svn 1"));
     let shown: Value =
@@ -96,8 +106,7 @@ fn an_escrow_gives_its_keys_on_another_chip_in_vm() {
     );
 }
 
-#[test]
-fn a_quote_verifies_and_a_policy_is_shown() {
+fn a_quote_verifies_and_a_policy_is_shown(_: &mut ()) {
     let stored = Stored::new();
     let json = |words: &str| serde_json::from_str::<Value>(&stored.command(words)).unwrap();
     let policy = json("policy show --json policy");

@@ -4,10 +4,14 @@ use std::fs::File;
 use std::io::{Read, Write};
 use std::process::Command;
 
+use nestedsgx_rig::{Cases, Machine, Suite, cases};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::{Winsize, tcgetattr, tcsetwinsize};
 
-use crate::{nestedsgx, text};
+pub fn suite() -> Box<dyn Cases> {
+    let cases = cases![without_a_program_a_shell_has_job_control_and_the_windows_size,];
+    Suite::new("run::terminal", || ()).cases(cases).boxed()
+}
 
 fn resize(terminal: &File, ws_row: u16, ws_col: u16) {
     let size = Winsize {
@@ -26,23 +30,27 @@ fn converse(mut terminal: &File, keys: &str, expected: &str) {
     let (mut shown, mut byte) = (Vec::new(), [0]);
     while !shown.ends_with(expected.as_bytes()) {
         let read = terminal.read_exact(&mut byte);
-        assert!(read.is_ok(), "no {expected:?} in {:?}", text(&shown));
+        assert!(
+            read.is_ok(),
+            "no {expected:?} in {:?}",
+            String::from_utf8_lossy(&shown)
+        );
         shown.extend(byte);
     }
 }
 
-#[test]
-fn without_a_program_a_shell_has_job_control_and_the_windows_size_in_vm() {
+fn without_a_program_a_shell_has_job_control_and_the_windows_size(_: &mut ()) {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let terminal = File::from(openpt(flags).unwrap());
     unlockpt(&terminal).unwrap();
     resize(&terminal, 31, 97);
     let before = tcgetattr(&terminal).unwrap();
     let end = || ioctl_tiocgptpeer(&terminal, flags).unwrap();
+    let without_a_program = Machine::launch().command();
     let mut run = Command::new("setsid")
         .arg("--ctty")
-        .arg(nestedsgx())
-        .args(["run", "--new-chip", "--timeout", "300"])
+        .arg(without_a_program.get_program())
+        .args(without_a_program.get_args())
         .envs([("SHELL", "/bin/sh"), ("PS1", "prompt>")])
         .stdin(end())
         .stdout(end())

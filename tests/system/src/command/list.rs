@@ -1,28 +1,31 @@
 //! `nestedsgx list` shows what a program has loaded.
 
-use std::process::Command;
-
+use super::assert_fails;
+use crate::run::shell;
+use nestedsgx_rig::{Cases, Run, Suite, cases, nestedsgx, root};
 use serde_json::Value;
 
-use crate::{assert_fails, checkout, nestedsgx, shell, stdout_of};
+pub fn suite() -> Box<dyn Cases> {
+    let cases = cases![
+        outside_a_guest_it_points_to_doctor,
+        enclaves_are_shown_while_they_exist,
+    ];
+    Suite::new("command::list", || ()).cases(cases).boxed()
+}
 
-#[test]
-fn outside_a_guest_it_points_to_doctor() {
-    let output = Command::new(nestedsgx()).arg("list").output().unwrap();
+fn outside_a_guest_it_points_to_doctor(_: &mut ()) {
+    let output = nestedsgx().arg("list").run();
     assert_fails(&output, 1, "nestedsgx doctor");
 }
 
-#[test]
-fn enclaves_are_shown_while_they_exist_in_vm() {
+fn enclaves_are_shown_while_they_exist(_: &mut ()) {
     let script = "set -e; nestedsgx list --json
-        build/cli/tests/hold.app build/examples/secret/vault.enclave 'nestedsgx list --json && nestedsgx list >/tmp/table'
-        nestedsgx list --json; cat /tmp/table";
-    let stdout = stdout_of(
-        shell(&["--epc", "32M"], script)
-            .current_dir(checkout())
-            .output()
-            .unwrap(),
-    );
+        build/cli/tests/hold.app build/examples/secret/vault.enclave 'nestedsgx list --json && nestedsgx list >/run/table'
+        nestedsgx list --json; cat /run/table";
+    let stdout = shell(&["--epc", "32M"], script)
+        .current_dir(root())
+        .run()
+        .ok();
     let mut values = serde_json::Deserializer::from_str(&stdout).into_iter::<Value>();
     let [before, expected, during, after] = [(); 4].map(|()| values.next().unwrap().unwrap());
     let table: Vec<_> = stdout[values.byte_offset()..].trim().lines().collect();

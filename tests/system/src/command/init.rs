@@ -6,8 +6,22 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::desk::Desk;
-use crate::{assert_fails, shell, stdout_of, text};
+use super::assert_fails;
+use super::desk::Desk;
+use crate::run::shell;
+use nestedsgx_rig::{Cases, Run, Suite, cases, root};
+
+pub fn suite() -> Box<dyn Cases> {
+    let cases = cases![
+        a_new_fleet_has_one_private_key_for_both_jobs_and_allows_only_migration,
+        openssl_accepts_a_certificate_only_for_its_addresses_and_its_fleet,
+        an_approval_raises_only_what_is_asked_for_and_refreshes_the_bundles,
+        launch_takes_a_bundle_as_it_takes_the_separate_files,
+        a_mistake_is_refused_with_its_cause,
+        a_machine_keeps_its_keys_over_an_approved_upgrade_and_gets_its_files,
+    ];
+    Suite::new("command::init", || ()).cases(cases).boxed()
+}
 
 const A: &str = "fleet/bundles/a.bundle";
 
@@ -39,8 +53,7 @@ fn versions(desk: &Desk) -> Value {
     json!([bundle["policy"], bundle["guest_svn"], least])
 }
 
-#[test]
-fn a_new_fleet_has_one_private_key_for_both_jobs_and_allows_only_migration() {
+fn a_new_fleet_has_one_private_key_for_both_jobs_and_allows_only_migration(_: &mut ()) {
     let desk = fleet("");
     let (bundle, policy) = (desk.json(&format!("bundle show {A}")), policy(&desk));
     assert_eq!(
@@ -59,16 +72,15 @@ fn a_new_fleet_has_one_private_key_for_both_jobs_and_allows_only_migration() {
         assert_eq!(status.permissions().mode() & 0o077, 0, "{secret}");
     }
     for key in ["fleet/owner.pem", "fleet/ca.key"] {
-        let key = text(&desk.read(key));
-        assert!(!text(&desk.read(A)).contains(key.lines().nth(2).unwrap()));
+        let key = desk.text(key);
+        assert!(!desk.text(A).contains(key.lines().nth(2).unwrap()));
     }
     let key = desk.read("fleet/owner.pem");
     assert_fails(&desk.run("init fleet"), 1, "not empty");
     assert_eq!(desk.read("fleet/owner.pem"), key);
 }
 
-#[test]
-fn openssl_accepts_a_certificate_only_for_its_addresses_and_its_fleet() {
+fn openssl_accepts_a_certificate_only_for_its_addresses_and_its_fleet(_: &mut ()) {
     let desk = fleet("");
     desk.ok("init other");
     desk.ok("bundle make fleet a");
@@ -84,15 +96,14 @@ fn openssl_accepts_a_certificate_only_for_its_addresses_and_its_fleet() {
     ] {
         let mut openssl = Command::new("openssl");
         openssl.args(format!("verify -CAfile {options} etc/agent.crt").split(' '));
-        let output = openssl.current_dir(&desk.0).output().unwrap();
-        assert_eq!(output.status.success(), is_valid, "{options}: {output:?}");
+        let output = openssl.current_dir(&desk.0).run();
+        assert_eq!(output.succeeded(), is_valid, "{options}: {output:?}");
     }
     let key = fs::metadata(desk.0.path().join("etc/agent.key")).unwrap();
     assert_eq!(key.permissions().mode() & 0o077, 0);
 }
 
-#[test]
-fn an_approval_raises_only_what_is_asked_for_and_refreshes_the_bundles() {
+fn an_approval_raises_only_what_is_asked_for_and_refreshes_the_bundles(_: &mut ()) {
     let desk = fleet("");
     let first = desk.read(A);
     desk.ok("approve fleet");
@@ -117,7 +128,7 @@ fn an_approval_raises_only_what_is_asked_for_and_refreshes_the_bundles() {
         assert_eq!(versions(&desk), json!([2, 2, 2]));
     }
 
-    let source = text(&desk.read("fleet/policy.toml")).replace("\"export\", ", "");
+    let source = desk.text("fleet/policy.toml").replace("\"export\", ", "");
     desk.write(
         "fleet/policy.toml",
         format!("\u{feff}{}", source.replace('\n', "\r\n")),
@@ -136,8 +147,7 @@ fn an_approval_raises_only_what_is_asked_for_and_refreshes_the_bundles() {
     assert_eq!(desk.read("etc/policy"), desk.read("fleet/policy"));
 }
 
-#[test]
-fn launch_takes_a_bundle_as_it_takes_the_separate_files() {
+fn launch_takes_a_bundle_as_it_takes_the_separate_files(_: &mut ()) {
     let desk = fleet("");
     let common = "--kernel kernel --state machine --write-igvm signed";
     let separate = desk.command(&format!(
@@ -151,13 +161,12 @@ fn launch_takes_a_bundle_as_it_takes_the_separate_files() {
     assert_eq!((command, desk.read("signed")), (separate, signed));
 }
 
-#[test]
-fn a_mistake_is_refused_with_its_cause() {
+fn a_mistake_is_refused_with_its_cause(_: &mut ()) {
     let desk = fleet("");
     desk.ok("init other");
     desk.ok("bundle make other b");
     desk.ok(&format!("bundle install {A} --into etc"));
-    let bundle = text(&desk.read(A));
+    let bundle = desk.text(A);
     desk.write("cut", &bundle[..bundle.len() / 2]);
     desk.write("changed", bundle.replace("192.0.2.7", "192.0.2.8"));
     desk.write("later", bundle.replace("\"version\": 1", "\"version\": 2"));
@@ -191,24 +200,23 @@ fn a_mistake_is_refused_with_its_cause() {
     assert_fails(&run, 125, "nestedsgx approve");
     desk.write("fleet/owner.pem", desk.read("key"));
     assert_fails(&desk.run("approve fleet"), 1, "has not signed");
-    assert_eq!(text(&desk.read(A)), bundle);
+    assert_eq!(desk.text(A), bundle);
 }
 
-#[test]
-fn a_machine_keeps_its_keys_over_an_approved_upgrade_and_gets_its_files_in_vm() {
+fn a_machine_keeps_its_keys_over_an_approved_upgrade_and_gets_its_files(_: &mut ()) {
     let desk = fleet(" --platform Simulated");
-    let fixtures = crate::checkout().join("tests/fixtures/v1");
+    let fixtures = root().join("tests/fixtures/v1");
     let boot = |options: &[&str], more: &str| {
         let script = format!(r#"set -e; {more}; echo 2 2 current | "$0" "$1" keys"#);
         let mut guest = shell(
             &[&["--state", "a", "--bundle", A], options].concat(),
             &script,
         );
-        guest.arg(crate::checkout().join("build/tests/fixtures/witness.app"));
+        guest.arg(root().join("build/tests/fixtures/witness.app"));
         guest
             .arg(fixtures.join("witness.enclave"))
             .current_dir(&desk.0);
-        stdout_of(guest.output().unwrap())
+        guest.run().ok()
     };
     // The bundle also comes as it does under `launch`.
     let fw_cfg = format!("--qemu-arg=name=opt/org.nestedsgx/bundle,file={A}");

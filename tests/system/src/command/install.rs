@@ -1,16 +1,20 @@
 //! `make install` gives a command that stands alone.
 
+use crate::run::shell_with;
+use nestedsgx_rig::{Cases, Run, Suite, cases, root};
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use crate::{checkout, shell_with, stdout_of};
+pub fn suite() -> Box<dyn Cases> {
+    let cases = cases![an_installation_works_moved_and_without_root_or_a_home,];
+    Suite::new("command::install", || ()).cases(cases).boxed()
+}
 
 const NOBODY: u32 = 65534;
 
-#[test]
-fn an_installation_works_moved_and_without_root_or_a_home_in_vm() {
+fn an_installation_works_moved_and_without_root_or_a_home(_: &mut ()) {
     let top = tempfile::tempdir().unwrap();
     fs::set_permissions(&top, Permissions::from_mode(0o777)).unwrap();
     let (prefix, moved) = (top.path().join("pre fix"), top.path().join("moved,here"));
@@ -21,14 +25,10 @@ fn an_installation_works_moved_and_without_root_or_a_home_in_vm() {
             r#"umask 077; make --assume-old=all install HOME="$0" PREFIX='~/pre fix'"#,
         ])
         .arg(top.path());
-    stdout_of(install.current_dir(checkout()).output().unwrap());
+    install.current_dir(root()).run().ok();
     fs::rename(&prefix, &moved).unwrap();
-    let links = Command::new("find")
-        .arg(&moved)
-        .args(["-type", "l"])
-        .output()
-        .unwrap();
-    assert_eq!(stdout_of(links), "");
+    let links = Command::new("find").arg(&moved).args(["-type", "l"]).run();
+    assert_eq!(links.ok(), "");
 
     let script = r#"set -e; nestedsgx doctor >/dev/null; mkdir made; id -u >made/here
         cp -p /etc/passwd copy; git init -q repository; git -C repository status -s
@@ -46,7 +46,7 @@ fn an_installation_works_moved_and_without_root_or_a_home_in_vm() {
         user = NOBODY;
         command.uid(user).gid(user);
     }
-    stdout_of(command.output().unwrap());
+    command.run().ok();
     let made = top.path().join("made/here");
     assert_eq!(fs::read_to_string(&made).unwrap(), "0\n");
     assert_eq!(fs::metadata(&made).unwrap().uid(), user);

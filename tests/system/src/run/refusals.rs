@@ -1,12 +1,22 @@
 //! What `run` refuses before it starts a machine.
 
+use super::{shell, shell_with};
+use crate::command::{assert_fails, installation_without};
+use nestedsgx_rig::{Cases, Run, Status, Suite, cases};
 use std::net::TcpListener;
 
-use crate::{assert_fails, installation_without, shell, shell_with, text};
+pub fn suite() -> Box<dyn Cases> {
+    let cases = cases![
+        a_missing_qemu_is_named_with_its_package,
+        each_missing_part_is_named,
+        an_impossible_machine_is_refused_with_its_cause,
+        wrong_usage_has_status_2,
+    ];
+    Suite::new("run::refusals", || ()).cases(cases).boxed()
+}
 
-#[test]
-fn a_missing_qemu_is_named_with_its_package() {
-    let output = shell(&[], "true").env("PATH", "/absent").output().unwrap();
+fn a_missing_qemu_is_named_with_its_package(_: &mut ()) {
+    let output = shell(&[], "true").env("PATH", "/absent").run();
     assert_fails(
         &output,
         125,
@@ -14,8 +24,7 @@ fn a_missing_qemu_is_named_with_its_package() {
     );
 }
 
-#[test]
-fn each_missing_part_is_named() {
+fn each_missing_part_is_named(_: &mut ()) {
     for part in [
         "vmlinuz",
         "svsm.igvm",
@@ -25,20 +34,17 @@ fn each_missing_part_is_named() {
         "modules",
     ] {
         let prefix = tempfile::tempdir().unwrap();
-        let output = shell_with(&installation_without(prefix.path(), part), &[], "true")
-            .output()
-            .unwrap();
+        let output = shell_with(&installation_without(prefix.path(), part), &[], "true").run();
         assert_fails(&output, 125, &format!("lib/nestedsgx/{part}"));
     }
 }
 
-#[test]
-fn an_impossible_machine_is_refused_with_its_cause() {
+fn an_impossible_machine_is_refused_with_its_cause(_: &mut ()) {
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = taken.local_addr().unwrap().port().to_string();
     let cases: [(&[&str], &str); 12] = [
         (
-            &["--epc", "2G"],
+            &["--epc", "2G", "--memory", "1G"],
             "an EPC of 2048 MiB does not fit in 1024 MiB",
         ),
         (&["--epc", "1G", "--memory", "1G"], "--memory 1408M"),
@@ -60,12 +66,11 @@ fn an_impossible_machine_is_refused_with_its_cause() {
         (&["--igvm", "/"], "not a regular file"),
     ];
     for (options, cause) in cases {
-        assert_fails(&shell(options, "true").output().unwrap(), 125, cause);
+        assert_fails(&shell(options, "true").run(), 125, cause);
     }
 }
 
-#[test]
-fn wrong_usage_has_status_2() {
+fn wrong_usage_has_status_2(_: &mut ()) {
     for option in [
         "--cpus=0",
         "--memory=512",
@@ -77,8 +82,8 @@ fn wrong_usage_has_status_2() {
         "--name=alone",
         "--sim=a,b=c",
     ] {
-        let output = shell(&[option], "true").output().unwrap();
-        assert_eq!(output.status.code(), Some(2), "{option}");
-        assert!(text(&output.stderr).contains(option.split('=').next().unwrap()));
+        let output = shell(&[option], "true").run();
+        assert_eq!(output.status, Status::Exited(2), "{option}");
+        assert!(output.stderr.contains(option.split('=').next().unwrap()));
     }
 }

@@ -2,9 +2,20 @@
 
 use std::process::Command;
 
+use super::installation_without;
+use crate::run::shell;
+use nestedsgx_rig::{Cases, Run, Status, Suite, cases, nestedsgx};
 use serde_json::Value;
 
-use crate::{installation_without, nestedsgx, shell, stdout_of, text};
+pub fn suite() -> Box<dyn Cases> {
+    let cases = cases![
+        a_ready_host_passes,
+        a_host_without_qemu_or_a_kernel_fails,
+        a_machine_without_the_firmware_is_no_guest,
+        a_guest_tells_noexec_from_a_forbidden_and_a_missing_device,
+    ];
+    Suite::new("command::doctor", || ()).cases(cases).boxed()
+}
 
 /// Each check that did not pass, as "status name: detail; cure".
 fn problems(report: &Value) -> Vec<String> {
@@ -38,42 +49,31 @@ fn assert_problems(report: &Value, expected: &[&[&str]]) {
     );
 }
 
-#[test]
-fn a_ready_host_passes() {
-    let report = stdout_of(
-        Command::new(nestedsgx())
-            .args(["doctor", "--json"])
-            .output()
-            .unwrap(),
-    );
+fn a_ready_host_passes(_: &mut ()) {
+    let report = nestedsgx().args(["doctor", "--json"]).run().ok();
     let report: Value = serde_json::from_str(&report).unwrap();
     assert_eq!(report["role"], "host");
     assert_problems(&report, &[]);
 }
 
-#[test]
-fn a_host_without_qemu_or_a_kernel_fails() {
+fn a_host_without_qemu_or_a_kernel_fails(_: &mut ()) {
     let prefix = tempfile::tempdir().unwrap();
     let mut command = Command::new(installation_without(prefix.path(), "vmlinuz"));
-    let output = command
-        .arg("doctor")
-        .env("PATH", "/absent")
-        .output()
-        .unwrap();
-    assert_eq!(output.status.code(), Some(1));
-    assert!(text(&output.stdout).contains("cure: install Debian's package qemu-system-x86"));
-    let report = serde_json::from_slice(&command.arg("--json").output().unwrap().stdout).unwrap();
+    let output = command.arg("doctor").env("PATH", "/absent").run();
+    assert_eq!(output.status, Status::Exited(1));
+    assert!(
+        output
+            .stdout
+            .contains("cure: install Debian's package qemu-system-x86")
+    );
+    let report = serde_json::from_str(&command.arg("--json").run().stdout).unwrap();
     assert_problems(&report, &[&["failed qemu"], &["failed kernel", "vmlinuz"]]);
 }
 
-#[test]
-fn a_machine_without_the_firmware_is_no_guest() {
-    let output = Command::new(nestedsgx())
-        .args(["doctor", "--guest", "--json"])
-        .output()
-        .unwrap();
-    assert_eq!(output.status.code(), Some(1));
-    let found = problems(&serde_json::from_slice(&output.stdout).unwrap());
+fn a_machine_without_the_firmware_is_no_guest(_: &mut ()) {
+    let output = nestedsgx().args(["doctor", "--guest", "--json"]).run();
+    assert_eq!(output.status, Status::Exited(1));
+    let found = problems(&serde_json::from_str(&output.stdout).unwrap());
     assert!(
         found
             .iter()
@@ -82,8 +82,7 @@ fn a_machine_without_the_firmware_is_no_guest() {
     );
 }
 
-#[test]
-fn a_guest_tells_noexec_from_a_forbidden_and_a_missing_device_in_vm() {
+fn a_guest_tells_noexec_from_a_forbidden_and_a_missing_device(_: &mut ()) {
     let script = r#"PATH=$PATH:/sbin
         cp "$(command -v nestedsgx)" /dev/shm/nestedsgx
         doctor() { "$@" /dev/shm/nestedsgx doctor --json; }
@@ -95,12 +94,12 @@ fn a_guest_tells_noexec_from_a_forbidden_and_a_missing_device_in_vm() {
         doctor user --groups 4242
         echo quiet >/dev/shm/cmdline; mount --bind /dev/shm/cmdline /proc/cmdline; doctor; umount /proc/cmdline
         rmmod nestedsgx; doctor; true"#;
-    let reports = stdout_of(shell(&[], script).output().unwrap());
+    let reports = shell(&[], script).run().ok();
     let reports: Vec<Value> = serde_json::Deserializer::from_str(&reports)
         .into_iter()
         .map(Result::unwrap)
         .collect();
-    let [healthy, noexec, stranger, member, no_nosgx, no_driver] = &reports[..] else {
+    let [healthy, noexec, outsider, member, no_nosgx, no_driver] = &reports[..] else {
         panic!("{reports:#?}");
     };
     let provision: &[&str] = &["warning provision-device", "forbidden", "sgx_prv"];
@@ -108,7 +107,7 @@ fn a_guest_tells_noexec_from_a_forbidden_and_a_missing_device_in_vm() {
     assert_problems(healthy, &[]);
     assert_problems(noexec, &[&["failed dev-exec", "noexec", "remount,exec"]]);
     let forbidden: &[&str] = &["failed", "forbidden", "join group 4242"];
-    assert_problems(stranger, &[forbidden, forbidden, provision]);
+    assert_problems(outsider, &[forbidden, forbidden, provision]);
     assert_problems(member, &[provision]);
     assert_problems(no_nosgx, &[&["failed nosgx"]]);
     assert_problems(

@@ -1,12 +1,22 @@
 //! Published ports, named servers and private networks are the only ways in or out.
 
+use super::{shell, start};
+use crate::command::assert_fails;
+use nestedsgx_rig::{Cases, Run, Suite, cases, free_port};
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
-use std::process::Stdio;
+use std::process::Command;
 use std::thread;
 use std::time::Duration;
 
-use crate::{assert_fails, shell, start, stdout_of, text};
+pub fn suite() -> Box<dyn Cases> {
+    let cases = cases![
+        many_clients_get_in_at_once_and_only_a_named_server_is_reached,
+        runs_on_one_network_find_each_other_by_name,
+        redis_benchmark_finishes_with_its_50_clients,
+    ];
+    Suite::new("run::network", || ()).cases(cases).boxed()
+}
 
 const CLIENTS: usize = 200;
 
@@ -16,10 +26,9 @@ fn listener() -> (TcpListener, u16) {
     (listener, port)
 }
 
-#[test]
-fn many_clients_get_in_at_once_and_only_a_named_server_is_reached_in_vm() {
+fn many_clients_get_in_at_once_and_only_a_named_server_is_reached(_: &mut ()) {
     let ((private, private_port), (named, named_port)) = (listener(), listener());
-    let (published, closed) = (listener().1, listener().1);
+    let (published, closed) = (free_port(), free_port());
     // In the guest, 10.0.2.2 is QEMU's name for this machine's loopback, where `private` listens.
     let script = r#"exec perl -MIO::Socket::INET -e '
         sub call { IO::Socket::INET->new(PeerAddr => shift, Timeout => 2) }
@@ -55,17 +64,16 @@ fn many_clients_get_in_at_once_and_only_a_named_server_is_reached_in_vm() {
             });
         }
     });
-    let output = run.wait_with_output().unwrap();
+    let output = run.wait();
     let refused = format!("cannot reach 127.0.0.1:{closed}: Connection refused");
-    assert!(text(&output.stderr).contains(&refused));
-    stdout_of(output);
+    assert!(output.stderr.contains(&refused));
+    output.ok();
     assert_eq!(server.join().unwrap().unwrap().len(), 1_000_000);
     private.set_nonblocking(true).unwrap();
     assert!(private.accept().is_err());
 }
 
-#[test]
-fn runs_on_one_network_find_each_other_by_name_in_vm() {
+fn runs_on_one_network_find_each_other_by_name(_: &mut ()) {
     let home = tempfile::tempdir().unwrap();
     let member = |name, script| {
         let mut command = shell(&["--network", "lab", "--name", name], script);
@@ -81,15 +89,24 @@ fn runs_on_one_network_find_each_other_by_name_in_vm() {
         close $client'; cat"#;
     let client = r#"uname -n; perl -MIO::Socket::INET -e '
         $server = IO::Socket::INET->new("alpha:80") or die; print $server "x" x 3e6, "\n"; <$server>'"#;
-    let server = start(member("alpha", server).stdin(Stdio::piped()));
-    let twin = member("alpha", "true").output().unwrap();
+    let server = start(&mut member("alpha", server));
+    let twin = member("alpha", "true").run();
     assert_fails(&twin, 125, "a machine named alpha is running");
-    assert_eq!(
-        stdout_of(member("beta", client).output().unwrap()),
-        "beta\n"
-    );
-    assert_eq!(
-        stdout_of(server.wait_with_output().unwrap()),
-        "beta 3000001"
-    );
+    assert_eq!(member("beta", client).run().ok(), "beta");
+    assert_eq!(server.wait().ok(), "ready\nbeta 3000001");
+}
+
+fn redis_benchmark_finishes_with_its_50_clients(_: &mut ()) {
+    let port = free_port().to_string();
+    let server = "exec redis-server --save '' --protected-mode no";
+    let run = shell(&["--publish", &format!("{port}:6379")], server).start();
+    run.await_output("Ready to accept connections");
+    let mut clients = Command::new("redis-benchmark");
+    clients
+        .args(["-p", &port, "-t", "incr", "-n", "2000"])
+        .run()
+        .ok();
+    let mut client = Command::new("redis-cli");
+    client.args(["-p", &port, "get", "counter:__rand_int__"]);
+    assert_eq!(client.run().ok(), "2000");
 }
