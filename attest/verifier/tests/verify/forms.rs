@@ -113,10 +113,9 @@ fn files_in_a_directory_are_known_by_content() {
 
 /// go-sev-guest#66
 #[test]
+#[cfg_attr(not(has_snp_reports), ignore = "built without ../shared/snp-reports")]
 fn a_real_table_of_pem_certificates_works_alone_or_after_the_report() {
-    let Some(samples) = Samples::find() else {
-        return;
-    };
+    let samples = Samples::reports();
     let sample = samples.get("genoa-v3-veraison");
     let table = samples.read("genoa-v3-veraison/cert_table.bin");
     assert_verified(&sample.verify_with(&[&table]));

@@ -116,10 +116,9 @@ fn a_hundred_verifications_cause_one_download() {
 
 /// AMDSEV#285
 #[test]
+#[cfg_attr(not(has_snp_reports), ignore = "built without ../shared/snp-reports")]
 fn a_real_turin_vcek_is_asked_for_by_8_bytes_and_turins_fields() {
-    let Some(samples) = Samples::find() else {
-        return;
-    };
+    let samples = Samples::reports();
     let sample = samples.get("turin-v5-oak");
     let path = "/vcek/v1/Turin/3b42092f69c656d3?fmcSPL=00&blSPL=01&teeSPL=00&snpSPL=02&ucodeSPL=71";
     let mock = Mock::new(vec![(path.into(), sample.signing.clone())]);

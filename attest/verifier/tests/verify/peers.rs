@@ -157,10 +157,9 @@ fn a_look_alike_of_venices_root_admits_no_peer() {
 
 /// No policy of ours names these guests' firmware, which is the check after the TCB's.
 #[test]
+#[cfg_attr(not(has_snp_reports), ignore = "built without ../shared/snp-reports")]
 fn a_real_outdated_peer_passes_only_a_policy_that_names_its_levels() {
-    let Some(samples) = Samples::find() else {
-        return;
-    };
+    let samples = Samples::reports();
     for sample in samples
         .all()
         .iter()

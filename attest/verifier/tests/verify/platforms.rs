@@ -142,10 +142,9 @@ fn a_policy_lowers_a_built_in_level_only_by_naming_an_older_snp() {
 
 /// Each was published before AMD-SB-3027.
 #[test]
+#[cfg_attr(not(has_snp_reports), ignore = "built without ../shared/snp-reports")]
 fn the_published_reports_are_outdated() {
-    let Some(samples) = Samples::find() else {
-        return;
-    };
+    let samples = Samples::reports();
     for sample in samples.all() {
         let mut verifier = sample.with_chain();
         verifier.expectations.allow_outdated = false;

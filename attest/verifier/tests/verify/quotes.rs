@@ -388,10 +388,9 @@ fn the_largest_policy_leaves_room_for_a_vcek_and_an_ask() {
 }
 
 #[test]
+#[cfg_attr(not(has_snp_reports), ignore = "built without ../shared/snp-reports")]
 fn the_published_quote_of_unknown_firmware_is_refused() {
-    let Some(samples) = Samples::find() else {
-        return;
-    };
+    let samples = Samples::reports();
     let quote = samples.read("../cases/unknown-firmware.quote");
     let mut verifier = Verifier::new();
     verifier.expectations.allow_simulated = true;

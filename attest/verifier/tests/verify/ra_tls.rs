@@ -124,10 +124,12 @@ fn a_certificate_with_no_quote_is_named() {
 }
 
 #[test]
+#[cfg_attr(
+    not(has_wrapped_evidence),
+    ignore = "built without ../shared/wrapped-evidence"
+)]
 fn real_certificates_are_bound_to_their_keys() {
-    let Some(samples) = Samples::wrapped() else {
-        return;
-    };
+    let samples = Samples::wrapped();
     for name in [
         "gramine-cert.pem",
         "intel-sgxsdk-cert.pem",

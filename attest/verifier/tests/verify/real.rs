@@ -8,10 +8,9 @@ use crate::samples::Samples;
 use crate::{assert_refused, assert_verified, flipped, outcome};
 
 #[test]
+#[cfg_attr(not(has_snp_reports), ignore = "built without ../shared/snp-reports")]
 fn every_report_verifies_with_its_expected_values() {
-    let Some(samples) = Samples::find() else {
-        return;
-    };
+    let samples = Samples::reports();
     for sample in samples.all() {
         let mut verifier = sample.verifier(&[]);
         verifier.collateral = Collateral::load(&sample.folder).unwrap();
@@ -30,10 +29,9 @@ fn every_report_verifies_with_its_expected_values() {
 }
 
 #[test]
+#[cfg_attr(not(has_snp_reports), ignore = "built without ../shared/snp-reports")]
 fn a_change_to_any_byte_of_a_report_is_refused() {
-    let Some(samples) = Samples::find() else {
-        return;
-    };
+    let samples = Samples::reports();
     for (index, sample) in samples.all().iter().enumerate() {
         let verifier = sample.with_chain();
         // Each offset is tried, on one sample in eight.
@@ -53,10 +51,9 @@ fn a_change_to_any_byte_of_a_report_is_refused() {
 }
 
 #[test]
+#[cfg_attr(not(has_snp_reports), ignore = "built without ../shared/snp-reports")]
 fn a_change_to_any_byte_of_a_certificate_is_refused() {
-    let Some(samples) = Samples::find() else {
-        return;
-    };
+    let samples = Samples::reports();
     let sample = samples.get("milan-v2-virtee");
     let chain = [&sample.root, &sample.intermediate, &sample.signing];
     let links = [Link::Root, Link::Intermediate, Link::SigningCertificate];
@@ -110,10 +107,9 @@ fn a_look_alike_root_is_refused() {
 
 /// snpguest#57
 #[test]
+#[cfg_attr(not(has_snp_reports), ignore = "built without ../shared/snp-reports")]
 fn certificates_verify_with_and_without_the_pss_trailer_field() {
-    let Some(samples) = Samples::find() else {
-        return;
-    };
+    let samples = Samples::reports();
     for (name, has_field) in [("milan-v2-virtee", true), ("turin-v5-oak", false)] {
         let sample = samples.get(name);
         let trailer = [0xa3, 3, 2, 1, 1];
@@ -124,10 +120,9 @@ fn certificates_verify_with_and_without_the_pss_trailer_field() {
 
 /// snpguest#109
 #[test]
+#[cfg_attr(not(has_snp_reports), ignore = "built without ../shared/snp-reports")]
 fn a_vcek_beside_another_products_chain_is_refused_at_that_link() {
-    let Some(samples) = Samples::find() else {
-        return;
-    };
+    let samples = Samples::reports();
     let (turin, genoa) = (samples.get("turin-v5-oak"), samples.get("genoa-v5-oak"));
     let verdict = turin.verify_with(&[&genoa.root, &genoa.intermediate, &turin.signing]);
     let message = assert_refused(&verdict, Link::SigningCertificate, Cause::WrongIssuer);
@@ -141,10 +136,9 @@ fn a_vcek_beside_another_products_chain_is_refused_at_that_link() {
 }
 
 #[test]
+#[cfg_attr(not(has_snp_reports), ignore = "built without ../shared/snp-reports")]
 fn one_heap_of_certificates_serves_a_mixed_fleet() {
-    let Some(samples) = Samples::find() else {
-        return;
-    };
+    let samples = Samples::reports();
     let all = samples.all();
     let heap: Vec<&[u8]> = all
         .iter()
@@ -157,10 +151,9 @@ fn one_heap_of_certificates_serves_a_mixed_fleet() {
 
 /// go-sev-guest#72, AMDSEV#274
 #[test]
+#[cfg_attr(not(has_snp_reports), ignore = "built without ../shared/snp-reports")]
 fn the_vcek_is_checked_against_the_reported_tcb() {
-    let Some(samples) = Samples::find() else {
-        return;
-    };
+    let samples = Samples::reports();
     let (sample, other) = (samples.get("milan-v2-trustee"), samples.get("milan-v3-oak"));
     assert_ne!(
         sample.expected["current_tcb"],
@@ -181,10 +174,9 @@ fn the_vcek_is_checked_against_the_reported_tcb() {
 
 /// go-sev-guest#44
 #[test]
+#[cfg_attr(not(has_snp_reports), ignore = "built without ../shared/snp-reports")]
 fn a_chain_holds_from_its_first_second_to_its_last() {
-    let Some(samples) = Samples::find() else {
-        return;
-    };
+    let samples = Samples::reports();
     for sample in samples.all() {
         let (first, last) = (
             sample.time("chain_not_before_unix"),
@@ -205,10 +197,9 @@ fn a_chain_holds_from_its_first_second_to_its_last() {
 
 /// snpguest#130
 #[test]
+#[cfg_attr(not(has_snp_reports), ignore = "built without ../shared/snp-reports")]
 fn amds_revocation_lists_are_checked() {
-    let Some(samples) = Samples::find() else {
-        return;
-    };
+    let samples = Samples::reports();
     let (milan, genoa) = (samples.get("milan-v2-enarx"), samples.get("genoa-v5-oak"));
     let current = samples.read("milan-v2-enarx/crl.der");
     let stale = samples.read("amd-crls/genoa-2022-10-31.der");
@@ -228,10 +219,9 @@ fn amds_revocation_lists_are_checked() {
 }
 
 #[test]
+#[cfg_attr(not(has_snp_reports), ignore = "built without ../shared/snp-reports")]
 fn a_debug_guest_needs_allowing() {
-    let Some(samples) = Samples::find() else {
-        return;
-    };
+    let samples = Samples::reports();
     let sample = samples.get("milan-v2-go-sev-guest");
     let mut verifier = sample.with_chain();
     verifier.expectations.allow_debug = false;

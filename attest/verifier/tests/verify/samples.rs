@@ -1,7 +1,7 @@
-//! The real reports in `../shared/snp-reports`, beside the checkout.
+//! The real reports in `../shared/snp-reports`, beside the checkout. Without that folder,
+//! `build.rs` has the tests that need it ignored.
 
 use std::fs;
-use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use nestedsgx_attest::{Collateral, Verdict, Verifier};
@@ -21,26 +21,20 @@ pub struct Sample {
 }
 
 impl Samples {
-    pub fn find() -> Option<Self> {
+    pub fn reports() -> Self {
         Self::in_shared("snp-reports")
     }
 
     /// Public files in other software's wrappers.
-    pub fn wrapped() -> Option<Self> {
+    pub fn wrapped() -> Self {
         Self::in_shared("wrapped-evidence")
     }
 
-    fn in_shared(name: &str) -> Option<Self> {
+    fn in_shared(name: &str) -> Self {
         let folder = Path::new(env!("CARGO_MANIFEST_DIR"))
             .join("../../../shared")
             .join(name);
-        if !folder.is_dir() {
-            // The test harness would hide `eprintln!`.
-            let notice = format!("SKIP: there are no real reports in ../shared/{name}\n");
-            std::io::stderr().write_all(notice.as_bytes()).unwrap();
-            return None;
-        }
-        Some(Self(folder))
+        Self(folder)
     }
 
     pub fn read(&self, name: &str) -> Vec<u8> {

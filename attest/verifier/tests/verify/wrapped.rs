@@ -349,10 +349,12 @@ fn a_wrapper_that_cannot_be_taken_is_named() {
 }
 
 #[test]
+#[cfg_attr(
+    not(has_wrapped_evidence),
+    ignore = "built without ../shared/wrapped-evidence"
+)]
 fn real_wrappers_verify() {
-    let Some(samples) = Samples::wrapped() else {
-        return;
-    };
+    let samples = Samples::wrapped();
     let mut verifier = Verifier::new();
     (verifier.at, verifier.expectations.allow_outdated) = (Some(1_790_000_000), true);
     for name in [
