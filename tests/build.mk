@@ -10,6 +10,11 @@ $(TESTS)/run-cases: PACKAGE := nestedsgx-test-harness
 $(RIG_PROGRAMS) $(TESTS)/run-cases: FORCE
 	$(CARGO) build --locked -p $(PACKAGE) && install -C -D $(TARGET)/debug/$(@F) $@
 
+# With the product's packages, so that it shares their build of each dependency.
+$(TESTS)/count-briefly: release-packages
+	$(CARGO) build --locked --release $(addprefix -p ,$(sort $(RELEASE_PACKAGES) nestedsgx-bench))
+	install -C -D $(RELEASE)/$(@F) $@
+
 # A file that has a CASE is a program. The firmware's is built beside the others, which find the enclaves.
 CASE_APPS := $(patsubst %.c,$(BUILD)/%.app,$(shell grep -l 'CASE\b' tests/sgx/*.c tests/hostile/*.c tests/keys/*.c)) \
 	$(TESTS)/sgx/firmware.app
@@ -79,7 +84,8 @@ $(TESTS)/selftests/test_sgx: | $(KERNEL_SOURCE)/Makefile
 	mkdir -p $(@D) && env -u MAKEFLAGS make -s -C '$(KERNEL_SOURCE)/tools/testing/selftests/sgx' OUTPUT='$(abspath $(@D))'
 
 TEST_PROGRAMS += $(TEST_APPS) $(PROBES) $(BARES) $(HOLDERS) $(TEST_MODULES) $(PEEK) $(PKEY_EXAMPLE) $(PROVISION_FILES) \
-	$(IMAGES)/low.enclave $(IMAGES)/accomplice.enclave $(RIG_PROGRAMS) $(TESTS)/firmware/ovmf.fd $(TESTS)/selftests/test_sgx
+	$(IMAGES)/low.enclave $(IMAGES)/accomplice.enclave $(RIG_PROGRAMS) \
+	$(addprefix $(TESTS)/,count-briefly firmware/ovmf.fd selftests/test_sgx)
 
 # The kernel modules of the demo and the tests, built in a folder apart from the VMs' own.
 sparse:

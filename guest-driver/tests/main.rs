@@ -1,10 +1,9 @@
-//! The driver's agreement with `abi`, and its loading. The tests with enclaves are in `tests/`.
+//! The driver's agreement with `abi`. The tests that load it are in `tests/`.
 
 mod client;
 mod facts;
 mod header;
 mod layers;
-mod loading_in_vm;
 mod objects;
 
 use std::path::Path;

@@ -17,9 +17,13 @@ pub const TESTED: [(&str, &[&str]); 2] = [
             "-pnestedsgx-svsm-core",
             "-pnestedsgx-stub",
             "-pnestedsgx-ovmf",
+            "--lib",
         ],
     ),
-    (WORKSPACES[2], &["-pnestedsgx-snp-model"]),
+    (
+        WORKSPACES[2],
+        &["-pnestedsgx-snp-model", "-pnestedsgx-snp-conformance"],
+    ),
 ];
 
 /// Their packages, in groups that may share features.

@@ -10,9 +10,7 @@ fn unit_tests(sh: &Shell) -> Vec<Step> {
     let mut steps = vec![Step::new("unit tests", [test().arg("--workspace")])];
     for (manifest, packages) in lint::TESTED {
         let name = format!("unit tests of {}", manifest.trim_end_matches("Cargo.toml"));
-        let test = test()
-            .args(["--lib", "--manifest-path", manifest])
-            .args(packages);
+        let test = test().args(["--manifest-path", manifest]).args(packages);
         steps.push(Step::new(&name, [test]));
     }
     steps

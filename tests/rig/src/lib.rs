@@ -3,6 +3,7 @@
 //! Its functions panic where the rig itself fails, or where a caller asked for a success and got
 //! none. Every process and machine has a time-out, and ends when its value is dropped.
 
+mod bare;
 mod counter;
 mod disk;
 mod firmware;
@@ -25,6 +26,7 @@ mod switches;
 mod transcript;
 mod wait;
 
+pub use bare::BareRun;
 pub use counter::Counter;
 pub use disk::simulated_launch;
 pub use firmware::measurement;

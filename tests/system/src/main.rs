@@ -3,7 +3,9 @@
 mod addons;
 mod command;
 mod compat;
+mod counts;
 mod demos;
+mod driver;
 mod firmware;
 mod key_service;
 mod keys;
@@ -14,6 +16,7 @@ mod relying_parties;
 mod rig;
 mod run;
 mod sgx;
+mod simulator;
 mod soak;
 mod tarball;
 
@@ -36,6 +39,9 @@ fn main() -> ExitCode {
         addons::suites,
         relying_parties::suites,
         tarball::suites,
+        counts::suites,
+        simulator::suites,
+        driver::suites,
         rig::suites,
         //
     ];

@@ -1,6 +1,6 @@
-use crate::firmware::{self, DIRECT_VMSA, Firmware, LEGACY_VMSA};
 use igvm::IgvmDirectiveHeader;
 use igvm_defs::{IGVM_VHS_SNP_ID_BLOCK_PUBLIC_KEY, IGVM_VHS_SNP_ID_BLOCK_SIGNATURE};
+use nestedsgx_snp_conformance::{self as firmware, DIRECT_VMSA, Firmware, LEGACY_VMSA};
 use nestedsgx_snp_model::fields::Fields;
 use nestedsgx_snp_model::igvm::{Host, Launched, Vmsas, launch};
 use nestedsgx_snp_model::options::Options;

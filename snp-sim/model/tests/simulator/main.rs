@@ -1,4 +1,2 @@
-mod firmware;
-mod in_vm;
 mod launch;
 mod rmp;

@@ -1,8 +1,37 @@
 //! The exact counts of switches and other exits to the host. No time is tested.
 
-use std::path::PathBuf;
+use nestedsgx_rig::{Cases, Run, Suite, built, cases};
+use serde::Deserialize;
+use std::collections::BTreeMap;
+use std::process::Command;
+use std::time::Duration;
 
-use nestedsgx_vm::Installation;
+pub fn suites() -> Vec<Box<dyn Cases>> {
+    let suite = Suite::new("counts", || ());
+    let suite = suite.cases(cases![counts_are_unchanged_and_sealing_uses_aes_ni]);
+    vec![suite.boxed()]
+}
+
+#[derive(Deserialize)]
+struct Report {
+    results: Vec<Row>,
+    #[serde(default)]
+    omitted: Vec<serde_json::Value>,
+}
+
+#[derive(Deserialize)]
+struct Row {
+    name: String,
+    value: f64,
+    #[serde(default)]
+    parts: BTreeMap<String, f64>,
+}
+
+impl Report {
+    fn get(&self, name: &str) -> Option<&Row> {
+        self.results.iter().find(|row| row.name == name)
+    }
+}
 
 /// VMPL round trips for each operation, preemption apart. None makes any other exit.
 const ROUND_TRIPS: [(&str, f64); 17] = [
@@ -30,15 +59,11 @@ const ROUND_TRIPS: [(&str, f64); 17] = [
 /// PCLMULQDQ need, which is too few for either in software.
 const MOST_INSTRUCTIONS_TO_SEAL: f64 = 40_000.0;
 
-#[test]
-fn counts_are_unchanged_and_sealing_uses_aes_ni_in_vm() {
-    let command = PathBuf::from(std::env::var_os("NESTEDSGX").expect("`make vm-test` sets it"));
-    let installation = Installation {
-        directory: command.ancestors().nth(2).unwrap().join("lib/nestedsgx"),
-        command,
-    };
-    let report = nestedsgx_bench::count_briefly(&installation).unwrap();
-    assert_eq!(report.omitted, []);
+fn counts_are_unchanged_and_sealing_uses_aes_ni(_: &mut ()) {
+    let mut count = Command::new(built("tests/count-briefly"));
+    let count = count.arg(built("")).start();
+    let report: Report = count.wait_for(Duration::from_secs(900)).json();
+    assert!(report.omitted.is_empty());
 
     // A count that falls is a change too: it is the new limit, or the counting is broken.
     let mut changed = Vec::new();

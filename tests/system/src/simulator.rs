@@ -1,9 +1,22 @@
-//! Boots the guest in `conformance/` on the simulator. `make vm-sim` builds both.
+//! The simulator against AMD's manuals, with the guest in `snp-sim/conformance`.
 
-use crate::firmware;
+use nestedsgx_rig::{BareRun, Cases, Run as _, Suite, built, cases, folder};
 use serde_json::Value;
 use std::process::Command;
-use std::{env, fs};
+
+pub fn suites() -> Vec<Box<dyn Cases>> {
+    let suite = Suite::new("simulator", || ()).cases(cases![
+        the_machine_behaves_as_the_manuals_say,
+        what_hardware_would_stop_ends_the_vm_with_its_cause,
+        options_give_other_hosts,
+        a_host_can_resume_vmpl0_without_a_call,
+        a_host_can_inject_hv_at_every_instruction,
+        ap_creation_for_the_guest_only_wakes_vmpl0_unless_the_host_switches,
+        a_host_can_drop_an_ipi,
+        instructions_are_counted_exactly,
+    ]);
+    vec![suite.boxed()]
+}
 
 struct Run {
     console: String,
@@ -15,43 +28,18 @@ struct Run {
 }
 
 fn boot(scenario: u32, machine: &[&str], options: &[(&str, &str)]) -> Run {
-    let path = |name| env::var(name).unwrap_or_else(|_| panic!("{name} is unset: `make vm-sim`"));
-    let image = fs::read(path("SNP_SIM_GUEST")).unwrap();
-    let firmware = firmware::build(&image, scenario, vec![], firmware::DIRECT_VMSA);
-    let directory = tempfile::tempdir().unwrap();
-    fs::write(directory.path().join("guest.igvm"), &firmware.file).unwrap();
-    let mut qemu = Command::new("timeout");
-    qemu.current_dir(&directory)
-        .args("120 qemu-system-x86_64 -accel tcg,thread=single -M q35 -nodefaults".split(' '))
-        .args("-cpu max,phys-bits=48,la57=off -no-reboot -display none".split(' '))
-        .args("-serial file:console -debugcon file:events -initrd guest.igvm".split(' '))
-        .args(["-device", "isa-debug-exit,iobase=0xf4,iosize=4"])
-        .args(["-kernel", &path("SNP_SIM")])
-        .args(machine);
-    for (name, value) in [("chip", "thirty-two bytes of chip secret.")]
-        .iter()
-        .chain(options)
-    {
-        qemu.args(["-fw_cfg", &format!("opt/snp-sim/{name},string={value}")]);
-    }
-    let status = qemu.status().unwrap();
-    let read = |name| fs::read_to_string(directory.path().join(name)).unwrap();
-    let (console, lines) = (read("console"), read("events"));
-    println!("{console}{lines}{status}");
-    let events: Vec<Value> = lines
-        .lines()
-        .map(|l| serde_json::from_str(l).unwrap())
-        .collect();
+    let folder = folder();
+    let igvm = folder.path().join("guest.igvm");
+    let mut write = Command::new(built("snp-sim/write-igvm"));
+    write.arg(built("snp-sim/conformance"));
+    let measurement = write.arg(scenario.to_string()).arg(&igvm).run().ok();
+    let BareRun { console, events } = BareRun::launch(&igvm, machine, options);
     let [.., stats, stop] = &events[..] else {
         panic!("the VM did not stop");
     };
-    let expected = firmware
-        .measurement
-        .map(|byte| format!("{byte:02x}"))
-        .concat();
     Run {
         console,
-        measured_as_built: events[0]["measurement"] == expected,
+        measured_as_built: events[0]["measurement"] == measurement,
         stats: stats.clone(),
         cause: stop["cause"].as_str().unwrap().into(),
         message: stop["message"].as_str().unwrap().into(),
@@ -64,8 +52,7 @@ fn assert_finished(run: &Run) {
     assert!(!run.console.contains("FAILED"));
 }
 
-#[test]
-fn the_machine_behaves_as_the_manuals_say() {
+fn the_machine_behaves_as_the_manuals_say(_: &mut ()) {
     // Two sockets of three cores have the APIC IDs 0, 1, 2, 4, 5 and 6.
     let run = boot(0, &["-m", "16G", "-smp", "6,sockets=2,cores=3"], &[]);
     assert_finished(&run);
@@ -83,8 +70,7 @@ fn the_machine_behaves_as_the_manuals_say() {
     assert!(run.stats["timer_events"].as_u64() >= Some(1));
 }
 
-#[test]
-fn what_hardware_would_stop_ends_the_vm_with_its_cause() {
+fn what_hardware_would_stop_ends_the_vm_with_its_cause(_: &mut ()) {
     for (scenario, cause, message) in [
         (1, "rmp_violation", "VMPL1 read at 0x110000"),
         (2, "rmp_violation", "VMPL1 write at 0x110000"),
@@ -101,8 +87,7 @@ fn what_hardware_would_stop_ends_the_vm_with_its_cause() {
     }
 }
 
-#[test]
-fn options_give_other_hosts() {
+fn options_give_other_hosts(_: &mut ()) {
     let check = |options: &[(&str, &str)], values: [u64; 6], measured_as_built: bool| {
         let run = boot(9, &[], options);
         assert_finished(&run);
@@ -134,22 +119,19 @@ fn options_give_other_hosts() {
     assert!(run.message.contains("not \"1g\""));
 }
 
-#[test]
-fn a_host_can_resume_vmpl0_without_a_call() {
+fn a_host_can_resume_vmpl0_without_a_call(_: &mut ()) {
     let run = boot(10, &[], &[("wake-vmpl0", "on")]);
     assert_finished(&run);
     assert_eq!(run.console, "guest_exit_code: 0x60\n");
 }
 
-#[test]
-fn a_host_can_inject_hv_at_every_instruction() {
+fn a_host_can_inject_hv_at_every_instruction(_: &mut ()) {
     let run = boot(11, &[], &[("hv-storm", "1000")]);
     assert_finished(&run);
     assert!(run.console.starts_with("ok "));
 }
 
-#[test]
-fn ap_creation_for_the_guest_only_wakes_vmpl0_unless_the_host_switches() {
+fn ap_creation_for_the_guest_only_wakes_vmpl0_unless_the_host_switches(_: &mut ()) {
     for (switches, console) in [("off", "vmpl1_ran: 0x0\n"), ("on", "vmpl1_ran: 0x1\n")] {
         let run = boot(14, &["-smp", "2"], &[("ap-creation-switches", switches)]);
         assert_finished(&run);
@@ -157,15 +139,13 @@ fn ap_creation_for_the_guest_only_wakes_vmpl0_unless_the_host_switches() {
     }
 }
 
-#[test]
-fn a_host_can_drop_an_ipi() {
+fn a_host_can_drop_an_ipi(_: &mut ()) {
     let run = boot(13, &[], &[("hostile", "drop-ipis")]);
     assert_finished(&run);
     assert_eq!(run.console, "doorbell: 0x0\ndropped: 0x1\n");
 }
 
-#[test]
-fn instructions_are_counted_exactly() {
+fn instructions_are_counted_exactly(_: &mut ()) {
     let counting = [("count-instructions", "on")];
     let run = boot(12, &["-icount", "shift=0"], &counting);
     assert_finished(&run);

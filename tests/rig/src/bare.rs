@@ -1,0 +1,42 @@
+//! The simulator by itself, with an IGVM file and neither Linux nor `nestedsgx run`.
+
+use crate::{Run, built, folder, note};
+use serde_json::Value;
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+/// What the simulator gave, once its machine had stopped.
+pub struct BareRun {
+    /// What the guest wrote to its serial port.
+    pub console: String,
+    /// The simulator's events, as `docs/simulator.md` describes them.
+    pub events: Vec<Value>,
+}
+
+impl BareRun {
+    /// Launches `igvm` with these arguments for QEMU and these options of the simulator.
+    #[track_caller]
+    pub fn launch(igvm: &Path, arguments: &[&str], options: &[(&str, &str)]) -> Self {
+        let folder = folder();
+        let mut qemu = Command::new("qemu-system-x86_64");
+        qemu.args("-accel tcg,thread=single -M q35 -nodefaults".split(' '));
+        qemu.args("-cpu max,phys-bits=48,la57=off -no-reboot -display none".split(' '));
+        qemu.args("-serial file:console -debugcon file:events".split(' '));
+        qemu.args(["-device", "isa-debug-exit,iobase=0xf4,iosize=4"]);
+        qemu.arg("-kernel").arg(built("lib/nestedsgx/snp-sim"));
+        qemu.arg("-initrd").arg(igvm).args(arguments);
+        let chip = ("chip", "thirty-two bytes of chip secret.");
+        for (name, value) in [chip].iter().chain(options) {
+            qemu.args(["-fw_cfg", &format!("opt/snp-sim/{name},string={value}")]);
+        }
+        // The last event says why it stopped, and QEMU's status adds nothing to that.
+        let _ = qemu.current_dir(&folder).run();
+        let read = |name| fs::read_to_string(folder.path().join(name)).expect("QEMU did not start");
+        let (console, events) = (read("console"), read("events"));
+        note(format!("{console}{events}"));
+        let event = |line| serde_json::from_str(line).expect("an event is JSON");
+        let events = events.lines().map(event).collect();
+        Self { console, events }
+    }
+}
