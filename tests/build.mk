@@ -6,8 +6,7 @@ IMAGES := $(TESTS)/enclaves
 RIG_PROGRAMS := $(addprefix $(TESTS)/,rig-guest simulated-qemu system-tests posix-guest)
 $(RIG_PROGRAMS): PACKAGE := nestedsgx-rig
 $(TESTS)/system-tests $(TESTS)/posix-guest: PACKAGE := nestedsgx-system-tests
-$(TESTS)/run-cases: PACKAGE := nestedsgx-test-harness
-$(RIG_PROGRAMS) $(TESTS)/run-cases: FORCE
+$(RIG_PROGRAMS): FORCE
 	$(CARGO) build --locked -p $(PACKAGE) && install -C -D $(TARGET)/debug/$(@F) $@
 
 # With the product's packages, so that it shares their build of each dependency.
