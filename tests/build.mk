@@ -76,7 +76,8 @@ $(filter %/raw_calls.ko,$(TEST_MODULES)): tests/hostile/raw_calls.c
 $(TEST_MODULES): tests/hostile/try_call.h tests/hostile/raw_calls.h $(KERNEL_DIR)/release
 	mkdir -p $(@D) && cp $(filter %.c %.h,$^) $(@D)
 	printf 'obj-m := $(@F:.ko=.o)\nccflags-y := -Werror\n' >$(@D)/Kbuild
-	$(MAKE) -s -C '$(KERNEL_HEADERS)' M='$(abspath $(@D))' CONFIG_DEBUG_INFO_BTF_MODULES= $(SPARSE) modules && touch $@
+	$(MAKE) -s -C '$(KERNEL_HEADERS)' M='$(abspath $(@D))' CONFIG_DEBUG_INFO_BTF_MODULES= $(SPARSE) modules
+	@touch $@
 
 # The kernel's own selftests, unchanged.
 $(TESTS)/selftests/test_sgx: | $(KERNEL_SOURCE)/Makefile
