@@ -73,7 +73,8 @@ impl Launch {
         command.envs(self.variables.iter().cloned());
         let lifetime = self.lifetime.as_secs().to_string();
         for (name, value) in DEFAULTS.into_iter().chain([("--timeout", &*lifetime)]) {
-            if !self.has(name) {
+            let has_no_epc = name == "--epc" && self.has("--no-firmware");
+            if !self.has(name) && !has_no_epc {
                 command.args([name, value]);
             }
         }
