@@ -11,7 +11,7 @@ use crate::report::{Goal, LARGE, Report, Row};
 use crate::samples::median;
 
 const MOST_SECONDS: Goal = Goal::AtMost(5.0);
-const MOST_RATIO: Goal = Goal::AtMost(1.5);
+const MOST_RATIO: Goal = Goal::AtMost(1.0);
 const LARGE_GIB: u64 = 10;
 /// What the host keeps for itself.
 const SPARE_GIB: u64 = 2;
@@ -29,6 +29,8 @@ fn rows(installation: &Installation, gib: u64, runs: usize, suffix: &str) -> Res
         format!("--memory={gib}G"),
         format!("--stats={}", path.display()),
     );
+    // This takes the snapshot.
+    seconds(installation, &[&memory])?;
     let (mut ours, mut bare) = (Vec::new(), Vec::new());
     for _ in 0..runs {
         ours.push(seconds(installation, &[&memory, &stats_option])?);
@@ -54,7 +56,7 @@ fn rows(installation: &Installation, gib: u64, runs: usize, suffix: &str) -> Res
             "ratio",
             format!("ratio: {what}, to the {bare:.2} s that it takes with --no-firmware; medians of {runs} runs in turns"),
         )
-        .goal(usual.then_some(MOST_RATIO)),
+        .goal(Some(MOST_RATIO)),
         row("round_trips", (switches / 2.0).floor(), "round trips", format!("count: {what}")),
     ])
 }

@@ -12,6 +12,8 @@ use crate::{Meter, operations, ratios};
 
 const PROGRAM: &str = "bench/measure";
 const TIME_OUT: &str = "--timeout=1200";
+/// The machine on which the figures are taken, whatever the host. An option may replace each.
+const SIZE: [(&str, &str); 2] = [("--cpus", "1"), ("--memory", "1G")];
 
 /// One run of that program.
 pub struct Pass<'a> {
@@ -25,10 +27,13 @@ pub struct Pass<'a> {
 /// `nestedsgx run OPTIONS --`
 pub fn simulator(installation: &Installation, options: &[&str]) -> Command {
     let mut command = Command::new(&installation.command);
-    command
-        .args(["run", "--new-chip", TIME_OUT])
-        .args(options)
-        .arg("--");
+    command.args(["run", "--new-chip", TIME_OUT]).args(options);
+    for (name, value) in SIZE {
+        if !options.iter().any(|option| option.starts_with(name)) {
+            command.args([name, value]);
+        }
+    }
+    command.arg("--");
     command.current_dir(&installation.directory);
     command
 }

@@ -5,8 +5,8 @@
 
 CASE(results_are_right_whatever_the_host_resumes_signals_or_replies)
 {
-	const enum misdeed misdeeds[] = { RESUME_VMPL0, RESUME_GUEST, FORGE_INTERRUPTS, SCRAMBLE_REPLIES };
-	uint64_t before[LENGTH(misdeeds)], all = 0;
+	const enum attack attacks[] = { RESUME_VMPL0, RESUME_GUEST, FORGE_INTERRUPTS, SCRAMBLE_REPLIES };
+	uint64_t before[LENGTH(attacks)], all = 0;
 	uint32_t sum = 0;
 
 	take_powers();
@@ -15,9 +15,9 @@ CASE(results_are_right_whatever_the_host_resumes_signals_or_replies)
 	struct enclave *e = secret.enclave;
 	uint64_t eenters = enclave_info(e).eenters;
 
-	for (size_t i = 0; i < LENGTH(misdeeds); i++) {
-		before[i] = acts(misdeeds[i]);
-		all |= BIT(misdeeds[i]);
+	for (size_t i = 0; i < LENGTH(attacks); i++) {
+		before[i] = acts(attacks[i]);
+		all |= BIT(attacks[i]);
 	}
 	misbehave(all);
 	for (uint32_t turn = 1; turn <= 30; turn++) {
@@ -30,9 +30,9 @@ CASE(results_are_right_whatever_the_host_resumes_signals_or_replies)
 	}
 	misbehave(0);
 	CHECK_EQ(enclave_info(e).eenters - eenters, 60);
-	for (size_t i = 0; i < LENGTH(misdeeds); i++) {
-		printf("misdeed %d: %lu acts\n", misdeeds[i], acts(misdeeds[i]) - before[i]);
-		COMPARE(acts(misdeeds[i]) - before[i], >=, 30);
+	for (size_t i = 0; i < LENGTH(attacks); i++) {
+		printf("attack %d: %lu acts\n", attacks[i], acts(attacks[i]) - before[i]);
+		COMPARE(acts(attacks[i]) - before[i], >=, 30);
 	}
 	check_secret_kept(&secret);
 }

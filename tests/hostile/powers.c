@@ -5,7 +5,7 @@
 
 #define ORDER_PORT 0x5f2
 #define OPERAND_PORT 0x5f4
-#define FIRST_MISDEED_COUNTER 0x80
+#define FIRST_ATTACK_COUNTER 0x80
 #define BREACH_COUNTER 0xff
 
 struct raw_facts facts;
@@ -78,20 +78,20 @@ void retire_last_vcpu(void)
 uint64_t order(enum order order, uint64_t first, uint64_t second)
 {
 	const uint32_t words[] = { first >> 32, first, second >> 32, second };
-	uint64_t before = simulator_counter(FIRST_MISDEED_COUNTER), answer;
+	uint64_t before = simulator_counter(FIRST_ATTACK_COUNTER), answer;
 
 	for (size_t i = 0; i < LENGTH(words); i++)
 		outl(words[i], OPERAND_PORT);
 	outb(order, ORDER_PORT);
 	answer = simulator_latch();
-	if (simulator_counter(FIRST_MISDEED_COUNTER) == before)
+	if (simulator_counter(FIRST_ATTACK_COUNTER) == before)
 		FAIL("the host takes no orders: run with --sim hostile=take-orders");
 	return answer;
 }
 
-uint64_t acts(enum misdeed misdeed)
+uint64_t acts(enum attack attack)
 {
-	return simulator_counter(FIRST_MISDEED_COUNTER + misdeed);
+	return simulator_counter(FIRST_ATTACK_COUNTER + attack);
 }
 
 uint64_t breaches(void)

@@ -42,18 +42,18 @@ void retire_last_vcpu(void);
 
 /* As in docs/simulator.md. The guest needs `--sim hostile=take-orders`. */
 enum order { MISBEHAVE, SWAP, AMBUSH, MOVE, LOCATE, SEARCH };
-enum misdeed {
+enum attack {
 	RESUME_VMPL0 = 1, RESUME_GUEST, FORGE_INTERRUPTS, SCRAMBLE_REPLIES, REPLAY_MESSAGES,
 	WITHHOLD_TIMER, DROP_IPIS, STALE_TLBS,
 };
-#define BIT(misdeed) (1ul << (misdeed))
+#define BIT(attack) (1ul << (attack))
 #define ANYWHERE UINT64_MAX
 #define NOWHERE UINT64_MAX
 
 /* Gives the host's answer, for an order that must succeed and for one that looks for a word. */
 uint64_t order(enum order, uint64_t first, uint64_t second);
-#define misbehave(misdeeds) CHECK_EQ(order(MISBEHAVE, misdeeds, 0), 0)
-uint64_t acts(enum misdeed);
+#define misbehave(attacks) CHECK_EQ(order(MISBEHAVE, attacks, 0), 0)
+uint64_t acts(enum attack);
 /* How often since take_powers() the firmware has given the host a means to break it. */
 uint64_t breaches(void);
 

@@ -44,7 +44,7 @@ pub struct Run {
 }
 
 impl Run {
-    fn can_resume(&self) -> bool {
+    pub(crate) fn can_resume(&self) -> bool {
         // The logs are to show the boot, and the firmware reads its files only then.
         !(self.cold_boot || self.verbose)
             && self.machine.firmware_files.is_empty()

@@ -233,7 +233,7 @@ impl<'a> Supervisor<'a> {
                 }
             }
             Event::OutputEnded => self.open_outputs -= 1,
-            // If QEMU has ended, its own words say more.
+            // Otherwise QEMU has ended, and its own words say more.
             Event::NotResumed(error) if error.is::<Refusal>() => {
                 let cause = anyhow!("cannot resume the snapshot: {error}; try --cold-boot");
                 self.stop(Stop::Failure(cause), None)
@@ -344,6 +344,10 @@ impl<'a> Supervisor<'a> {
                 return self.lost_data.map_or(Ok(Outcome::Ended(ending)), Err);
             }
             (Some(Stop::Failure(cause)), _, None) => cause,
+            (None, None, None) if self.run.can_resume() && !self.has_started => {
+                let cause = logs.cause_of_end(self.qemu.wait()?);
+                anyhow!("{cause}; if the snapshot is to blame, --cold-boot does without it")
+            }
             _ => anyhow!(logs.cause_of_end(self.qemu.wait()?)),
         };
         if !self.run.verbose {

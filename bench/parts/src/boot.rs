@@ -14,11 +14,11 @@ fn seconds(launch: &Launch) -> f64 {
 
 pub fn measure() -> Result<Report> {
     let runs = settings::number("BOOT_RUNS", 5)?;
-    // This brings the files into the host's cache.
-    seconds(&Machine::launch());
     let mut report = Report::default();
     for cpus in ["1", "2", "4"] {
         let ours = Machine::launch().option("--cpus", cpus);
+        // This takes the snapshot.
+        seconds(&ours);
         let bare = ours.clone().args(["--no-firmware"]);
         let times = (0..runs).map(|_| (seconds(&ours), seconds(&bare)));
         let (ours, bare) = times.unzip();

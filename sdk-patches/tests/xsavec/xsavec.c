@@ -1,4 +1,4 @@
-/* With `--sim xsavec=on`: what Intel's SDK needs before it gives an enclave AVX, and so AEX-Notify. */
+/* XSAVEC: what Intel's SDK needs before it gives an enclave AVX, and so AEX-Notify. */
 #include <cpuid.h>
 
 #include "case.h"

@@ -18,8 +18,8 @@ pub struct Cache {
 
 impl Cache {
     pub fn open() -> Result<Self> {
-        let home = dirs::cache_dir().context("there is no home folder")?;
-        let folder = home.join("nestedsgx/snapshots");
+        let home = dirs::cache_dir().filter(|it| it.is_absolute());
+        let folder = (home.context("there is no home folder")?).join("nestedsgx/snapshots");
         (DirBuilder::new().recursive(true).mode(0o700)).create(&folder)?;
         Ok(Self {
             folder,

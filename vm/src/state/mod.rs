@@ -61,11 +61,7 @@ pub fn new_chip() -> Result<Chip> {
 
 /// Our folder under `XDG_STATE_HOME`.
 pub fn home() -> Result<PathBuf> {
-    let absolute = |path: &PathBuf| path.is_absolute();
-    let named = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from);
-    #[allow(deprecated, reason = "only its behaviour on Windows was wrong")]
-    let usual = || Some(std::env::home_dir().filter(absolute)?.join(".local/state"));
-    let base = named.filter(absolute).or_else(usual).context(
+    let base = dirs::state_dir().filter(|it| it.is_absolute()).context(
         "there is no home folder to keep the machine in: set XDG_STATE_HOME, or give --state DIR",
     )?;
     Ok(base.join("nestedsgx"))
