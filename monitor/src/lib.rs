@@ -120,14 +120,14 @@ impl Monitor {
         }
         // On a copy, so that an entry's arguments can stay in registers.
         let mut results = *arguments;
-        let status = Refusal::status_of(machine.call(number, &mut results));
+        let status = machine.call(number, &mut results);
         *arguments = results;
         status
     }
 
     /// Answers a call of the SVSM attestation protocol, and returns the status for RAX.
     pub fn attest<P: Platform>(&self, platform: &P, number: u32, arguments: &mut Arguments) -> u32 {
-        Refusal::status_of(self.keys.attest(platform, number, arguments))
+        Refusal::status_of(platform.with_secrets(|| self.keys.attest(platform, number, arguments)))
     }
 
     /// The launch measurement in the report that the monitor keeps. The first call asks the AMD-SP.
@@ -168,23 +168,35 @@ impl<P: Platform> Machine<'_, P> {
         self.monitor.enclaves.count() == 0
     }
 
+    /// The first calls touch no key and no page's contents, and the guest makes `WITHDRAW` at each of
+    /// its TLB flushes. Every other number, known or not, counts as one that handles secrets.
     #[inline(never)]
-    fn call(self, number: u32, arguments: &mut Arguments) -> Result<(), Refusal> {
+    fn call(self, number: u32, arguments: &mut Arguments) -> u32 {
         let Arguments { rcx, rdx, r8, r9 } = *arguments;
+        Refusal::status_of(match number {
+            call::MACHINE_INFO => self.machine_info(GuestAddress(rcx)),
+            call::ENCLAVE_INFO => self.enclave_info(rcx, GuestAddress(rdx)),
+            call::GRANT => self.grant(rcx, GuestAddress(rdx), r8),
+            call::WITHDRAW => self.withdraw(rcx, rdx..r8, r9),
+            call::RELEASE => self.release(rcx),
+            _ => self
+                .platform
+                .with_secrets(|| self.secret_call(number, arguments)),
+        })
+    }
+
+    #[inline(never)]
+    fn secret_call(self, number: u32, arguments: &mut Arguments) -> Result<(), Refusal> {
+        let Arguments { rcx, rdx, r8, .. } = *arguments;
         let batch = |arguments: &mut Arguments| Batch::open(self, arguments);
         let key_call =
             |arguments: &mut Arguments| self.monitor.keys.call(self.platform, number, arguments);
         match number {
-            call::MACHINE_INFO => self.machine_info(GuestAddress(rcx)),
-            call::ENCLAVE_INFO => self.enclave_info(rcx, GuestAddress(rdx)),
             call::ECREATE => self.ecreate(GuestAddress(rcx)).map(|id| arguments.rcx = id),
             call::EADD => batch(arguments)?.add(&mut arguments.rcx),
             call::EINIT => self.einit(rcx, GuestAddress(rdx)),
             call::EREMOVE => batch(arguments)?.each(&mut arguments.rcx, Batch::eremove),
             call::DESTROY => self.destroy(rcx),
-            call::GRANT => self.grant(rcx, GuestAddress(rdx), r8),
-            call::WITHDRAW => self.withdraw(rcx, rdx..r8, r9),
-            call::RELEASE => self.release(rcx),
             call::EAUG => batch(arguments)?.each(&mut arguments.rcx, Batch::eaug),
             call::EMODPR => batch(arguments)?.each(&mut arguments.rcx, Batch::emodpr),
             call::EMODT => batch(arguments)?.each(&mut arguments.rcx, Batch::emodt),

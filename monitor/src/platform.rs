@@ -76,6 +76,13 @@ pub enum Event {
     },
 }
 
+/// Keeps `work`, and what it borrows, out of the caller's code and stack frame.
+#[cold]
+#[inline(never)]
+pub(crate) fn out_of_line<T>(work: impl FnOnce() -> T) -> T {
+    work()
+}
+
 /// One vCPU's access to the machine. Each vCPU may bring a value of its own.
 ///
 /// The monitor takes spin locks, so it must not be entered from an interrupt handler. It calls
@@ -124,6 +131,13 @@ pub trait Platform: crate::keys::SecureProcessor {
     /// before the call, whatever the host does.
     fn flush_tlbs(&self);
 
+    /// Makes the branch predictors and the return stack forget all that ran on this vCPU before.
+    fn flush_predictors(&self);
+    /// Zeroes what calls that have returned left on this vCPU's stack and in its vector registers.
+    fn wipe_stack(&self);
+    /// Records that this vCPU enters the enclave `id`. Returns the one that it entered last, or 0.
+    fn replace_last_enclave(&self, id: u64) -> u64;
+
     /// Starts a time slice. A tick from before this call does not end it.
     fn begin_slice(&self);
     /// Runs 64-bit code in ring 3 until an exception or the end of the slice.
@@ -144,6 +158,17 @@ pub trait Platform: crate::keys::SecureProcessor {
 
     /// Fills `bytes` from the processor's generator.
     fn random(&self, bytes: &mut [u8]) -> Result<(), NoEntropy>;
+
+    /// Runs code that handles keys or the contents of pages. No earlier branch steers its
+    /// speculation, and it leaves no copy of them behind.
+    #[inline(always)]
+    fn with_secrets<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.flush_predictors();
+        // Out of line, so that all its frames lie below the stack pointer of the wipe.
+        let result = out_of_line(work);
+        self.wipe_stack();
+        result
+    }
 
     /// The number of this vCPU. vCPUs that give the same number are slower, and no less safe.
     fn vcpu(&self) -> usize {

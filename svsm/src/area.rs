@@ -44,6 +44,8 @@ pub struct Local {
     /// While ring 3 runs: the main stack's pointer, and where ring 3's registers go.
     pub main_rsp: u64,
     pub context: u64,
+    /// The linear address of the area's page table.
+    pub page_table: u64,
     gdt: [u64; 6],
     tss: Tss,
 }
@@ -101,6 +103,7 @@ pub unsafe fn prepare(index: usize, block: u64) {
     let local = Local {
         main_rsp: 0,
         context: 0,
+        page_table: paging::linear(block),
         // There is no 32-bit code segment and no call gate for ring 3 to find.
         gdt: [
             0,

@@ -2,7 +2,6 @@
 
 use crate::cpu::{self, Cpu};
 use crate::paging::{self, IMAGE_BASE, Tables};
-use crate::parameters::Parameters;
 use crate::{area, dispatch, host, machine};
 use alloc::vec::Vec;
 use core::arch::{asm, global_asm};
@@ -15,14 +14,16 @@ use nestedsgx_abi::snp::ghcb::PageState;
 use nestedsgx_abi::snp::secrets::SecretsPage;
 use nestedsgx_abi::snp::vmsa::Vmsa;
 use nestedsgx_abi::snp::{PAGE, PageSize, pages};
+use nestedsgx_ghcb::fw_cfg::FwCfg;
 use nestedsgx_ghcb::msr;
 use nestedsgx_monitor::keys::CpuSvn;
 use nestedsgx_monitor::{self as monitor, Monitor, Processor, Region};
-use nestedsgx_svsm_core::guest::Guest;
+use nestedsgx_svsm_core::guest::{Guest, open_page};
 use nestedsgx_svsm_core::launch::{self, Handover};
 use nestedsgx_svsm_core::layout::{Layout, Needs};
-use nestedsgx_svsm_core::machine::{Access, Failure, Machine};
+use nestedsgx_svsm_core::machine::Failure;
 use nestedsgx_svsm_core::memory_map::{IgvmEntry, MemoryMap};
+use nestedsgx_svsm_core::parameters::Parameters;
 use nestedsgx_svsm_core::record::Record;
 use nestedsgx_svsm_core::{Vcpu, cpuid};
 use spin::Once;
@@ -128,13 +129,15 @@ fn check_launch() -> u64 {
 
 #[inline(never)]
 fn set_up(cpu: &Cpu, guest_features: u64) -> Firmware {
+    let device =
+        FwCfg::new(host::ghcb(), host::FW_CFG_BUFFER).unwrap_or_else(|error| fatal!("{error}"));
     let Parameters {
         vcpus,
         epc_bytes,
         guest_vmpl,
         cpusvn,
         measurement,
-    } = Parameters::read().unwrap_or_else(|error| fatal!("{error}"));
+    } = Parameters::read(&device).unwrap_or_else(|error| fatal!("{error}"));
     let ram = MemoryMap::from_igvm(launch_page::<[IgvmEntry; 170]>(launch::MEMORY_MAP))
         .unwrap_or_else(|error| fatal!("the host's memory map {error}"));
     let needs = Needs {
@@ -193,7 +196,7 @@ fn set_up(cpu: &Cpu, guest_features: u64) -> Firmware {
     .unwrap_or_else(|failure| fatal!("cannot open the stub's pages to the guest: {failure:?}"));
     // The record leaves these pages foreign, so no call can name them.
     for page in launch::UEFI.step_by(PAGE as usize) {
-        cpu.rmpadjust(page, PageSize::Small, guest_vmpl, Access::Full)
+        open_page(cpu, page, PageSize::Small, guest_vmpl)
             .unwrap_or_else(|failure| fatal!("cannot open OVMF's pages to the guest: {failure:?}"));
     }
     cpu.ghcb
@@ -209,7 +212,7 @@ fn set_up(cpu: &Cpu, guest_features: u64) -> Firmware {
         layout,
         guest,
         monitor,
-        cpusvn,
+        cpusvn: cpusvn.map(CpuSvn),
     }
 }
 

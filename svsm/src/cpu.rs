@@ -2,7 +2,7 @@
 
 use crate::private::PrivateMemory;
 use crate::timer::Timer;
-use crate::{area, boot, dispatch, exception, host, machine, paging, ring3};
+use crate::{area, boot, dispatch, exception, host, machine, paging, ring3, speculation};
 use core::arch::asm;
 use core::cell::{Cell, RefCell};
 use core::sync::atomic::{AtomicBool, Ordering};
@@ -10,6 +10,7 @@ use nestedsgx_abi::snp::PageSize;
 use nestedsgx_abi::snp::vmsa::{EFER_SVME, Vmsa, feature};
 use nestedsgx_ghcb::{Ghcb, HostRefused, msr};
 use nestedsgx_monitor::platform::ThreadArea;
+use nestedsgx_svsm_core::launch::MAX_VCPUS;
 use nestedsgx_svsm_core::machine::{Access, Failure};
 use zerocopy::FromZeros;
 
@@ -26,7 +27,7 @@ const EFER_LMA: u64 = 1 << 10;
 /// x87, SSE and AVX, which every processor with SEV-SNP has, whatever the host's CPUID page says.
 pub const XCR0: u64 = 0b111;
 
-static RUNNING: [AtomicBool; host::MAX_VCPUS] = [const { AtomicBool::new(false) }; host::MAX_VCPUS];
+static RUNNING: [AtomicBool; MAX_VCPUS] = [const { AtomicBool::new(false) }; MAX_VCPUS];
 
 /// It lives on its vCPU's stack, and never leaves that vCPU.
 pub struct Cpu {
@@ -37,6 +38,8 @@ pub struct Cpu {
     pub generation: Cell<u32>,
     /// [`XCR0`], or the XFRM of the last enclave if that has all of it.
     pub xcr0: Cell<u64>,
+    /// The enclave that this vCPU entered last, or 0.
+    pub last_enclave: Cell<u64>,
     /// The firmware's own CR3.
     pub root: u64,
     pub private: PrivateMemory,
@@ -75,12 +78,14 @@ impl Cpu {
             ring3::set_xcr0(XCR0);
             asm!("xrstor64 [{}]", in(reg) &ring3::INITIAL_STATE, in("eax") XCR0 as u32, in("edx") 0, clobber_abi("C"));
         }
+        speculation::restrict();
         Self {
             index: area::current(),
             ghcb: host::ghcb(),
             timer: Timer::new(),
             generation: Cell::new(0),
             xcr0: Cell::new(XCR0),
+            last_enclave: Cell::new(0),
             root: paging::root(),
             private: PrivateMemory::NONE,
             thread_area: RefCell::new(ThreadArea::new_zeroed()),

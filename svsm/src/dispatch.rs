@@ -6,7 +6,7 @@ use crate::private::PrivateMemory;
 use nestedsgx_abi::snp::ghcb::exit;
 use nestedsgx_abi::snp::svsm::{CORE_PROTOCOL, status};
 use nestedsgx_abi::{protocol, svsm_attestation};
-use nestedsgx_monitor::Arguments;
+use nestedsgx_monitor::{Arguments, Platform};
 use nestedsgx_svsm_core::guest::Call;
 
 /// The protocols besides the core protocol, each with its latest version.
@@ -36,7 +36,10 @@ fn answer(cpu: &Cpu, firmware: &Firmware, call: &mut Call) -> u32 {
 fn answer_other(cpu: &Cpu, firmware: &Firmware, call: &mut Call) -> u32 {
     let number = call.number;
     match call.protocol {
-        CORE_PROTOCOL => firmware.guest.core_call(cpu, cpu.index, PROTOCOLS, call),
+        // It works on pages that the guest names, which may have held an enclave's secrets.
+        CORE_PROTOCOL => {
+            cpu.with_secrets(|| firmware.guest.core_call(cpu, cpu.index, PROTOCOLS, call))
+        }
         svsm_attestation::PROTOCOL => with_arguments(call, |arguments| {
             firmware.monitor.attest(cpu, number, arguments)
         }),

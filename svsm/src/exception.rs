@@ -24,6 +24,7 @@ global_asm!(
     user_code = const area::USER_CODE,
     user_data = const area::USER_DATA,
     hv = const HV,
+    verw_operand = sym nestedsgx_ghcb::msr::VERW_OPERAND,
     with_error_code = const (1 << 8) | (0x1f << 10) | (1 << 17) | (1 << 21) | (3 << 29),
     in_ring0 = sym in_ring0,
     nested_hv = sym nested_hv,
@@ -86,8 +87,15 @@ extern "C" fn in_ring0(frame: &mut Frame) {
     } = *frame;
     if vector == vector::VC.into() && error_code == exit::CPUID {
         // The processor itself gives this code, and only for a CPUID: the host cannot inject a #VC.
-        frame.abcd = own_cpuid(frame.abcd[0] as u32, frame.abcd[2] as u32).map(u64::from);
+        let [leaf, _, subleaf, _] = frame.abcd.map(|register| register as u32);
+        frame.abcd = cpuid::own_lookup(boot::cpuid_page(), leaf, subleaf).map(u64::from);
         frame.rip += 2;
+    } else if vector == vector::VC.into() && error_code == exit::MSR {
+        // A host that was asked to emulate a speculation barrier could leave it out.
+        fatal!(
+            "the host intercepts MSR {:#x}; choose a CPU model with ibpb, ibrs and amd-ssbd",
+            frame.abcd[2] as u32
+        );
     } else if let Some(recovery) = guarded::recovery(rip) {
         (frame.rip, frame.abcd[3]) = (recovery, guarded::FAULTED);
     } else if vector == vector::PF.into() {
@@ -98,16 +106,6 @@ extern "C" fn in_ring0(frame: &mut Frame) {
     } else {
         fatal!("exception {vector} at {rip:#x} (error code {error_code:#x})");
     }
-}
-
-/// The cryptographic crates ask what the processor has. The host has no say in the answer.
-fn own_cpuid(leaf: u32, subleaf: u32) -> [u32; 4] {
-    const OSXSAVE: u32 = 1 << 27;
-    let mut output = cpuid::lookup(boot::cpuid_page(), leaf, subleaf);
-    if leaf == 1 {
-        output[cpuid::ECX] |= OSXSAVE;
-    }
-    output
 }
 
 extern "C" fn nested_hv() -> ! {

@@ -54,7 +54,8 @@ exception_common:
     pop r8                      // The fault is ring 3's, whose context is still in memory.
     pop r9
     jmp left_ring3
-3:  // `in_ring0` returns only to a CPUID or a guarded access, and itself contains neither.
+3:  lfence                      // No wrong guess above may bring ring 3's registers further.
+    // `in_ring0` returns only to a CPUID or a guarded access, and itself contains neither.
 .irp register, r11, r10, r9, r8, rdi, rsi, rdx, rcx, rbx, rax
     push \register
 .endr
@@ -96,7 +97,8 @@ hv_entry:
     ja 5f
     mov qword ptr [rsp], offset halt_over
 5:  iretq
-4:  and rsp, -{area}
+4:  lfence
+    and rsp, -{area}
     add rsp, {exception_stack}
     cld
     call {nested_hv}
@@ -134,6 +136,7 @@ ring3_window:
     mov r\n, [rdi + 8 * \n]
 .endr
     mov rdi, [rdi + 56]
+    verw word ptr [rip + {verw_operand}]
 ring3_iret:
     iretq
 
@@ -145,6 +148,10 @@ left_ring3:
     mov rsp, [rsp + {main_rsp}]
     push 2                      // Ring 3's AC would turn SMAP off, and its DF would upset copies.
     popfq
+    // Ring 3 must not choose the operands of what runs next. The other registers are loaded below.
+.irp register, ecx, edi, r10d, r11d
+    xor \register, \register
+.endr
     pop rdx
     pop rsi
     mov eax, edx

@@ -6,15 +6,14 @@ use core::fmt;
 use core::sync::atomic::{AtomicBool, Ordering};
 use nestedsgx_abi::snp::PAGE;
 use nestedsgx_ghcb::{Ghcb, SharedMemory, console, msr};
-use nestedsgx_svsm_core::launch::SHARED;
+use nestedsgx_svsm_core::launch::{MAX_VCPUS, SHARED};
 
 const PAGES: usize = ((SHARED.end - SHARED.start) / PAGE) as usize;
 // SAFETY: `paging::build` maps it so, for good, before any other code runs.
 const ALL: SharedMemory =
     unsafe { SharedMemory::new(IMAGE_BASE + SHARED.start, SHARED.start, PAGES * 4096) };
 
-/// Each vCPU has a GHCB and a doorbell page. The rest are buffers.
-pub const MAX_VCPUS: usize = 248;
+/// Each vCPU has a GHCB and a doorbell page. The buffers follow those.
 pub const FW_CFG_BUFFER: SharedMemory = ALL.pages(2 * MAX_VCPUS, 1);
 /// For guest requests to the AMD-SP.
 pub const REQUEST: SharedMemory = ALL.pages(2 * MAX_VCPUS + 1, 1);

@@ -27,10 +27,10 @@ mod guarded;
 mod host;
 mod machine;
 mod paging;
-mod parameters;
 mod platform;
 mod private;
 mod ring3;
+mod speculation;
 mod timer;
 
 #[panic_handler]

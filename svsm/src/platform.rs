@@ -3,7 +3,7 @@
 use crate::boot::firmware;
 use crate::cpu::Cpu;
 use crate::guarded::guarded_copy_thread;
-use crate::{paging, ring3};
+use crate::{paging, ring3, speculation};
 use core::sync::atomic::Ordering;
 use nestedsgx_abi::protocol::Context;
 use nestedsgx_abi::snp::PAGE;
@@ -166,6 +166,20 @@ impl Platform for Cpu {
 
     fn flush_tlbs(&self) {
         paging::flush_all();
+    }
+
+    fn flush_predictors(&self) {
+        speculation::flush_predictors();
+    }
+
+    #[inline(always)]
+    fn wipe_stack(&self) {
+        speculation::wipe_stacks();
+    }
+
+    #[inline(always)]
+    fn replace_last_enclave(&self, id: u64) -> u64 {
+        self.last_enclave.replace(id)
     }
 
     #[inline(always)]

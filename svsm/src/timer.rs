@@ -1,15 +1,14 @@
 //! The doorbell, and the timer that ends an enclave's time slice.
 //!
 //! The guest's interrupts do not reach VMPL0, so it uses the one-shot timer of its own APIC, which
-//! the host emulates. Arming it is an exit to the host, so a timer is left running from one call
-//! to the next. A slice ends only at a tick that was armed during that slice: it lasts between one
-//! and two periods, and a short call is never cut. Nothing but the guest's latency depends on this.
+//! the host emulates. [`Slices`] decides when to arm it.
 
 use crate::host;
 use core::cell::Cell;
-use core::sync::atomic::Ordering::{Relaxed, SeqCst};
-use nestedsgx_abi::snp::ghcb::{doorbell, exit};
+use core::sync::atomic::Ordering::Relaxed;
+use nestedsgx_abi::snp::ghcb::exit;
 use nestedsgx_ghcb::{Ghcb, HostRefused, SharedMemory};
+use nestedsgx_svsm_core::slice::{self, Signal, Slices};
 
 const APIC_BASE: u32 = 0x1b;
 const X2APIC_MODE: u64 = 0b11 << 10;
@@ -23,25 +22,17 @@ const DIVIDER: u32 = 0x83e;
 const DIVIDE_BY_ONE: u64 = 0xb;
 const VECTOR: u64 = 0x40;
 
-/// KVM's APIC counts nanoseconds.
-const SLICE_PERIOD: u64 = 2_000_000;
+/// In nanoseconds.
 const IDLE_PERIOD: u64 = 100_000_000;
 
 unsafe extern "C" {
     fn halt_unless_rung(doorbell: u64);
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum State {
-    Stopped,
-    FromEarlierSlice,
-    FromThisSlice,
-}
-
 pub struct Timer {
     ghcb: Ghcb,
     doorbell: SharedMemory,
-    state: Cell<State>,
+    slices: Slices,
     /// Which of the guest's VMSAs ran on this vCPU when the APIC was last set up for slices.
     generation: Cell<Option<u32>>,
 }
@@ -50,12 +41,17 @@ fn must<T>(result: Result<T, HostRefused>) -> T {
     result.unwrap_or_else(|refusal| fatal!("VMPL0 needs an x2APIC and a #HV doorbell: {refusal}"))
 }
 
+fn now() -> u64 {
+    // SAFETY: it only reads a counter.
+    unsafe { core::arch::x86_64::_rdtsc() }
+}
+
 impl Timer {
     pub fn new() -> Self {
         let timer = Self {
             ghcb: host::ghcb(),
             doorbell: host::doorbell(),
-            state: Cell::new(State::Stopped),
+            slices: Slices::default(),
             generation: Cell::new(None),
         };
         timer.doorbell.write(0, &[0; 64]);
@@ -90,33 +86,29 @@ impl Timer {
     /// Takes whatever waits in the doorbell page, and says whether it was an interrupt.
     #[inline(always)]
     pub fn acknowledge(&self) -> bool {
-        self.doorbell.word(0).load(Relaxed) as u16 != 0 && self.take_events()
+        let ticked = self.doorbell.word(0).load(Relaxed) as u16 != 0 && self.take_tick();
+        if ticked {
+            self.slices.stop();
+        }
+        ticked
     }
 
     #[cold]
     #[inline(never)]
-    fn take_events(&self) -> bool {
-        let word = self.doorbell.word(0);
-        let events = word.fetch_and(!0xffff, SeqCst) as u16;
-        if events & doorbell::MACHINE_CHECK != 0 {
-            fatal!("the host reports a machine check");
+    fn take_tick(&self) -> bool {
+        let signal = slice::take_signal(self.doorbell.word(0));
+        match signal {
+            Signal::MachineCheck => fatal!("the host reports a machine check"),
+            Signal::Tick { needs_eoi: true } => must(self.ghcb.write_msr(END_OF_INTERRUPT, 0)),
+            _ => {}
         }
-        if events & doorbell::VECTOR == 0 {
-            return false;
-        }
-        let no_eoi = 0xff << (8 * doorbell::NO_EOI_REQUIRED);
-        if word.fetch_and(!no_eoi, SeqCst) & no_eoi == 0 {
-            must(self.ghcb.write_msr(END_OF_INTERRUPT, 0));
-        }
-        self.state.set(State::Stopped);
-        true
+        signal != Signal::None
     }
 
     #[cold]
     #[inline(never)]
     fn arm(&self) {
-        must(self.ghcb.write_msr(INITIAL_COUNT, SLICE_PERIOD));
-        self.state.set(State::FromThisSlice);
+        must(self.ghcb.write_msr(INITIAL_COUNT, slice::PERIOD));
     }
 
     /// `generation` changes when the guest restarts this vCPU, at which KVM resets the APIC.
@@ -126,11 +118,10 @@ impl Timer {
         if self.generation.get() != Some(generation) {
             self.generation.set(Some(generation));
             self.set_up();
-            self.state.set(State::Stopped);
+            self.slices.stop();
         }
-        match self.state.get() {
-            State::Stopped => self.arm(),
-            _ => self.state.set(State::FromEarlierSlice),
+        if self.slices.begin(now()) {
+            self.arm();
         }
     }
 
@@ -138,14 +129,14 @@ impl Timer {
     #[cold]
     #[inline(never)]
     pub fn slice_is_over(&self) -> bool {
-        let before = self.state.get();
-        if !self.acknowledge() {
+        if !self.take_tick() {
             return false;
         }
-        if before == State::FromEarlierSlice {
+        let is_over = self.slices.tick(now());
+        if !is_over {
             self.arm();
         }
-        before != State::FromEarlierSlice
+        is_over
     }
 
     /// Halts until an event, or until the host has run another level and come back. That may

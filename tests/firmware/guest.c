@@ -56,6 +56,69 @@ CASE(every_vcpu_preempts_an_enclave)
 		share_a_vcpu_with_a_looping_enclave(e, cpu);
 }
 
+/* With `hold-ticks`. The short call arms the timer, which runs out during the sleep. */
+CASE(a_tick_that_the_host_holds_back_does_not_let_an_enclave_keep_its_vcpu)
+{
+	struct enclave *e = load("probe");
+
+	pin_to_cpu(0);
+	for (int round = 0; round < 3; round++) {
+		run(e, READ, heap_of(e));
+		usleep(20000);
+		share_a_vcpu_with_a_looping_enclave(e, 0);
+	}
+}
+
+CASE(linux_has_debug_swap)
+{
+	CHECK(strstr(kernel_log(), "SEV-SNP DebugSwap"));
+}
+
+/* Unloading what was never loaded succeeds wherever loading is allowed. */
+CASE(kexec_and_kdump_are_refused)
+{
+	for (unsigned long for_crash = 0; for_crash <= 1; for_crash++)
+		CHECK(syscall(SYS_kexec_load, 0, 0, NULL, for_crash) == -1 && errno == EPERM);
+}
+
+enum { IBPBS = 11, UNRESTRICTED_EXITS, VERWS, RETURN_STACK_ENTRIES, ENCLAVE_REGISTERS };
+
+/* How much a counter rises in ten calls into each of two enclaves, in turn. */
+static uint64_t rise_of(int counter, struct enclave *first, struct enclave *second)
+{
+	uint64_t before = 0;
+
+	pin_to_cpu(0);
+	/* The first turn faults the pages in. */
+	for (int turn = -1; turn < 10; turn++) {
+		if (!turn)
+			before = simulator_counter(counter);
+		run(first, READ, heap_of(first));
+		run(second, READ, heap_of(second));
+	}
+	return simulator_counter(counter) - before;
+}
+
+CASE(a_change_of_enclave_has_a_barrier_and_a_repeated_call_has_none)
+{
+	struct enclave *a = load("probe"), *b = load("probe");
+
+	COMPARE(rise_of(IBPBS, a, b), >=, 20);
+	/* Linux may have a page validated meanwhile, which has one. */
+	COMPARE(rise_of(IBPBS, a, a), <, 5);
+	CHECK_EQ(simulator_counter(UNRESTRICTED_EXITS), 0);
+}
+
+/* Only the storm's single steps show these. A call leaves ring 0 for the enclave and for the host. */
+CASE(the_storm_sees_buffers_cleared_the_return_stack_filled_and_no_enclave_register)
+{
+	struct enclave *a = load("probe"), *b = load("probe");
+
+	COMPARE(rise_of(RETURN_STACK_ENTRIES, a, b), >=, 20 * 64);
+	COMPARE(rise_of(VERWS, a, a), >=, 20 * 2);
+	CHECK_EQ(simulator_counter(ENCLAVE_REGISTERS), 0);
+}
+
 CASE(apic_ids_have_a_gap)
 {
 	unsigned int eax, ebx, ecx, edx;

@@ -112,6 +112,24 @@ CASE(an_enclave_waits_while_another_page_lies_at_its_address)
 	check_secret_kept(&secret);
 }
 
+/* Hidden memory is the firmware's and the EPC. The enclave's own copies end with it. */
+CASE(a_key_leaves_no_copy_in_the_firmwares_memory)
+{
+	const struct sgx_key_request request = { .keyname = KEY_SEAL, .keyid = { 0x57 } };
+	uint64_t key[2];
+
+	take_powers();
+
+	struct nestedsgx_machine_info before = idle_machine();
+	struct enclave *e = load("probe");
+
+	CHECK_EQ(run(e, GET_KEY, &request, key), 0);
+	CHECK(order(SEARCH_HIDDEN, ANYWHERE, ~key[0]) != NOWHERE);
+	unload(e);
+	check_all_returned(before);
+	CHECK_EQ(order(SEARCH_HIDDEN, ANYWHERE, ~key[0]), NOWHERE);
+}
+
 /* More than there are before and after the instructions of a rescind and a validation. */
 #define MOMENTS 14
 

@@ -41,7 +41,7 @@ void write_vmsa(void *page);
 void retire_last_vcpu(void);
 
 /* As in docs/simulator.md. The guest needs `--sim hostile=take-orders`. */
-enum order { MISBEHAVE, SWAP, AMBUSH, MOVE, LOCATE, SEARCH };
+enum order { MISBEHAVE, SWAP, AMBUSH, MOVE, LOCATE, SEARCH, SEARCH_HIDDEN };
 enum attack {
 	RESUME_VMPL0 = 1, RESUME_GUEST, FORGE_INTERRUPTS, SCRAMBLE_REPLIES, REPLAY_MESSAGES,
 	WITHHOLD_TIMER, DROP_IPIS, STALE_TLBS,

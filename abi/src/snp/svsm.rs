@@ -38,6 +38,8 @@ pub mod status {
     pub const UNSUPPORTED_CALL: u32 = 0x8000_0002;
     /// An address is not one that the caller may name.
     pub const INVALID_ADDRESS: u32 = 0x8000_0003;
+    /// `SVSM_CALL_PENDING` has a reserved value.
+    pub const INVALID_FORMAT: u32 = 0x8000_0004;
     /// An argument is malformed or out of range.
     pub const INVALID_PARAMETER: u32 = 0x8000_0005;
     /// The SVSM does not serve this request.
@@ -52,6 +54,8 @@ pub mod status {
     pub const FAIL_SIZEMISMATCH: u32 = INSTRUCTION + 6;
     /// The page was in the wanted state already.
     pub const FAIL_UNCHANGED: u32 = INSTRUCTION + 0x10;
+    /// The instruction gave an error that the architecture does not define.
+    pub const FAIL_UNKNOWN: u32 = INSTRUCTION + 0x11;
 }
 
 /// The header of the list that `PVALIDATE` takes. The entries follow it, in the same page.

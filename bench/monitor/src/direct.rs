@@ -142,6 +142,14 @@ impl Platform for Direct<'_> {
 
     fn flush_tlbs(&self) {}
 
+    fn flush_predictors(&self) {}
+
+    fn wipe_stack(&self) {}
+
+    fn replace_last_enclave(&self, id: u64) -> u64 {
+        id
+    }
+
     fn begin_slice(&self) {}
 
     fn run(&self, _: PrivateAddress, _: u64, context: &mut Context, _: &mut XsaveArea) -> Event {

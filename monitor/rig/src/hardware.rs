@@ -30,6 +30,9 @@ pub struct Hardware {
     memory: Mutex<Vec<u8>>,
     pub taken_from_guest: RwLock<HashSet<u64>>,
     pub flushes: AtomicU64,
+    pub predictor_flushes: AtomicU64,
+    pub stack_wipes: AtomicU64,
+    last_enclave: AtomicU64,
     pub amd_sp_answers: AtomicBool,
     /// Unless it is 0, the request for random numbers that fails, counted from the next.
     pub failing_draw: AtomicU64,
@@ -47,6 +50,9 @@ impl Hardware {
             memory: Mutex::new(memory),
             taken_from_guest: RwLock::default(),
             flushes: AtomicU64::new(0),
+            predictor_flushes: AtomicU64::new(0),
+            stack_wipes: AtomicU64::new(0),
+            last_enclave: AtomicU64::new(0),
             amd_sp_answers: AtomicBool::new(true),
             failing_draw: AtomicU64::new(0),
             race: Mutex::default(),
@@ -205,6 +211,19 @@ impl Platform for Vcpu {
 
     fn flush_tlbs(&self) {
         self.hardware.flushes.fetch_add(1, SeqCst);
+    }
+
+    fn flush_predictors(&self) {
+        self.hardware.predictor_flushes.fetch_add(1, SeqCst);
+    }
+
+    fn wipe_stack(&self) {
+        self.hardware.stack_wipes.fetch_add(1, SeqCst);
+    }
+
+    /// For this, the whole rig is one vCPU.
+    fn replace_last_enclave(&self, id: u64) -> u64 {
+        self.hardware.last_enclave.swap(id, SeqCst)
     }
 
     fn begin_slice(&self) {}

@@ -162,7 +162,7 @@ impl Keys {
                 Ok(self.local(platform)?.report_key(&own, &request.keyid))
             }
             KeyKind::Persistent(scope, details) => Ok(self
-                .svn_secrets(platform, identity, scope, &details)?
+                .svn_secrets(platform, (identity, request), scope, &details)?
                 .key(&details)),
         }
     }

@@ -22,7 +22,7 @@ const NEEDS_KSS: KeyPolicy = KeyPolicy::NOISVPRODID
     .union(KeyPolicy::ISVEXTPRODID);
 const ALWAYS_SEALED: AttributeFlags = AttributeFlags::INIT.union(AttributeFlags::DEBUG);
 
-/// The CPUSVN is left to the caller, which knows the machine's.
+/// Makes the checks that come before those of the versions.
 pub(super) fn check(enclave: &ReportBody, request: &KeyRequest) -> Result<KeyKind, KeyError> {
     let policy = KeyPolicy::from_bits(request.keypolicy).ok_or(KeyError::GeneralProtection)?;
     let reserved_clear = request.reserved1 == [0; 2] && request.reserved2 == [0; 434];
@@ -39,13 +39,10 @@ pub(super) fn check(enclave: &ReportBody, request: &KeyRequest) -> Result<KeyKin
         key_name::PROVISION_SEAL => (AttributeFlags::PROVISIONKEY, true),
         _ => return Err(KeyError::Sgx(ErrorCode::InvalidKeyName)),
     };
-    let check = |holds, code| require(holds, KeyError::Sgx(code));
-    check(enclave.attributes.has(needed), ErrorCode::InvalidAttribute)?;
-    check(request.isvsvn <= enclave.isvsvn, ErrorCode::InvalidIsvSvn)?;
-    // The SDM's pseudo-code has this check for the seal key only. Without it the provisioning seal
-    // key of a later configuration would be open to an earlier one.
-    let configsvn_allowed = !follows_policy || request.configsvn <= enclave.configsvn;
-    check(configsvn_allowed, ErrorCode::InvalidIsvSvn)?;
+    require(
+        enclave.attributes.has(needed),
+        KeyError::Sgx(ErrorCode::InvalidAttribute),
+    )?;
 
     let policy = only_if(follows_policy, policy.bits());
     let has = |bit| KeyPolicy::from_bits_retain(policy).contains(bit);
@@ -77,6 +74,16 @@ pub(super) fn check(enclave: &ReportBody, request: &KeyRequest) -> Result<KeyKin
         reserved: 0,
     };
     Ok(KeyKind::Persistent(scope, details))
+}
+
+/// The checks that follow that of the CPUSVN.
+pub(super) fn check_svns(enclave: &ReportBody, request: &KeyRequest) -> Result<(), KeyError> {
+    // The SDM's pseudo-code checks CONFIGSVN for the seal key only. Without it the provisioning seal
+    // key of a later configuration would be open to an earlier one.
+    let has_configsvn = matches!(request.keyname, key_name::SEAL | key_name::PROVISION_SEAL);
+    let allowed = request.isvsvn <= enclave.isvsvn
+        && (!has_configsvn || request.configsvn <= enclave.configsvn);
+    require(allowed, KeyError::Sgx(ErrorCode::InvalidIsvSvn))
 }
 
 fn only_if<T: FromZeros>(included: bool, value: T) -> T {

@@ -4,7 +4,7 @@
 //! again.
 
 use super::Thread;
-use super::leaves::Outcome;
+use super::leaves::{Outcome, check_address};
 use crate::enclave::Enclave;
 use crate::encls::build::is_readable_if_writable;
 use crate::error::{Fault, is_zero, require};
@@ -38,8 +38,8 @@ impl<P: Platform> Thread<'_, P> {
             Some(PageType::Tcs | PageType::Trim) => change == Flags::MODIFIED,
             None => false,
         };
-        require(legal, GP)?;
         let target = self.target(enclave, self.context.registers.rcx, PAGE_SIZE, Access::Read)?;
+        require(legal, GP)?;
         let page = target.page;
         if page.flags() - Flags::PR != expected - Flags::PR {
             return Ok(MISMATCH);
@@ -54,6 +54,8 @@ impl<P: Platform> Thread<'_, P> {
     pub(super) fn eacceptcopy(&self, enclave: &mut Enclave) -> Result<Outcome, Fault> {
         let platform = self.machine.platform;
         let Registers { rcx, rdx, .. } = self.context.registers;
+        check_address(enclave, rcx, PAGE_SIZE)?;
+        check_address(enclave, rdx, PAGE_SIZE)?;
         let wanted = self.secinfo(enclave)?;
         require(
             is_readable_if_writable(wanted) && wanted.page_type() == Some(PageType::Reg),
@@ -71,6 +73,7 @@ impl<P: Platform> Thread<'_, P> {
     }
 
     pub(super) fn emodpe(&self, enclave: &mut Enclave) -> Result<(), Fault> {
+        check_address(enclave, self.context.registers.rcx, PAGE_SIZE)?;
         let more = self.secinfo(enclave)? & Flags::RWX;
         let target = self.target(enclave, self.context.registers.rcx, PAGE_SIZE, Access::Read)?;
         let page = target.check(target.page.is_accepted(PageType::Reg))?.page;

@@ -150,7 +150,7 @@ impl<P: Platform> Entry<'_, '_, P> {
                 return Ok(start);
             }
         }
-        self.eenter(recent)
+        self.eenter(leaf, recent)
     }
 
     #[inline(always)]
@@ -163,14 +163,19 @@ impl<P: Platform> Entry<'_, '_, P> {
     }
 
     #[inline(always)]
-    fn eenter(&mut self, recent: &mut Recent) -> Result<Start, Fault> {
+    fn eenter(&mut self, leaf: u32, recent: &mut Recent) -> Result<Start, Fault> {
         let (platform, tcs, base) = (self.machine.platform, self.tcs, self.enclave.base);
         require(tcs.cssa < tcs.nssa, GP)?;
         let frame = self.frame(recent, tcs.cssa)?;
         let context = &mut *self.context;
         context.registers.rax = tcs.cssa.into();
-        context.registers.rcx = context.registers.rip.wrapping_add(ENCLU.len() as u64);
-        context.registers.rip = base.wrapping_add(tcs.oentry);
+        let entry_point = base.wrapping_add(tcs.oentry);
+        // In the SDM, `EENTER` copies RIP to RCX before it jumps, and `ERESUME` after.
+        context.registers.rcx = match leaf {
+            enclu::EENTER => context.registers.rip.wrapping_add(ENCLU.len() as u64),
+            _ => entry_point,
+        };
+        context.registers.rip = entry_point;
         context.fs_base = base.wrapping_add(tcs.ofsbase);
         context.gs_base = base.wrapping_add(tcs.ogsbase);
         require(can_load(context), GP)?;

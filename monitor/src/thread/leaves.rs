@@ -25,6 +25,14 @@ impl From<KeyError> for Stop {
     }
 }
 
+/// The first check of every operand.
+pub(super) fn check_address(enclave: &Enclave, address: u64, alignment: u64) -> Result<(), Fault> {
+    require(
+        address % alignment == 0 && enclave.contains(address),
+        Fault::GP,
+    )
+}
+
 impl<P: Platform> Thread<'_, P> {
     #[inline(always)]
     pub(super) fn enclu(&mut self, length: u64) -> Result<(), Stop> {
@@ -37,10 +45,10 @@ impl<P: Platform> Thread<'_, P> {
 
     #[inline(never)]
     fn leaf_that_returns(&mut self, leaf: u32, length: u64) -> Result<(), Stop> {
-        let slot = self.slot;
+        let (platform, slot) = (self.machine.platform, self.slot);
         let outcome = match leaf {
-            enclu::EREPORT => self.ereport().map(|()| None)?,
-            enclu::EGETKEY => Some(self.egetkey()?),
+            enclu::EREPORT => platform.with_secrets(|| self.ereport()).map(|()| None)?,
+            enclu::EGETKEY => Some(platform.with_secrets(|| self.egetkey())?),
             enclu::EACCEPT => Some(self.eaccept(&mut slot.lock())?),
             enclu::EACCEPTCOPY => Some(self.eacceptcopy(&mut slot.lock())?),
             enclu::EMODPE => self.emodpe(&mut slot.lock()).map(|()| None)?,
@@ -79,10 +87,7 @@ impl<P: Platform> Thread<'_, P> {
         alignment: u64,
         access: Access,
     ) -> Result<Target, Fault> {
-        require(
-            address % alignment == 0 && enclave.contains(address),
-            Fault::GP,
-        )?;
+        check_address(enclave, address, alignment)?;
         Target::mapped(
             self.machine.platform,
             enclave,

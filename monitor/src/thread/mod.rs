@@ -18,7 +18,9 @@ use crate::memory::access::{Access, NoShadowTable};
 use crate::memory::epcm::Pin;
 use crate::memory::is_canonical;
 use crate::memory::view::{Counted, View};
-use crate::platform::{Event, GuestAddress, Platform, PrivateAddress, ThreadArea, XsaveArea};
+use crate::platform::{
+    Event, GuestAddress, Platform, PrivateAddress, ThreadArea, XsaveArea, out_of_line,
+};
 use crate::processor::xsave_size;
 use crate::{Machine, Refusal};
 use core::mem::offset_of;
@@ -118,13 +120,6 @@ impl Fault {
     }
 }
 
-/// Keeps rarer work, and what it borrows, out of the code of a plain call.
-#[cold]
-#[inline(never)]
-fn out_of_line<T>(work: impl FnOnce() -> T) -> T {
-    work()
-}
-
 const fn is_undefined(event: Event) -> bool {
     matches!(event, Event::Exception { vector, .. } if vector == vector::UD)
 }
@@ -141,6 +136,10 @@ impl<'a, P: Platform> Machine<'a, P> {
     /// Returns the call's status. As a function of its own it has every register to itself.
     #[inline(never)]
     pub(crate) fn enter(self, id: u64, page: GuestAddress, space: u64) -> u32 {
+        // Numbers are never used again, so without a change no other enclave has run here.
+        if self.platform.replace_last_enclave(id) != id {
+            self.platform.flush_predictors();
+        }
         let request = Request { id, page, space };
         Refusal::status_of((self.platform).with_thread_area(
             #[inline(always)]

@@ -202,6 +202,7 @@ fn aex_notify_turns_eresume_into_an_entry_until_edeccssa() {
     let mut cpu = rig.eresume(id).unwrap();
     let Registers { rax, rip, r12, .. } = *cpu.registers();
     assert_eq!((rax, rip, r12), (1, BASE + CODE, 0));
+    assert_eq!(cpu.registers().rcx, rip);
     cpu.enclu(enclu::EDECCSSA, [0; 3]).unwrap();
     assert_eq!(rig.evict(id, SSA + PAGE_SIZE, 0).result, OK);
     cpu.write(gpr(0) + 167, 0u8).unwrap();

@@ -18,4 +18,5 @@ mod protection_keys;
 mod resources;
 mod secrets;
 mod sgx2;
+mod speculation;
 mod split;

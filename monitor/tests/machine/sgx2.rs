@@ -225,3 +225,19 @@ fn a_tcs_of_zeros_can_be_accepted_and_cannot_be_entered() {
     let exit = rig.enter(id, &thread_at(enclu::EENTER, page)).exit();
     assert_eq!(exit, on_entry(exception(vector::GP)));
 }
+
+#[test]
+fn a_leaf_with_two_faults_raises_the_one_that_comes_first_in_the_sdm() {
+    let (absent, data) = (BASE + FREE, BASE + DATA);
+    for (leaf, operands) in [
+        (EMODPE, [absent, data + 8, 0]),
+        (EACCEPTCOPY, [absent, data + 8, data]),
+        (EACCEPTCOPY, [absent, data, BASE + SIZE]),
+    ] {
+        let (_, _, mut cpu) = running();
+        assert_eq!(cpu.enclu(leaf, operands).exit(), exception(vector::GP));
+    }
+    let (_, _, mut cpu) = running();
+    let exit = cpu.with_secinfo(EACCEPT, PT_REG | R, absent, 0).exit();
+    assert_eq!(exit, pf(absent, 0, need::ENCLAVE_PAGE));
+}

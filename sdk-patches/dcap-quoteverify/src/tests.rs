@@ -1,10 +1,7 @@
 //! Intel's results for quotes from chips under a test authority, which the simulator cannot make.
 
-#[allow(dead_code, reason = "the verifier's tests use the rest")]
-#[path = "../../../attest/verifier/tests/verify/authority.rs"]
-mod authority;
-
 use nestedsgx_attest::Product;
+use nestedsgx_attest_authority as authority;
 use nestedsgx_attest_core::quote::{self, Contents};
 
 use crate::judge::judge_with;

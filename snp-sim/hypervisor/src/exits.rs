@@ -3,6 +3,7 @@
 use crate::events::stop;
 use crate::machine::COUNTERS;
 use crate::snapshot::SNAPSHOT_PORT;
+use crate::speculation::{MSR_PRED_CMD, MSR_SPEC_CTRL};
 use crate::storm::RFLAGS_TF;
 use crate::svm::{self, Exception, RBX, RCX, RDX};
 use crate::vcpu::{Activity, Vcpu};
@@ -22,6 +23,9 @@ impl Vcpu {
 
     pub fn handle_exit(&mut self) {
         let (code, info1, info2) = self.vmcb.exit();
+        if self.vmpl == 0 && self.vmcb.cpl() == 3 {
+            self.observe_enclave_exit();
+        }
         match code {
             svm::EXIT_UD | svm::EXIT_VMMCALL => self.unknown_instruction(),
             svm::EXIT_NESTED_FAULT => {
@@ -79,6 +83,12 @@ impl Vcpu {
             (MSR_GHCB, true) => {
                 let low = self.vmcb.get(vmsa::RAX) & 0xffff_ffff;
                 self.level().ghcb_msr = self.registers.general[RDX] << 32 | low;
+                None
+            }
+            (msr @ (MSR_SPEC_CTRL | MSR_PRED_CMD), true)
+                if self.vmpl == 0 && !self.machine.options.intercept_barriers =>
+            {
+                self.write_speculation_msr(msr);
                 None
             }
             (MSR_GHCB, false) => Some(self.level().ghcb_msr),

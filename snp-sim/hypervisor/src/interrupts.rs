@@ -94,11 +94,19 @@ impl Vcpu {
             .is_some_and(|events| events.load(SeqCst) & NO_FURTHER_SIGNAL != 0)
     }
 
+    pub fn is_tick_due(&self) -> bool {
+        self.apic.has_interrupt()
+            || self
+                .apic
+                .deadline()
+                .is_some_and(|at| at <= host_timer::now())
+    }
+
     /// Moves an interrupt to the doorbell page. Returns whether that calls for a #HV.
     fn ring_doorbell(&mut self) -> bool {
         let restricted = self.levels[0].features & vmsa::RESTRICTED_INJECTION != 0;
 
-        if !restricted || !self.apic.has_interrupt() {
+        if !restricted || self.tick_is_held || !self.apic.has_interrupt() {
             return false;
         }
         let Some(events) = self.pending_events() else {

@@ -26,6 +26,7 @@ mod protection;
 mod requests;
 mod secure_processor;
 mod snapshot;
+mod speculation;
 mod storm;
 mod svm;
 mod vcpu;

@@ -66,6 +66,7 @@ fn cause_of(exit_code: u64, ghcb: &Ghcb<'_>) -> Exit {
 
 impl Vcpu {
     pub fn vmgexit(&mut self) {
+        self.tick_is_held = false;
         let then = match MsrRequest::decode(self.level().ghcb_msr) {
             MsrRequest::Page { gpa } => self.page_request(gpa),
             request => self.msr_request(request),

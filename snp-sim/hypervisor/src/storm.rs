@@ -101,6 +101,7 @@ impl Vcpu {
         } else if self.vmcb.cpl() == 0 {
             self.storm.steps_left -= 1;
             self.storm.stepping = true;
+            self.observe_step();
             self.set_trap_flag(true);
             if !self.storm.preempting && self.storm.visited.insert(self.vmcb.get(vmsa::RIP)) {
                 self.storm.in_handler = true;

@@ -6,6 +6,7 @@ use crate::hostile::Attack;
 use crate::machine::{COUNTERS, Machine};
 use crate::mailbox::{Mailbox, VmsaChange};
 use crate::meter::Next;
+use crate::speculation::Controls;
 use crate::storm::Storm;
 use crate::svm::{MSR_PAT, MSR_TSC_AUX, Registers, Vmcb};
 use crate::{cpu, hostile, lapic};
@@ -60,6 +61,9 @@ pub struct Vcpu {
     pub hv_pending: bool,
     pub alarm: Alarm,
     pub storm: Storm,
+    pub controls: Controls,
+    /// A tick that fell due while the guest ran waits for VMPL0's next request.
+    pub tick_is_held: bool,
     pub next: Next,
     /// An `INVLPGB` awaits its `TLBSYNC`.
     pub flush_requested: bool,
@@ -104,6 +108,8 @@ impl Vcpu {
             hv_pending: false,
             alarm: Alarm::default(),
             storm: Storm::default(),
+            controls: Controls::default(),
+            tick_is_held: false,
             next: Next::default(),
             flush_requested: false,
             nmi_pending: false,
@@ -198,6 +204,7 @@ impl Vcpu {
         if self.activity != Activity::Parked && vmpl != self.vmpl {
             COUNTERS.add(Total::VmplSwitches);
             self.storm.begin_visit(self.machine.options.hv_storm);
+            self.tick_is_held = vmpl == 0 && self.machine.options.hold_ticks && self.is_tick_due();
         }
         self.leave(exit_code);
         self.enter(vmpl);

@@ -73,6 +73,26 @@ pub enum Code {
     Guest,
 }
 
+/// What VMPL0 does about speculation. The value is the counter's index.
+#[derive(Clone, Copy, Debug)]
+pub enum Speculation {
+    Ibpbs = 11,
+    /// Exits from ring 3 at which `SPEC_CTRL` lacked IBRS, STIBP or SSBD.
+    UnrestrictedExits,
+    Verws,
+    ReturnStackEntries,
+    /// Registers that still held an enclave's value at ring 0's first return after its exit.
+    EnclaveRegisters,
+}
+
+const SPECULATION: [&str; 5] = [
+    "ibpbs",
+    "unrestricted_exits",
+    "verws",
+    "return_stack_entries",
+    "enclave_registers",
+];
+
 const COUNT: usize = 16 * (1 + VMPLS);
 
 pub struct Counters([AtomicU64; COUNT]);
@@ -94,6 +114,10 @@ impl Counters {
         self.0[code as usize].fetch_add(count, Ordering::Relaxed);
     }
 
+    pub fn add_speculation(&self, kind: Speculation, count: u64) {
+        self.0[kind as usize].fetch_add(count, Ordering::Relaxed);
+    }
+
     pub fn get(&self, index: usize) -> u64 {
         let counter = self.0.get(index);
         counter.map_or(0, |counter| counter.load(Ordering::Relaxed))
@@ -109,7 +133,8 @@ impl Default for Counters {
 /// The members of a JSON object, without its braces.
 impl fmt::Display for Counters {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (index, name) in TOTALS.iter().enumerate() {
+        let speculation = (Speculation::Ibpbs as usize..).zip(SPECULATION);
+        for (index, name) in TOTALS.into_iter().enumerate().chain(speculation) {
             write!(f, "\"{name}\":{},", self.get(index))?;
         }
         let [firmware, enclave, guest] =

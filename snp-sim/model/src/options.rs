@@ -34,6 +34,10 @@ pub struct Options {
     pub xsavec: bool,
     /// An interrupt for VMPL0 takes the vCPU away from the guest.
     pub wake_vmpl0: bool,
+    /// A tick of VMPL0's timer that falls due while the guest runs waits for VMPL0's next request.
+    pub hold_ticks: bool,
+    /// `SPEC_CTRL` and `PRED_CMD` raise #VC at VMPL0 too.
+    pub intercept_barriers: bool,
     /// How many instructions of each visit to VMPL0 are stepped, with a #HV at each new one.
     pub hv_storm: u64,
     pub count_instructions: bool,
@@ -57,6 +61,8 @@ impl Default for Options {
             trap_devices: false,
             xsavec: true,
             wake_vmpl0: false,
+            hold_ticks: false,
+            intercept_barriers: false,
             hv_storm: 0,
             count_instructions: false,
             parallel: false,
@@ -130,6 +136,8 @@ impl Options {
             trap_devices: files.switch("trap-devices")?.unwrap_or(false),
             xsavec: files.switch("xsavec")?.unwrap_or(true),
             wake_vmpl0: files.switch("wake-vmpl0")?.unwrap_or(false),
+            hold_ticks: files.switch("hold-ticks")?.unwrap_or(false),
+            intercept_barriers: files.switch("intercept-barriers")?.unwrap_or(false),
             hv_storm: files.number("hv-storm", 1 << 20)?.unwrap_or(0),
             count_instructions: files.switch("count-instructions")?.unwrap_or(false),
             parallel: files.switch("parallel")?.unwrap_or(false),

@@ -63,6 +63,17 @@ pub fn lookup(page: &CpuidPage, leaf: u32, subleaf: u32) -> [u32; 4] {
     found.map_or([0; 4], |function| function.output)
 }
 
+/// The output of a CPUID leaf for the firmware's own code, which has turned `XSAVE` on. The
+/// cryptographic crates ask what the processor has, and the host has no say in the answer.
+pub fn own_lookup(page: &CpuidPage, leaf: u32, subleaf: u32) -> [u32; 4] {
+    const OSXSAVE: u32 = 1 << 27;
+    let mut output = lookup(page, leaf, subleaf);
+    if leaf == 1 {
+        output[ECX] |= OSXSAVE;
+    }
+    output
+}
+
 /// The name of a processor feature that the firmware needs and the page does not show.
 pub fn missing_feature(page: &CpuidPage) -> Option<&'static str> {
     [
@@ -249,6 +260,16 @@ mod tests {
         assert_eq!(lookup(&guest, XSAVE, 1)[ECX], 0);
         let [_, ebx, ecx, _] = lookup(&guest, 7, 0);
         assert_eq!((ebx & (1 << 16), ecx & 0x88), (0, 8));
+    }
+
+    #[test]
+    fn the_firmwares_own_code_sees_that_xsave_is_on() {
+        let page = table(&milan());
+        assert_eq!(
+            own_lookup(&page, 1, 0)[ECX],
+            lookup(&page, 1, 0)[ECX] | (1 << 27)
+        );
+        assert_eq!(own_lookup(&page, 7, 0), lookup(&page, 7, 0));
     }
 
     #[test]

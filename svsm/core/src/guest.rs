@@ -8,6 +8,7 @@ use crate::vcpu::Vcpu;
 use core::mem::offset_of;
 use core::ops::Range;
 use nestedsgx_abi::snp::ghcb::exit;
+use nestedsgx_abi::snp::svsm::status;
 use nestedsgx_abi::snp::vmsa::{EFER_SVME, Vmsa};
 use nestedsgx_abi::snp::{PAGE, PageSize};
 use spin::Mutex;
@@ -67,11 +68,11 @@ impl<'a> Guest<'a> {
         ram.ranges()
             .for_each(|range| record.assign(&range, Role::Unvalidated));
         for page in GUEST_BOOT.step_by(PAGE as usize) {
-            let (role, access) = match page {
-                GUEST_VMSA => (Role::Vmsa, Access::Vmsa),
-                _ => (Role::Guest, Access::Full),
-            };
-            machine.rmpadjust(page, PageSize::Small, vmpl, access)?;
+            let role = match page {
+                GUEST_VMSA => (machine.rmpadjust(page, PageSize::Small, vmpl, Access::Vmsa))
+                    .map(|()| Role::Vmsa),
+                _ => open_page(machine, page, PageSize::Small, vmpl).map(|()| Role::Guest),
+            }?;
             record.assign(&(page..page + PAGE), role);
         }
         vcpus[0].bind(apic_id, GUEST_VMSA, GUEST_CALLING_AREA);
@@ -227,10 +228,18 @@ impl<'a> Guest<'a> {
         calling_area: u64,
         handler: impl FnOnce(&mut Call) -> u32,
     ) -> Result<(), Fault> {
-        if machine.load(vmsa + offset_of!(Vmsa, guest_exit_code) as u64)? != exit::VMGEXIT
-            || self.take_pending(machine, calling_area) != Ok(true)
-        {
+        if machine.load(vmsa + offset_of!(Vmsa, guest_exit_code) as u64)? != exit::VMGEXIT {
             return Ok(());
+        }
+        match self.take_pending(machine, calling_area) {
+            Ok(1) => {}
+            Ok(0) | Err(_) => return Ok(()),
+            Ok(_) => {
+                return machine.store(
+                    vmsa + offset_of!(Vmsa, rax) as u64,
+                    status::INVALID_FORMAT.into(),
+                );
+            }
         }
         let [rax, rcx, rdx, r8, r9] = machine.load_call(vmsa)?;
         let mut call = Call {
@@ -245,39 +254,48 @@ impl<'a> Guest<'a> {
         machine.store_call(vmsa, [status, call.rcx, call.rdx, call.r8, call.r9])
     }
 
-    /// Clears `SVSM_CALL_PENDING`, and says whether it was set.
+    /// Clears `SVSM_CALL_PENDING`, and gives what it was.
     #[inline(always)]
-    fn take_pending(&self, machine: &impl Machine, area: u64) -> Result<bool, NotGuestMemory> {
+    fn take_pending(&self, machine: &impl Machine, area: u64) -> Result<u8, NotGuestMemory> {
         self.with_page(area, || match machine.load(area)? {
-            word if word & 0xff == 1 => machine.store(area, word & !0xff).map(|()| true),
-            _ => Ok(false),
+            word if word as u8 == 0 => Ok(0),
+            word => machine.store(area, word & !0xff).map(|()| word as u8),
         })
     }
 
-    /// Takes a page from the guest's level and from those that it may have passed it on to. The
-    /// order matters: a level that has lost the page cannot give it to the next one again.
+    /// Takes a page from every level but VMPL0. The order matters: a level that has lost the page
+    /// cannot give it to the next one again.
     pub(crate) fn revoke(
         &self,
         machine: &impl Machine,
         page: u64,
         size: PageSize,
     ) -> Result<(), Failure> {
-        (self.vmpl..=3).try_for_each(|vmpl| machine.rmpadjust(page, size, vmpl, Access::None))
+        (1..=3).try_for_each(|vmpl| machine.rmpadjust(page, size, vmpl, Access::None))
     }
 
     /// Opens a page to the guest, and gives the role that it then has.
     pub(crate) fn open_to_guest(&self, machine: &impl Machine, page: u64, size: PageSize) -> Role {
-        let open =
-            |page: u64, size: PageSize| machine.rmpadjust(page, size, self.vmpl, Access::Full);
-        let result = match open(page, size) {
+        let result = match open_page(machine, page, size, self.vmpl) {
             // The host may split a large page at any time.
             Err(Failure::SIZE_MISMATCH) => (page..page + size.bytes())
                 .step_by(PAGE as usize)
-                .try_for_each(|page| open(page, PageSize::Small)),
+                .try_for_each(|page| open_page(machine, page, PageSize::Small, self.vmpl)),
             result => result,
         };
         result.map_or(Role::Foreign, |()| Role::Guest)
     }
+}
+
+/// Gives full access to `vmpl` and, as the specification asks, to the levels between it and VMPL0.
+/// Nothing can run at those, because only the guest's own level gets a VMSA.
+pub fn open_page(
+    machine: &impl Machine,
+    page: u64,
+    size: PageSize,
+    vmpl: u8,
+) -> Result<(), Failure> {
+    (1..=vmpl).try_for_each(|level| machine.rmpadjust(page, size, level, Access::Full))
 }
 
 /// `VMRUN` refuses a VMSA whose `EFER.SVME` is clear.

@@ -49,6 +49,9 @@ pub const STUB_SHARED: Range<u64> = 0x870_0000..FIXED.end;
 /// contents. The firmware opens them to the guest. It never reads them or counts them as RAM.
 pub const UEFI: Range<u64> = 0xffc0_0000..1 << 32;
 
+/// The most vCPUs. Each has a GHCB and a doorbell page in [`SHARED`].
+pub const MAX_VCPUS: usize = 248;
+
 /// The guest policy of the launch. SMT is allowed. Debugging and a migration agent are not.
 pub const POLICY: u64 = 0x3_0000;
 /// VMPL0's `SEV_FEATURES`.
@@ -76,7 +79,7 @@ pub fn guest_features(own: u64) -> Result<u64, &'static str> {
     } else if own & !(FEATURES | optional) != 0 {
         Err("an SEV feature is on that this firmware does not support")
     } else {
-        Ok(own & (feature::SNP | optional))
+        Ok(own & !feature::RESTRICTED_INJECTION)
     }
 }
 
@@ -154,8 +157,11 @@ mod tests {
     }
 
     #[test]
-    fn restricted_injection_is_required_and_kept_from_the_guest() {
-        assert_eq!(guest_features(FEATURES), Ok(feature::SNP));
+    fn the_guest_gets_debug_swap_and_not_restricted_injection_which_is_required() {
+        assert_eq!(
+            guest_features(FEATURES),
+            Ok(feature::SNP | feature::DEBUG_SWAP)
+        );
         let refusal = guest_features(FEATURES & !feature::RESTRICTED_INJECTION).unwrap_err();
         assert!(refusal.contains("Restricted Injection"));
     }

@@ -37,7 +37,8 @@ impl Failure {
     pub(crate) fn status(self) -> u32 {
         match self {
             Self::Fault => status::INVALID_ADDRESS,
-            Self::Code(code) => status::INSTRUCTION + code.min(0xf),
+            Self::Code(code @ ..0x10) => status::INSTRUCTION + code,
+            Self::Code(_) => status::FAIL_UNKNOWN,
             Self::Unchanged => status::FAIL_UNCHANGED,
         }
     }

@@ -2,7 +2,11 @@
 
 use crate::guest::{Call, Guest};
 use crate::machine::Machine;
+use nestedsgx_abi::snp::PAGE;
 use nestedsgx_abi::snp::svsm::{CORE_PROTOCOL, CORE_VERSION, call, status};
+
+/// The bits that must be zero in a request to configure vTOM. A query has bit 0 alone.
+const VTOM_RESERVED: u64 = 0xfe1;
 
 impl Guest<'_> {
     /// Answers a call of the core protocol from vCPU `index`. `others` lists the firmware's other
@@ -27,10 +31,11 @@ impl Guest<'_> {
                 Ok(())
             }
             // A query learns that vTOM cannot be configured.
-            call::CONFIGURE_VTOM if call.rcx & 1 != 0 => {
+            call::CONFIGURE_VTOM if call.rcx == 1 => {
                 call.rcx = 0;
                 Ok(())
             }
+            call::CONFIGURE_VTOM if call.rcx & VTOM_RESERVED != 0 => Err(status::INVALID_PARAMETER),
             call::CONFIGURE_VTOM => Err(status::INVALID_REQUEST),
             _ => Err(status::UNSUPPORTED_CALL),
         };
@@ -38,7 +43,8 @@ impl Guest<'_> {
     }
 
     fn return_no_memory(&self, machine: &impl Machine, list: u64) -> Result<(), u32> {
-        if list % 8 != 0 {
+        // The list must have room for one entry.
+        if list % 8 != 0 || list % PAGE == PAGE - 8 {
             return Err(status::INVALID_PARAMETER);
         }
         self.write(machine, list, &0u16.to_le_bytes())

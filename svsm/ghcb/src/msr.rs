@@ -4,12 +4,17 @@ use crate::HostRefused;
 use core::arch::asm;
 use nestedsgx_abi::snp::ghcb::{PageState, VERSION, msr};
 
-/// Puts `value` in the GHCB MSR and exits to the host.
+/// The operand for `VERW`, which must be in memory. With AMD's microcode against transient scheduler
+/// attacks, that instruction clears the buffers from which later code could infer our loads and stores.
+pub static VERW_OPERAND: u16 = 0x10;
+
+/// Puts `value` in the GHCB MSR, and exits to the host with the processor's buffers cleared.
 pub(crate) fn exit(value: u64) {
     // SAFETY: the host can change only shared memory, and another level only its own.
     unsafe {
-        asm!("wrmsr", "rep vmmcall", in("ecx") msr::ADDRESS, in("eax") value as u32,
-            in("edx") (value >> 32) as u32, options(nostack));
+        asm!("verw word ptr [rip + {}]", "wrmsr", "rep vmmcall", sym VERW_OPERAND,
+            in("ecx") msr::ADDRESS, in("eax") value as u32, in("edx") (value >> 32) as u32,
+            options(nostack));
     }
 }
 

@@ -22,16 +22,19 @@ use core::ops::Range;
 use memory::{Allocator, GHCB};
 use nestedsgx_abi::snp::PAGE;
 use nestedsgx_abi::snp::cpuid::CpuidPage;
-use nestedsgx_ghcb::fw_cfg::{DeviceError, File, FwCfg};
+use nestedsgx_ghcb::fw_cfg::FwCfg;
 use nestedsgx_stub::linux::{self, BootParams, ConfidentialComputingBlob, E820};
 use nestedsgx_stub::{acpi, efi};
 use nestedsgx_svsm_core::cpuid;
+use nestedsgx_svsm_core::fw_cfg::{Device, DeviceError, File};
 use nestedsgx_svsm_core::launch::{self, Handover};
 use zerocopy::IntoBytes;
 
 const KERNEL: &str = "opt/org.nestedsgx/kernel";
 const INITRD: &str = "opt/org.nestedsgx/initrd";
 const COMMAND_LINE: &str = "opt/org.nestedsgx/cmdline";
+/// A second kernel would find the calling area moved and the first one's pages still shared, and hang.
+const NO_KEXEC: &[u8] = b"sysctl.kernel.kexec_load_disabled=1 ";
 const ACPI_BYTES: usize = 1 << 20;
 
 global_asm!(include_str!("entry.s"), main = sym main, options(att_syntax));
@@ -90,9 +93,9 @@ fn load(handover: &Handover) -> Result<Option<(u64, u64)>, DeviceError> {
     let rsdp = load_acpi(&device, &mut allocator, acpi_tables)?;
     let initrd = read_file(&device, &mut allocator, INITRD, &[])?;
     let has_lazy = lazy.bytes() > 0;
-    let prefix = if has_lazy { efi::COMMAND_LINE } else { &[] };
+    let prefix = [NO_KEXEC, if has_lazy { efi::COMMAND_LINE } else { &[] }];
     // The page's zeros end the string.
-    let command_line = read_file(&device, &mut allocator, COMMAND_LINE, prefix)?;
+    let command_line = read_file(&device, &mut allocator, COMMAND_LINE, &prefix)?;
     if command_line.len() > params.longest_command_line() {
         fatal!(
             "{COMMAND_LINE} has {} bytes, and the kernel takes {}",
@@ -160,18 +163,21 @@ fn examine_kernel(device: &FwCfg, file: File) -> Result<(BootParams, Range<u64>)
     Ok((params, place))
 }
 
-/// A file that is absent is empty. `prefix` comes before its contents, and at least one zero after.
+/// A file that is absent is empty. The parts of `prefix` come before its contents, and at
+/// least one zero after.
 fn read_file(
     device: &FwCfg,
     allocator: &mut Allocator,
     name: &str,
-    prefix: &[u8],
+    prefix: &[&[u8]],
 ) -> Result<&'static [u8], DeviceError> {
     let file = device.find(name.as_bytes())?;
-    let size = prefix.len() + file.map_or(0, |file| file.size);
+    let prefix = prefix.iter().copied().flatten();
+    let prefix_bytes = prefix.clone().count();
+    let size = prefix_bytes + file.map_or(0, |file| file.size);
     let all = &mut allocator.highest(name, size + 1)[..size];
-    let (start, contents) = all.split_at_mut(prefix.len());
-    start.copy_from_slice(prefix);
+    let (start, contents) = all.split_at_mut(prefix_bytes);
+    (start.iter_mut().zip(prefix)).for_each(|(to, from)| *to = *from);
     file.map_or(Ok(()), |file| device.read(file.selector, contents))?;
     Ok(all)
 }

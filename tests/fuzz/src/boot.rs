@@ -3,24 +3,26 @@
 //! and the stub's functions in their order.
 //! The code that calls those touches hardware, and is not run.
 
-use crate::fw_cfg::FwCfg;
-use crate::{Ghcb, SharedMemory, Target, device};
+use crate::Target;
 use nestedsgx_abi::snp::PAGE;
 use nestedsgx_abi::snp::cpuid::{CpuidFunction, CpuidPage};
 use nestedsgx_monitor::{Processor, Region};
 use nestedsgx_ovmf::Ovmf;
 use nestedsgx_stub::linux::{BootParams, E820, HEADER_BYTES};
 use nestedsgx_stub::{acpi, efi};
+use nestedsgx_svsm_core::fw_cfg::Device;
 use nestedsgx_svsm_core::layout::{Layout, Needs};
 use nestedsgx_svsm_core::memory_map::{ADDRESS_LIMIT, IgvmEntry, MemoryMap};
+use nestedsgx_svsm_core::parameters::Parameters;
+use nestedsgx_svsm_core::tests::device::{Items, directory};
 use nestedsgx_svsm_core::{cpuid, launch};
 use zerocopy::{FromZeros, IntoBytes};
 
 pub const TARGET: Target = Target { run, seeds };
 
-/// Between the parts of an input: the memory map, the CPUID page, the directory, then the files.
+/// Between the parts of an input: the memory map, the CPUID page, the two counts of vCPUs, the
+/// directory, then the files.
 const SEPARATOR: &[u8; 4] = b"\xffNXT";
-const DIRECTORY: usize = 0x19;
 
 fn parts(mut input: &[u8]) -> Vec<&[u8]> {
     let mut parts = Vec::new();
@@ -39,24 +41,22 @@ fn padded<T: zerocopy::FromBytes + IntoBytes>(bytes: &[u8]) -> T {
     value
 }
 
-fn read_file(device: &FwCfg, name: &[u8], to: &mut [u8]) -> Option<usize> {
+fn read_file(device: &Items, name: &[u8], to: &mut [u8]) -> Option<usize> {
     let file = device.find(name).ok()??;
     device.read(file.selector, to.get_mut(..file.size)?).ok()?;
     Some(file.size)
 }
 
-fn file(device: &FwCfg, name: &str) -> Option<Vec<u8>> {
+fn file(device: &Items, name: &str) -> Option<Vec<u8>> {
     let mut buffer = [0; 4096];
     read_file(device, name.as_bytes(), &mut buffer).map(|size| buffer[..size].to_vec())
 }
 
 fn run(input: &[u8]) -> bool {
-    let [map, page, items @ ..] = &parts(input)[..] else {
+    let [map, page, present, most, items @ ..] = &parts(input)[..] else {
         return false;
     };
-    let absent = std::iter::repeat_n(Vec::new(), DIRECTORY);
-    device::plug_in(absent.chain(items.iter().map(|it| it.to_vec())).collect());
-    let device = FwCfg::new(Ghcb, SharedMemory).unwrap();
+    let device = Items::new([present, most], items);
     let memory = lay_out(&device, &padded(map));
     let outcomes = [
         describe_processor(&padded(page)),
@@ -82,13 +82,19 @@ fn describe_processor(page: &CpuidPage) -> Option<()> {
     cpuid::missing_feature(page).is_none().then_some(())
 }
 
-fn lay_out(device: &FwCfg, entries: &[IgvmEntry; 170]) -> Option<launch::Handover> {
-    launch::parse_hex::<16>(&file(device, "cpusvn")?)?;
-    let epc = launch::parse_number(&file(device, "epc-size")?)?;
+fn lay_out(device: &Items, entries: &[IgvmEntry; 170]) -> Option<launch::Handover> {
+    let parameters = Parameters::read(device).map_err(|error| error.to_string());
+    let Parameters {
+        vcpus,
+        epc_bytes: epc,
+        guest_vmpl,
+        ..
+    } = parameters.ok()?;
+    assert!((1..=3).contains(&guest_vmpl) && (1..=launch::MAX_VCPUS).contains(&vcpus));
     let ram = MemoryMap::from_igvm(entries).map_err(|error| error.to_string());
     let ram = ram.ok()?;
     let needs = Needs {
-        vcpus: 1 << 20,
+        vcpus: (vcpus as u64 - 1) << 18,
         heap: 8 << 20,
         tables: nestedsgx_monitor::Layout::table_bytes(ram.bytes(), epc),
         epc,
@@ -114,7 +120,7 @@ fn lay_out(device: &FwCfg, entries: &[IgvmEntry; 170]) -> Option<launch::Handove
     })
 }
 
-fn place_kernel(device: &FwCfg, ram: &MemoryMap) -> Option<()> {
+fn place_kernel(device: &Items, ram: &MemoryMap) -> Option<()> {
     let kernel = device.find(b"kernel").ok()??;
     let mut header = [0; HEADER_BYTES];
     device.read(kernel.selector, &mut header).ok()?;
@@ -135,7 +141,7 @@ fn place_kernel(device: &FwCfg, ram: &MemoryMap) -> Option<()> {
     Some(())
 }
 
-fn examine_ovmf(device: &FwCfg, memory: &launch::Handover) -> Option<()> {
+fn examine_ovmf(device: &Items, memory: &launch::Handover) -> Option<()> {
     let image = file(device, "ovmf")?;
     let ovmf = Ovmf::parse(&image).ok()?;
     assert!(
@@ -147,7 +153,7 @@ fn examine_ovmf(device: &FwCfg, memory: &launch::Handover) -> Option<()> {
     Some(())
 }
 
-fn load_acpi(device: &FwCfg) -> Option<()> {
+fn load_acpi(device: &Items) -> Option<()> {
     let read = |name: &[u8], to: &mut [u8]| read_file(device, name, to);
     let (script, base) = (file(device, acpi::SCRIPT)?, 0x7000);
     let rsdp = acpi::load(&script, &mut [0; 4096], base, read).ok()?;
@@ -236,25 +242,26 @@ fn seeds() -> Vec<Vec<u8>> {
         command(2, &[&rsdp, &tables, &[4, 0, 0, 0, 4]]),
         command(3, &[&rsdp, [0u32, 0, 8].as_bytes()]),
     ];
-    let files: [(_, &[u8]); 7] = [
-        (name("cpusvn"), b"04000000000018db0100000000000000\n"),
-        (name("epc-size"), b"67108864"),
-        (name("kernel"), &kernel_header()),
-        (name("ovmf"), &ovmf_tables()),
-        (name(acpi::SCRIPT), script.as_bytes()),
-        (rsdp, &[1; 8]),
-        (tables, &[2; 16]),
+    let files: [(_, &[u8]); 9] = [
+        (
+            "opt/org.nestedsgx/cpusvn",
+            b"04000000000018db0100000000000000\n",
+        ),
+        ("opt/org.nestedsgx/epc-size", b"67108864"),
+        ("opt/org.nestedsgx/guest-vmpl", b"2"),
+        ("opt/org.nestedsgx/measurement", &[b'4'; 96]),
+        ("kernel", &kernel_header()),
+        ("ovmf", &ovmf_tables()),
+        (acpi::SCRIPT, script.as_bytes()),
+        ("etc/acpi/rsdp", &[1; 8]),
+        ("etc/acpi/tables", &[2; 16]),
     ];
-    let mut directory = (files.len() as u32).to_be_bytes().to_vec();
-    for (selector, (name, bytes)) in (DIRECTORY as u32 + 1..).zip(files) {
-        let numbers = [bytes.len() as u32, selector << 16].map(u32::to_be_bytes);
-        directory.extend([numbers.as_bytes(), &name].concat());
-    }
+    let directory = directory(&files);
     // The second has as many ranges as a host may list, and a table that is nearly full.
     let seed = |(ranges, further_leaves): (u64, u32)| {
         let map: Vec<_> = (0..ranges).map(|n| [n << 18, 0x3_0001, 0]).collect();
         let page = cpuid_page(further_leaves);
-        let mut parts = vec![map.as_bytes(), &page, &directory];
+        let mut parts = vec![map.as_bytes(), &page, &[2], &[6], &directory];
         parts.extend(files.map(|(_, bytes)| bytes));
         parts.join(&SEPARATOR[..])
     };

@@ -7,26 +7,14 @@
 
 mod boot;
 mod core_protocol;
-mod device;
 mod evidence;
 mod heap;
 mod monitor;
 mod script;
 
-#[allow(dead_code, reason = "the verifier's tests use the rest")]
-#[path = "../../../attest/verifier/tests/verify/authority.rs"]
-mod authority;
-#[allow(dead_code, reason = "the firmware uses the rest")]
-#[path = "../../../svsm/ghcb/src/fw_cfg.rs"]
-mod fw_cfg;
-#[allow(dead_code, reason = "the firmware's tests use the rest")]
-#[path = "../../../svsm/core/src/tests/model.rs"]
-mod model;
-
-// What those files expect at the top of their crate.
-use device::{Ghcb, SharedMemory, Width};
+use nestedsgx_attest_authority as authority;
 use nestedsgx_monitor_rig::{self as rig, forger, service};
-use nestedsgx_svsm_core::{Vcpu, guest, launch, machine, memory_map, record};
+use nestedsgx_svsm_core::tests::model;
 
 struct Target {
     /// Panics at a fault. Returns whether nothing in the input was refused.

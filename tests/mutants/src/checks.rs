@@ -8,12 +8,13 @@ use syn::{Attribute, BinOp, Block, Expr, Signature, Stmt};
 /// Functions whose first argument must hold.
 const REQUIRING: [&str; 3] = ["require", "holds", "check"];
 /// Calls that refuse nothing, and on which a rule rests all the same.
-const DUTIES: [&str; 17] = [
+const DUTIES: [&str; 19] = [
     "complete",
     "drop_shadows",
     "drop_stale_bytes",
     "erase",
     "fill",
+    "flush_predictors",
     "flush_tlbs",
     "mark_restored",
     "note_write",
@@ -23,6 +24,7 @@ const DUTIES: [&str; 17] = [
     "settle",
     "synthesize",
     "unmap",
+    "wipe_stack",
     "withdraw_from_enclaves",
     "zero_page",
     "zeroize",

@@ -25,8 +25,9 @@ const SPLIT_MEMORY: u64 = 2816 * MIB;
 const LOW_MEMORY: u64 = 2048 * MIB;
 /// An SNP guest reaches its devices through shared bounce buffers only.
 const VIRTIO: &str = "disable-legacy=on,iommu_platform=on";
-/// The firmware does not start without these, and the older EPYC models lack them.
-const CPU_FEATURES: &str = "+pku,+umip";
+/// The firmware does not start without these, and the older EPYC models lack them. Without the last
+/// four, KVM intercepts the MSRs that control speculation.
+const CPU_FEATURES: &str = "+pku,+umip,+ibpb,+ibrs,+amd-stibp,+amd-ssbd";
 /// Linux's own SGX driver would claim the device names.
 const KERNEL_ARGUMENTS: &str = "console=ttyS0 nosgx";
 

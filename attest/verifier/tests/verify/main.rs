@@ -1,7 +1,6 @@
 //! The verifier against AMD's real reports, and against a test authority for what no real report
 //! has. A comment such as "snpguest#57" names the public report that a test reproduces.
 
-mod authority;
 mod bounds;
 mod chains;
 mod forms;
@@ -18,6 +17,7 @@ mod samples;
 mod wrapped;
 
 use nestedsgx_attest::{Cause, Link, Outcome, Verdict};
+use nestedsgx_attest_authority as authority;
 
 #[track_caller]
 fn assert_verified(verdict: &Verdict) {

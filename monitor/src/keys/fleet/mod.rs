@@ -8,8 +8,9 @@ mod wrapped;
 
 use nestedsgx_abi::protocol::fleet::RootInfo;
 use nestedsgx_abi::protocol::fleet::refusal::NO_RECORD;
-use nestedsgx_abi::sgx::{ErrorCode, ReportBody};
+use nestedsgx_abi::sgx::{ErrorCode, KeyRequest, ReportBody};
 
+use super::request::check_svns;
 use super::seal::{Details, Scope, SvnSecrets};
 use super::{CpuSvn, KeyError, Keys, cache};
 use crate::error::require;
@@ -71,7 +72,7 @@ impl Keys {
     pub(super) fn svn_secrets<P: Platform>(
         &self,
         platform: &P,
-        identity: &ReportBody,
+        (identity, request): (&ReportBody, &KeyRequest),
         scope: Scope,
         details: &Details,
     ) -> Result<SvnSecrets, KeyError> {
@@ -79,6 +80,7 @@ impl Keys {
         let InForce { fleet, digest } = in_force.as_ref().ok_or(NO_KEY)?;
         let asked = CpuSvn(scope.cpusvn);
         require(!asked.is_beyond(CpuSvn(fleet.current().cpusvn)), NO_KEY)?;
+        check_svns(identity, request)?;
         self.usage.lock().give().or(Err(KeyError::Unavailable))?;
 
         // No key of version 1 may stand for a root that has a floor.

@@ -166,3 +166,16 @@ fn only_the_target_in_the_same_vm_can_check_a_report() {
     assert!(!accepts(&other_vm, &receiver));
     assert_eq!(vm.chip.requests(), requests);
 }
+
+#[test]
+fn egetkey_checks_the_attributes_then_the_cpusvn_then_the_isvsvn() {
+    let vm = Vm::on(settings());
+    let both_too_new: Change = |_, r| (r.cpusvn, r.isvsvn) = ([0xff; 16], u16::MAX);
+    for name in [SEAL, EINITTOKEN, PROVISION, PROVISION_SEAL] {
+        let error = KeyError::Sgx(ErrorCode::InvalidCpuSvn);
+        assert_eq!(changed(&vm, name, 2, both_too_new), Err(error));
+    }
+    let also_barred: Change = |e, r| (e.attributes.flags, r.cpusvn) = (0x85, [0xff; 16]);
+    let error = KeyError::Sgx(ErrorCode::InvalidAttribute);
+    assert_eq!(changed(&vm, PROVISION, 2, also_barred), Err(error));
+}

@@ -198,6 +198,9 @@ impl Platform for Vm {
         encryption_mask() -> u64;
         map_firmware(PrivateAddress);
         flush_tlbs();
+        flush_predictors();
+        wipe_stack();
+        replace_last_enclave(u64) -> u64;
         begin_slice();
         run(PrivateAddress, u64, &mut Context, &mut XsaveArea) -> Event;
     }

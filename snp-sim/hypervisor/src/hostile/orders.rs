@@ -18,6 +18,7 @@ const AMBUSH: u8 = 2;
 const MOVE: u8 = 3;
 const LOCATE: u8 = 4;
 const SEARCH: u8 = 5;
+const SEARCH_HIDDEN: u8 = 6;
 /// The answer for nothing found, and for an order that cannot be carried out.
 const NONE: u64 = u64::MAX;
 
@@ -29,13 +30,14 @@ fn is_exposed(entry: Entry) -> bool {
 }
 
 /// With `SEARCH`, whether the host or the guest can read `word` in this page. With `LOCATE`,
-/// whether the page is hidden from both and begins with it.
+/// whether the page is hidden from both and begins with it. With `SEARCH_HIDDEN`, whether it is
+/// hidden and holds it.
 fn matches(memory: &Memory, order: u8, gpa: u64, word: u64) -> bool {
     let Some(entry) = memory.rmp.entry(gpa).filter(|_| memory.was_used(gpa)) else {
         return false;
     };
     let searches = order == SEARCH;
-    let words = if searches { PAGE / 8 } else { 1 };
+    let words = if order == LOCATE { 1 } else { PAGE / 8 };
     // SAFETY: the page has an RMP entry, so it is the guest's RAM.
     is_exposed(entry) == searches && unsafe { memory::holds(gpa, words, word) }
 }
@@ -71,7 +73,7 @@ impl Vcpu {
             }
             MOVE => self.move_page(first, second),
             // The word comes inverted, so that asking for it does not put it in the guest's memory.
-            LOCATE | SEARCH => {
+            LOCATE | SEARCH | SEARCH_HIDDEN => {
                 let start = first & !(PAGE - 1);
                 let range = match first {
                     NONE => 0..machine.layout.high_end,

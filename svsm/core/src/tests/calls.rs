@@ -1,8 +1,9 @@
-use super::model::{FREE, Vm};
+use super::model::{FREE, Vm, entry};
 use crate::guest::Call;
 use crate::launch::{GUEST_CALLING_AREA, GUEST_VMSA};
-use crate::machine::Machine;
+use crate::machine::{Access, Failure, Machine};
 use core::mem::offset_of;
+use nestedsgx_abi::snp::PageSize;
 use nestedsgx_abi::snp::svsm::{call, status};
 use nestedsgx_abi::snp::vmsa::{EFER_SVME, Vmsa};
 
@@ -98,5 +99,44 @@ fn calls_with_nothing_to_do_answer_as_the_specification_allows() {
         (vm.call(call::WITHDRAW_MEM, FREE), vm.model.load(FREE)),
         (0, Ok(0))
     );
+    for (number, rcx) in [
+        (call::CONFIGURE_VTOM, 3),
+        (call::CONFIGURE_VTOM, 0x20),
+        (call::WITHDRAW_MEM, FREE + 0xff8),
+    ] {
+        assert_eq!(vm.call(number, rcx), status::INVALID_PARAMETER);
+    }
     assert_eq!(vm.call(8, 0), status::UNSUPPORTED_CALL);
+}
+
+#[test]
+fn a_reserved_value_of_call_pending_is_answered_and_runs_no_call() {
+    for value in [2, 0x81, 0xff] {
+        let vm = Vm::new();
+        vm.prepare_call(0, 0, [0; 3]);
+        vm.model.write(GUEST_CALLING_AREA, &[value, 7]).unwrap();
+        assert!(!resume(&vm));
+        assert_eq!(
+            vm.field(GUEST_VMSA, offset_of!(Vmsa, rax)),
+            status::INVALID_FORMAT.into()
+        );
+        assert_eq!(vm.model.load(GUEST_CALLING_AREA), Ok(0x700));
+    }
+}
+
+#[test]
+fn the_levels_above_the_guests_get_and_lose_each_page_with_it() {
+    use Access::{Full, None};
+    let mut vm = Vm::new();
+    vm.guest.vmpl = 2;
+    assert_eq!(vm.pvalidate(&[entry(FREE, PageSize::Small, true)]), 0);
+    assert_eq!(vm.frame(FREE).access[1..], [Full, Full, None]);
+    assert_eq!(vm.pvalidate(&[entry(FREE, PageSize::Small, false)]), 0);
+    assert_eq!(vm.frame(FREE).access[1..], [None; 3]);
+}
+
+#[test]
+fn an_error_that_the_architecture_does_not_define_has_its_own_status() {
+    let statuses = [0xf, 0x10, u32::MAX].map(|code| Failure::Code(code).status());
+    assert_eq!(statuses, [0x8000_100f, 0x8000_1011, 0x8000_1011]);
 }

@@ -42,14 +42,6 @@ fn a_vmsa_that_could_not_be_stopped_is_not_given_back() {
 }
 
 #[test]
-fn only_the_value_one_means_that_a_call_is_pending() {
-    let vm = Vm::new();
-    vm.prepare_call(0, 0, [0; 3]);
-    vm.model.write(GUEST_CALLING_AREA, &[2]).unwrap();
-    vm.guest.serve(&vm.model, 0, |_| panic!("it was served"));
-}
-
-#[test]
 fn a_list_must_be_aligned_and_outlast_its_call() {
     let vm = Vm::with_memory();
     assert_eq!(

@@ -1,7 +1,15 @@
-//! The security rules of the core protocol, against a model of the RMP and a host that abuses it.
+//! The tests, and the models of the hardware that they share with the fuzzer.
 
+pub mod device;
+pub mod model;
+
+#[cfg(test)]
 mod calls;
+#[cfg(test)]
 mod lapses;
-mod model;
+#[cfg(test)]
 mod pages;
+#[cfg(test)]
+mod parameters;
+#[cfg(test)]
 mod vcpus;

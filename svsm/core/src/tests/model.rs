@@ -214,6 +214,12 @@ pub fn guest_vmsa() -> Vmsa {
     Vmsa::protected_mode(1, feature::SNP, 0)
 }
 
+impl Default for Vm<'_> {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
 impl<'a> Vm<'a> {
     pub fn new() -> Self {
         let words = blank_record().leak();

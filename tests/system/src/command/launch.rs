@@ -29,7 +29,7 @@ fn the_command_has_what_the_firmware_and_coconut_need(_: &mut ()) {
     for part in [
         "kernel-irqchip=split,device-plane=2",
         "guest-vmpl,string=2",
-        "EPYC-v4,+pku,+umip",
+        "EPYC-v4,+pku,+umip,+ibpb,+ibrs,+amd-stibp,+amd-ssbd",
         "policy=0x30000,host-data=AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAP8=",
         "epc-size,string=33554432",
         "cpusvn,string=04000000000018db00000000aabbccdd",

@@ -4,12 +4,13 @@ use super::with;
 use nestedsgx_rig::{Cases, Launch, Machine, Suite};
 
 /// The cases that need the host with mixed pages.
-const OF_MEMORY: [&str; 3] = [
+const OF_MEMORY: [&str; 4] = [
+    "a_tick_that_the_host_holds_back_does_not_let_an_enclave_keep_its_vcpu",
     "the_boot_makes_no_switch_for_each_page",
     "high_memory_is_validated_on_first_use",
     "cpuid_gives_the_tsc_frequency",
 ];
-const OF_THE_STORM: &str = "the_storm_has_struck";
+const OF_THE_STORM: &str = "the_storm_";
 
 pub fn suites() -> Vec<Box<dyn Cases>> {
     let suite = |name: &str, launch: fn() -> Launch| {
@@ -23,7 +24,7 @@ pub fn suites() -> Vec<Box<dyn Cases>> {
     let memory = suite("firmware::memory", mixed_pages)
         .retain(|case| OF_MEMORY.contains(&case) || case.starts_with("core_calls"));
     let vcpus = suite("firmware::vcpus", sparse_vcpus)
-        .retain(|case| !OF_MEMORY.contains(&case) && case != OF_THE_STORM);
+        .retain(|case| !OF_MEMORY.contains(&case) && !case.starts_with(OF_THE_STORM));
     vec![storm.boxed(), memory.boxed(), vcpus.boxed()]
 }
 
@@ -38,11 +39,12 @@ pub fn sparse_vcpus() -> Launch {
     )
 }
 
-/// Both sizes of host page, most RAM above 4 GiB, and a BIOS that gives PCI devices no addresses.
+/// Both sizes of host page, most RAM above 4 GiB, a BIOS that gives PCI devices no addresses, and
+/// ticks that come late.
 fn mixed_pages() -> Launch {
     with(
         Machine::launch(),
-        "--epc 8M --sim host-pages=mixed --kernel-arg swiotlb=8192 --watchdog 300
+        "--epc 8M --sim host-pages=mixed --sim hold-ticks=on --kernel-arg swiotlb=8192 --watchdog 300
          --qemu-arg=-machine --qemu-arg=max-ram-below-4g=192M
          --qemu-arg=-bios --qemu-arg=qboot.rom",
     )

@@ -17,6 +17,7 @@ pub fn suites() -> Vec<Box<dyn Cases>> {
         a_launch_with_no_usable_ovmf_is_refused_with_its_cause,
         it_does_not_start_without_restricted_injection,
         it_does_not_start_without_debug_swap,
+        it_does_not_start_if_the_host_intercepts_its_barriers,
         a_missing_ghcb_feature_is_named,
         the_guest_cannot_be_given_vmpl0,
         an_epc_that_does_not_fit_is_refused_with_the_sizes,
@@ -125,6 +126,10 @@ fn it_does_not_start_without_restricted_injection(_: &mut ()) {
 
 fn it_does_not_start_without_debug_swap(_: &mut ()) {
     stops_with("DebugSwap is off", host("--sim debug-swap=off"));
+}
+
+fn it_does_not_start_if_the_host_intercepts_its_barriers(_: &mut ()) {
+    stops_with("intercepts MSR 0x48", host("--sim intercept-barriers=on"));
 }
 
 fn a_missing_ghcb_feature_is_named(_: &mut ()) {
