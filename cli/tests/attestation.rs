@@ -9,16 +9,16 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 /// A folder with a copy of `attest/samples`, in which the command runs.
-struct Desk(TempDir);
+struct Folder(TempDir);
 
-impl Desk {
+impl Folder {
     fn new() -> Self {
-        let desk = Self(tempfile::tempdir().unwrap());
+        let folder = Self(tempfile::tempdir().unwrap());
         let samples = concat!(env!("CARGO_MANIFEST_DIR"), "/../attest/samples");
         for file in fs::read_dir(samples).unwrap().map(Result::unwrap) {
-            fs::copy(file.path(), desk.0.path().join(file.file_name())).unwrap();
+            fs::copy(file.path(), folder.0.path().join(file.file_name())).unwrap();
         }
-        desk
+        folder
     }
 
     fn read(&self, name: &str) -> Vec<u8> {
@@ -66,8 +66,8 @@ impl Desk {
 
 #[test]
 fn a_stored_quote_verifies_and_each_altered_link_is_refused() {
-    let desk = Desk::new();
-    let json = desk.json("verify quote.bin --expect expected.toml", 0);
+    let folder = Folder::new();
+    let json = folder.json("verify quote.bin --expect expected.toml", 0);
     assert_eq!(
         (&json["verified"], &json["identity_checked"]),
         (&true.into(), &true.into())
@@ -77,8 +77,8 @@ fn a_stored_quote_verifies_and_each_altered_link_is_refused() {
         (&"Simulated".into(), &0.into())
     );
 
-    let quote = desk.read("quote.bin");
-    let table = 1813 + 4 + desk.read("policy.bin").len() + 4;
+    let quote = folder.read("quote.bin");
+    let table = 1813 + 4 + folder.read("policy.bin").len() + 4;
     let last_byte_of = |entry: usize| {
         let word =
             |at| u32::from_le_bytes(quote[table + 24 * entry + at..][..4].try_into().unwrap());
@@ -98,8 +98,8 @@ fn a_stored_quote_verifies_and_each_altered_link_is_refused() {
     ] {
         let mut altered = quote.clone();
         altered[at] ^= 1;
-        desk.write("altered", &altered);
-        let json = desk.json("verify altered --expect expected.toml", 1);
+        folder.write("altered", &altered);
+        let json = folder.json("verify altered --expect expected.toml", 1);
         let failed = json["checks"]
             .as_array()
             .unwrap()
@@ -116,7 +116,7 @@ fn a_stored_quote_verifies_and_each_altered_link_is_refused() {
 
 #[test]
 fn each_flag_replaces_the_files_expectation() {
-    let desk = Desk::new();
+    let folder = Folder::new();
     let (short, long) = ("01".repeat(32), "01".repeat(48));
     for (flag, cause) in [
         (format!("--mrenclave {short}"), "identity_mismatch"),
@@ -143,20 +143,20 @@ fn each_flag_replaces_the_files_expectation() {
         ("--require-crl".into(), "no_revocation_list"),
         ("--at 1".into(), "not_yet_valid"),
     ] {
-        desk.assert_refused(&format!("quote.bin --expect expected.toml {flag}"), cause);
+        folder.assert_refused(&format!("quote.bin --expect expected.toml {flag}"), cause);
     }
 }
 
 #[test]
 fn each_refusal_by_default_names_the_flag_that_lifts_it() {
-    let desk = Desk::new();
-    let measurement = desk.json("verify quote.bin", 1)["measurement"].take();
+    let folder = Folder::new();
+    let measurement = folder.json("verify quote.bin", 1)["measurement"].take();
     let mut command = format!(
         "verify quote.bin --measurement {}",
         measurement.as_str().unwrap()
     );
     for cause in ["simulated", "untrusted_signer", "untrusted_owner"] {
-        let json = desk.json(&command, 1);
+        let json = folder.json(&command, 1);
         assert_eq!(json["cause"], cause);
         command += json["error"]
             .as_str()
@@ -166,7 +166,8 @@ fn each_refusal_by_default_names_the_flag_that_lifts_it() {
             .1;
     }
     assert!(
-        desk.run(&command, 0)
+        folder
+            .run(&command, 0)
             .contains("The identity was NOT checked")
     );
 }
@@ -174,7 +175,7 @@ fn each_refusal_by_default_names_the_flag_that_lifts_it() {
 /// Whether or not a firmware is installed beside the command, it is not the sample's.
 #[test]
 fn a_quote_from_firmware_that_nobody_named_is_refused() {
-    let json = Desk::new().json("verify quote.bin --allow-simulated", 1);
+    let json = Folder::new().json("verify quote.bin --allow-simulated", 1);
     let cause = json["cause"].as_str().unwrap();
     assert!(
         ["firmware_mismatch", "firmware_not_named"].contains(&cause),
@@ -184,36 +185,39 @@ fn a_quote_from_firmware_that_nobody_named_is_refused() {
 
 #[test]
 fn unreadable_input_is_a_refusal_and_a_bad_flag_is_wrong_usage() {
-    let desk = Desk::new();
+    let folder = Folder::new();
     for arguments in [
         "absent",
         "/dev/zero",
         "/dev/null",
         "quote.bin --certs absent",
     ] {
-        desk.assert_refused(arguments, "malformed");
+        folder.assert_refused(arguments, "malformed");
     }
     assert!(
-        desk.run("verify quote.bin --mrenclave 00", 2)
+        folder
+            .run("verify quote.bin --mrenclave 00", 2)
             .contains("--mrenclave: 64 hex digits")
     );
     assert!(
-        desk.run("verify quote.bin --expect quote.bin", 1)
+        folder
+            .run("verify quote.bin --expect quote.bin", 1)
             .contains("quote.bin")
     );
     assert!(
-        desk.run("measure quote.bin", 1)
+        folder
+            .run("measure quote.bin", 1)
             .contains("not an IGVM file")
     );
-    desk.run("measure --id-block out", 2);
+    folder.run("measure --id-block out", 2);
 }
 
 #[test]
 fn a_missing_vcek_is_fetched_only_on_request() {
-    let desk = Desk::new();
-    let quote = desk.read("quote.bin");
-    desk.write("report", &quote[629..1813]);
-    let message = desk.run("verify report --allow-simulated", 1);
+    let folder = Folder::new();
+    let quote = folder.read("quote.bin");
+    folder.write("report", &quote[629..1813]);
+    let message = folder.run("verify report --allow-simulated", 1);
     assert!(message.contains("the VCEK is missing; supply it with --certs, or pass --fetch"));
 
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
@@ -227,12 +231,12 @@ fn a_missing_vcek_is_fetched_only_on_request() {
             .write_all(b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\n\r\n")
             .unwrap();
     });
-    let message = desk.run(
+    let message = folder.run(
         &format!("verify report --fetch --kds-url {url} --cache cache"),
         1,
     );
     assert!(message.contains("the server answered 404"), "{message}");
-    assert!(desk.0.path().join("cache").is_dir());
+    assert!(folder.0.path().join("cache").is_dir());
 }
 
 #[test]
@@ -244,34 +248,36 @@ fn a_tls_address_is_connected_to_and_a_failed_handshake_is_a_refusal() {
         stream.write_all(b"SSH-2.0-Server\r\n").unwrap();
         std::io::copy(&mut stream, &mut std::io::sink())
     });
-    let message = Desk::new().run(&format!("verify tls://{address}"), 1);
+    let message = Folder::new().run(&format!("verify tls://{address}"), 1);
     assert!(message.contains("the TLS handshake failed"), "{message}");
 }
 
 #[test]
 fn a_policy_is_made_signed_and_shown() {
-    let desk = Desk::new();
-    let owner = desk.run("policy keygen owner.pem", 0);
-    assert_eq!(desk.run("policy owner owner.pem", 0), owner);
-    desk.write("policy.toml", desk.run("policy new", 0).as_bytes());
-    desk.run("policy sign policy.toml --key owner.pem --output signed", 0);
-    assert!(desk.run("policy show signed", 0).contains(&owner));
+    let folder = Folder::new();
+    let owner = folder.run("policy keygen owner.pem", 0);
+    assert_eq!(folder.run("policy owner owner.pem", 0), owner);
+    folder.write("policy.toml", folder.run("policy new", 0).as_bytes());
+    folder.run("policy sign policy.toml --key owner.pem --output signed", 0);
+    assert!(folder.run("policy show signed", 0).contains(&owner));
     assert!(
-        desk.run("policy show policy.toml", 1)
+        folder
+            .run("policy show policy.toml", 1)
             .contains("not a signed policy")
     );
     assert!(
-        desk.run(
-            "policy sign policy.toml --key owner.pem --output owner.pem",
-            1
-        )
-        .contains("is an input")
+        folder
+            .run(
+                "policy sign policy.toml --key owner.pem --output owner.pem",
+                1
+            )
+            .contains("is an input")
     );
 
-    let stored = desk.json("policy show policy.bin", 0);
+    let stored = folder.json("policy show policy.bin", 0);
     assert_eq!(stored["allow"], serde_json::json!(["export", "import"]));
     assert_eq!(
         stored["owner"],
-        desk.json("verify quote.bin", 1)["host_data"]
+        folder.json("verify quote.bin", 1)["host_data"]
     );
 }
