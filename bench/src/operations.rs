@@ -141,7 +141,7 @@ impl Figures<'_> {
     fn exits(&self) -> Vec<Row> {
         let most = self.operation.round_trips;
         let round_trips = self.count("round_trips", "round trips", |one| one.counts.round_trips());
-        let other_exits = self.count("other_exits", "exits", |one| one.counts.other_exits());
+        let other_exits = self.count("other_exits", "exits", Sample::other_exits);
         let pages = (self.operation.name == "load").then(|| {
             self.row(
                 "pages_per_round_trip",

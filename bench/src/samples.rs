@@ -9,6 +9,8 @@ use crate::report::{LARGE, Omission, Parts};
 
 /// Where the firmware's timer is acknowledged and armed.
 const TIMER_EXITS: &str = "vmpl0.apic";
+/// A steady stream of calls arms that timer once in this many cycles.
+const CYCLES_TO_REARM: u64 = 1_800_000;
 
 /// What changed during a sample, by the simulator's counters and the monitor's.
 #[derive(Default, Deserialize)]
@@ -47,15 +49,6 @@ impl Counts {
     pub fn timer_exits(&self) -> u64 {
         self.exits.get(TIMER_EXITS).copied().unwrap_or(0)
     }
-
-    /// Without the two that each tick explains, one from just before the sample included.
-    pub fn other_exits(&self) -> Parts {
-        let unexplained = self.timer_exits().saturating_sub(2 * (self.ticks + 1));
-        let exits = self.exits.iter();
-        let mut exits: Parts = exits.map(|(name, n)| (name.clone(), *n as f64)).collect();
-        exits.insert(TIMER_EXITS.into(), unexplained as f64);
-        exits
-    }
 }
 
 #[derive(Deserialize)]
@@ -68,6 +61,19 @@ pub struct Sample {
     pub nanoseconds: u64,
     #[serde(default)]
     pub counts: Counts,
+}
+
+impl Sample {
+    /// Without the timer's: two for each tick, one from just before the sample included, and those that
+    /// arm it again before it runs out.
+    pub fn other_exits(&self) -> Parts {
+        let explained = 2 * (self.counts.ticks + 1) + self.cycles / CYCLES_TO_REARM;
+        let unexplained = self.counts.timer_exits().saturating_sub(explained);
+        let exits = self.counts.exits.iter();
+        let mut exits: Parts = exits.map(|(name, n)| (name.clone(), *n as f64)).collect();
+        exits.insert(TIMER_EXITS.into(), unexplained as f64);
+        exits
+    }
 }
 
 #[derive(Deserialize)]
@@ -181,33 +187,34 @@ mod tests {
     use serde_json::{Value, json};
 
     /// The figure of 100 calls that changed these counts, beside an empty sample of one ECALL.
-    fn figure(changes: Value, count: fn(&Counts) -> Parts) -> f64 {
+    fn figure(changes: Value, count: fn(&Sample) -> Parts) -> f64 {
         let line = |scale: u64, changes: &Value| {
             let mut counts = json!({ "firmware": 0, "enclave": 0, "guest": 0, "switches": 2,
                 "ticks": 0, "eexits": 1, "faults": 0, "preemptions": 0 });
             for (name, value) in changes.as_object().unwrap() {
                 counts[name] = value.clone();
             }
-            json!({ "subject": "call", "scale": scale, "operations": 100 * scale, "cycles": 0,
-                "nanoseconds": 0, "counts": counts })
+            json!({ "subject": "call", "scale": scale, "operations": 100 * scale,
+                "cycles": scale * 2 * CYCLES_TO_REARM, "nanoseconds": 0, "counts": counts })
         };
         let output = format!("{}\n{}\n", line(0, &json!({})), line(1, &changes));
         let samples = Samples::parse(&output).unwrap();
-        total(&samples.of("call")[0].least(|sample| count(&sample.counts)))
+        total(&samples.of("call")[0].least(count))
     }
 
     #[test]
     fn preemption_is_no_round_trip_of_a_call_but_any_other_is() {
         let calls = |switches| json!({ "switches": switches, "eexits": 101, "preemptions": 7 });
-        assert_eq!(figure(calls(216), Counts::round_trips), 1.0);
-        assert_eq!(figure(calls(218), Counts::round_trips), 1.01);
+        let round_trips = |changes| figure(changes, |sample| sample.counts.round_trips());
+        assert_eq!(round_trips(calls(216)), 1.0);
+        assert_eq!(round_trips(calls(218)), 1.01);
     }
 
     #[test]
-    fn ticks_explain_only_their_own_exits() {
-        let exits = |changes| figure(changes, Counts::other_exits);
-        assert_eq!(exits(json!({ "ticks": 3, "vmpl0.apic": 8 })), 0.0);
-        assert_eq!(exits(json!({ "ticks": 3, "vmpl0.apic": 108 })), 1.0);
+    fn ticks_and_time_explain_only_the_timers_own_exits() {
+        let exits = |changes| figure(changes, Sample::other_exits);
+        assert_eq!(exits(json!({ "ticks": 3, "vmpl0.apic": 10 })), 0.0);
+        assert_eq!(exits(json!({ "ticks": 3, "vmpl0.apic": 110 })), 1.0);
         assert_eq!(exits(json!({ "ticks": 3, "vmpl1.msr": 1 })), 0.01);
     }
 }
