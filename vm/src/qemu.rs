@@ -11,7 +11,7 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use nestedsgx_attest_tools::firmware::{LARGEST_FILE, measure};
-use nestedsgx_files::QUEUE_SIZE;
+use nestedsgx_files::{QUEUE_SIZE, REQUEST_QUEUES};
 use nestedsgx_init::{Job, Port};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io::{FdFlags, fcntl_setfd, retry_on_intr};
@@ -211,7 +211,7 @@ impl Builder {
     }
 
     /// Connects a file server, and describes its device.
-    fn file_system(&mut self, (tag, server): files::Device) -> Value {
+    fn file_system(&mut self, (tag, server): files::Device, cpus: u8) -> Value {
         let fd = self.inherit(server);
         self.option("-chardev", format!("socket,id={tag},fd={fd}"));
         // It has no legacy mode to disable.
@@ -220,6 +220,8 @@ impl Builder {
             "chardev": tag,
             "tag": tag,
             "queue-size": QUEUE_SIZE,
+            // An answer that interrupts another vCPU than the one that asked takes thrice as long.
+            "num-request-queues": cpus.min(REQUEST_QUEUES),
             "iommu_platform": true,
         })
     }
@@ -462,7 +464,7 @@ pub fn start(
     }
     let mut late_devices = Vec::new();
     for server in backends.file_systems {
-        let mut device = qemu.file_system(server);
+        let mut device = qemu.file_system(server, machine.cpus);
         if memory.is_some() {
             device["bus"] = BRIDGE.into();
             late_devices.push(device);

@@ -24,8 +24,10 @@ use crate::{Access, Event, Notify, Share};
 
 /// The length of the device's queues.
 pub const QUEUE_SIZE: usize = 1024;
-/// One queue for urgent requests, and one for the rest.
-const QUEUES: usize = 2;
+/// The most queues for ordinary requests that a device may have.
+pub const REQUEST_QUEUES: u8 = 8;
+/// One more is for urgent requests.
+const QUEUES: usize = 1 + REQUEST_QUEUES as usize;
 /// The timer's number among the events. The queues and the library's own event come before it.
 const TIMER: u16 = QUEUES as u16 + 1;
 /// How often a lock that is held is tried again.

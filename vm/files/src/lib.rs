@@ -16,7 +16,7 @@ mod tree;
 use std::io;
 use std::path::PathBuf;
 
-pub use device::{QUEUE_SIZE, Server};
+pub use device::{QUEUE_SIZE, REQUEST_QUEUES, Server};
 
 /// A folder of the host. The guest finds it in the device's root, named by its index.
 #[derive(Clone, Debug)]
