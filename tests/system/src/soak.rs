@@ -68,7 +68,8 @@ fn list(machine: &Machine) -> List {
 /// The KiB of the guest's shared memory that no mounted file system holds. Evicted pages rest there.
 fn backing_kib(machine: &Machine) -> i64 {
     let shared = "cat /proc/sys/vm/stat_refresh; grep ^Shmem: /proc/meminfo";
-    let text = machine.sh(&format!("{shared}; df -k --output=used / /run /dev/shm"));
+    let used = "df -k --output=used / && df -k --output=used --type=tmpfs";
+    let text = machine.sh(&format!("{shared}; {used}"));
     let text = text.ok();
     let mut figures = text.split_whitespace().flat_map(str::parse::<i64>);
     figures.next().unwrap() - figures.sum::<i64>()
@@ -135,11 +136,22 @@ impl Server {
     }
 }
 
+/// Restarts the agent. The rig would keep its growing log in shared memory, like a leak.
+fn log_to_a_file(side: &mut Side) {
+    side.agent = None;
+    let listen = side.agent_address();
+    let agent = format!("exec nestedsgx agent --listen {listen} >/run/agent.log 2>&1");
+    side.agent = Some(side.spawn(&agent));
+    let listens = || side.sh("grep -q listening /run/agent.log").succeeded();
+    wait_until("the agent listens", listens);
+}
+
 fn no_page_leaks(_: &mut ()) {
     let length = Duration::from_secs(60 * setting("SOAK_MINUTES", 1));
     let rest = Duration::from_secs(setting("SOAK_REST", 0));
     let launch = Machine::launch().args(["--epc=8M", "--watchdog=0"]);
-    let pair = Pair::boot(launch.lifetime(length + Duration::from_secs(1200)));
+    let mut pair = Pair::boot(launch.lifetime(length + Duration::from_secs(1200)));
+    pair.sides.iter_mut().for_each(log_to_a_file);
     let enclave = pair.credentials.path("workload.enclave");
     sign(WORKLOAD, "--heap 4M", &enclave);
     let [mut here, mut there] = pair.sides.each_ref().map(Watched::new);
