@@ -53,6 +53,17 @@
 /* Reads those roots, with a join mode in @value. Writes a record, unless they are all in force. */
 #define NESTEDSGX_IOC_TAKE_ROOTS	NESTEDSGX_STEP_(0xAF)
 
+/*
+ * On a session. The driver keeps it open under the name in the argument, so that
+ * it outlives every process. It fails with EEXIST if the name is taken or the
+ * session has one.
+ */
+#define NESTEDSGX_IOC_KEEP		_IOW(NESTEDSGX_MAGIC, 0xB7, __u64)
+/* On a device. Returns a descriptor for the session with that name, or fails with ENOENT. */
+#define NESTEDSGX_IOC_OPEN_KEPT		_IOW(NESTEDSGX_MAGIC, 0xB8, __u64)
+/* On a device. Drops the driver's reference to that session, or fails with ENOENT. */
+#define NESTEDSGX_IOC_RELEASE_KEPT	_IOW(NESTEDSGX_MAGIC, 0xB9, __u64)
+
 /* On an offered enclave, from any number of threads. */
 #define NESTEDSGX_IOC_EXPORT		_IOWR(NESTEDSGX_MAGIC, 0xB0, struct nestedsgx_pages)
 #define NESTEDSGX_IOC_DESCRIBE		_IOWR(NESTEDSGX_MAGIC, 0xB1, struct nestedsgx_group)

@@ -87,6 +87,8 @@ static long enclave_ioctl(struct file *file, unsigned int command, unsigned long
 	case NESTEDSGX_IOC_OPEN_DESTINATION:
 	case NESTEDSGX_IOC_OPEN_SESSION:
 	case NESTEDSGX_IOC_OPEN_MAPPED:
+	case NESTEDSGX_IOC_OPEN_KEPT:
+	case NESTEDSGX_IOC_RELEASE_KEPT:
 	case NESTEDSGX_IOC_EXPORT:
 	case NESTEDSGX_IOC_DESCRIBE:
 	case NESTEDSGX_IOC_CHANGES:

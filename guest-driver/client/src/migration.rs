@@ -33,6 +33,9 @@ pub const LEARN: Ioctl<Group> = Ioctl::with_status(0xb3, |group| group.status);
 pub const DEMANDS: Ioctl<Demands> = Ioctl::new(READ | WRITE, 0xb4);
 pub const PREFETCH: Ioctl<PageRange> = Ioctl::new(WRITE, 0xb5);
 pub const CHANGES: Ioctl<Changes> = Ioctl::with_status(0xb6, |changes| changes.status);
+pub const KEEP: Ioctl<u64> = Ioctl::new(WRITE, 0xb7);
+pub const OPEN_KEPT: Opener<u64> = Opener::new(0xb8);
+pub const RELEASE_KEPT: Ioctl<u64> = Ioctl::new(WRITE, 0xb9);
 
 pub const DESCRIPTION_BYTES: usize = 4144;
 pub const GROUP_PAGES: usize = 512;

@@ -74,6 +74,9 @@ long nsgx_ioctl_migration(struct file *file, unsigned int command, void __user *
 		return nsgx_ioctl_open_session(file, 0, argument);
 	case NESTEDSGX_IOC_OPEN_MAPPED:
 		return open_mapped(argument);
+	case NESTEDSGX_IOC_OPEN_KEPT:
+	case NESTEDSGX_IOC_RELEASE_KEPT:
+		return nsgx_ioctl_kept(file, command, argument);
 	}
 
 	if (!nsgx_is(enclave, NSGX_INITIALIZED))

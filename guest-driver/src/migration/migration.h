@@ -26,6 +26,9 @@ long nsgx_ioctl_migration(struct file *file, unsigned int command, void __user *
 /* session.c */
 long nsgx_ioctl_open_session(struct file *device, u32 role, void __user *argument);
 
+/* kept.c */
+long nsgx_ioctl_kept(struct file *file, unsigned int command, u64 __user *argument);
+
 /* export.c */
 long nsgx_ioctl_export(struct nsgx_enclave *enclave, void __user *argument);
 long nsgx_ioctl_changes(struct nsgx_enclave *enclave, void __user *argument);

@@ -241,6 +241,9 @@ static long session_ioctl(struct file *file, unsigned int command, unsigned long
 	struct step step = {};
 	int err;
 
+	if (command == NESTEDSGX_IOC_KEEP)
+		return capable(CAP_SYS_ADMIN) ? nsgx_ioctl_kept(file, command, argument) : -EPERM;
+
 	for (int i = 0; i < ARRAY_SIZE(formats); i++) {
 		if (formats[i].command == command)
 			step.format = &formats[i];
