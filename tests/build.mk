@@ -91,3 +91,5 @@ TEST_PROGRAMS += $(TEST_APPS) $(PROBES) $(BARES) $(HOLDERS) $(TEST_MODULES) $(PE
 sparse:
 	$(MAKE) -B -o '$(KERNEL_DIR)/release' BUILD=$(BUILD)/lint SPARSE='C=2 CF=-Wsparse-error' \
 		$(patsubst $(BUILD)/%,$(BUILD)/lint/%,$(PEEK) $(TEST_MODULES))
+
+include tests/services/services.mk

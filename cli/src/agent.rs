@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use nestedsgx_agent::destination::{Agent, Options};
-use nestedsgx_migrate_core::Criu;
+use nestedsgx_migrate_core::Machine;
 use nestedsgx_net::Credentials;
 use nestedsgx_vm::Installation;
 
@@ -52,13 +52,18 @@ pub struct Args {
     tls: Tls,
 }
 
+/// Returns this machine, with the installed plugin for CRIU.
+pub fn machine() -> Result<Machine> {
+    Ok(Machine::local(&Installation::locate()?.directory))
+}
+
 pub fn run(args: Args) -> Result<ExitCode> {
-    let criu = Criu::new(&Installation::locate()?.directory)?;
     crate::log::start("nestedsgx agent");
     let options = Options {
         certificates: args.certs,
         metrics: args.metrics,
+        state: args.state.state,
     };
-    let agent = Agent::new(&args.tls.into(), criu, &args.state.state, options)?;
+    let agent = Agent::new(machine()?, &args.tls.into(), options)?;
     match agent.serve(args.listen)? {}
 }

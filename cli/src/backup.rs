@@ -7,16 +7,19 @@ use std::process::{Command, ExitCode};
 use anyhow::Result;
 use clap::value_parser;
 use nestedsgx_attest::input::hex_array;
-use nestedsgx_backup::{self as backup, Environment};
+use nestedsgx_backup::{self as backup, Environment, RestoreOptions};
 use nestedsgx_keyd::protocol::Client;
-use nestedsgx_migrate_core::Criu;
 use nestedsgx_migrate_core::journal::Id;
+use nestedsgx_migrate_core::survey::Allowed;
 use nestedsgx_quoting::Device;
-use nestedsgx_vm::Installation;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::fleet::{Consent, State};
-use crate::{agent::Tls, fields, keyd::Chip};
+use crate::{
+    agent::{Tls, machine},
+    fields,
+    keyd::Chip,
+};
 
 #[derive(clap::Args)]
 pub struct BackupArgs {
@@ -32,6 +35,9 @@ pub struct BackupArgs {
     /// Save only the fleet's sealing roots. It needs no PID
     #[arg(long)]
     escrow: bool,
+    /// Save the program although a restore would not take its locks in a shared folder again
+    #[arg(long)]
+    drop_locks: bool,
     /// Has no effect: the file has all of the fleet's roots
     #[arg(long, hide = true, value_name = "HEX", value_parser = hex_array::<16>)]
     earlier_cpusvn: Vec<[u8; 16]>,
@@ -54,6 +60,12 @@ pub struct RestoreArgs {
     /// Only print what the file is, and the key that the officer must release. It works anywhere
     #[arg(long, conflicts_with = "key_service")]
     show: bool,
+    /// Give the program this machine's monotonic clocks, which may jump either way
+    #[arg(long, conflicts_with = "show")]
+    destination_clocks: bool,
+    /// Restore the program although its open files have changed since the backup
+    #[arg(long, conflicts_with = "show")]
+    allow_changed_files: bool,
     #[command(flatten)]
     state: State,
     #[command(flatten)]
@@ -81,40 +93,44 @@ fn environment(address: &str, chip: Chip, tls: Tls) -> Result<Environment> {
     };
     Ok(Environment {
         service: Client::new(address, &tls.into())?,
-        criu: Criu::new(&Installation::locate()?.directory)?,
+        machine: machine()?,
         certificates: chip.certs,
         watcher,
     })
 }
 
-fn print(mut result: Value, as_json: bool) -> Result<ExitCode> {
-    if as_json {
-        result["version"] = 1.into();
-    }
-    fields::print(&result, as_json)?;
-    Ok(ExitCode::SUCCESS)
-}
-
 pub fn backup(args: BackupArgs) -> Result<ExitCode> {
     let environment = environment(&args.key_service, args.chip, args.tls)?;
     let pid = args.pid.filter(|_| !args.escrow);
-    let saved = backup::save(&environment, &Device::open()?, pid, &args.output)?;
-    print(json!(saved), args.json)
+    let allowed = Allowed {
+        drop_locks: args.drop_locks,
+        ..Allowed::default()
+    };
+    let saved = backup::save(&environment, &Device::open()?, pid, &args.output, allowed)?;
+    fields::print_outcome(json!(saved), args.json);
+    Ok(ExitCode::SUCCESS)
 }
 
 pub fn restore(args: RestoreArgs) -> Result<ExitCode> {
-    let result = match &args.key_service {
-        Some(address) => json!(backup::restore(
-            &environment(address, args.chip, args.tls)?,
-            &args.file,
-            &args.state.open()?,
-            args.consent.join()
-        )?),
-        None => json!(backup::inspect(&args.file)?),
+    let Some(address) = &args.key_service else {
+        let mut label = json!(backup::inspect(&args.file)?);
+        if args.json {
+            label["version"] = 1.into();
+        }
+        fields::print(&label, args.json)?;
+        return Ok(ExitCode::SUCCESS);
     };
-    print(result, args.json)
+    let options = RestoreOptions {
+        join: args.consent.join(),
+        destination_clocks: args.destination_clocks,
+        allow_changed_files: args.allow_changed_files,
+    };
+    let environment = environment(address, args.chip, args.tls)?;
+    let restored = backup::restore(&environment, &args.file, &args.state.open()?, options)?;
+    fields::print_outcome(json!(restored), args.json);
+    Ok(ExitCode::SUCCESS)
 }
 
 pub fn watch(args: WatchArgs) -> Result<ExitCode> {
-    backup::watch(args.id).map(|()| ExitCode::SUCCESS)
+    backup::watch(&machine()?, args.id).map(|()| ExitCode::SUCCESS)
 }

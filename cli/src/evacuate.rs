@@ -85,6 +85,13 @@ fn evacuate(program: &Program, args: &Args) -> Result<Outcome> {
     Ok(Outcome::Moved)
 }
 
+/// A line that cannot be printed must neither end the evacuation nor change its status.
+fn print(line: &str) {
+    if let Err(error) = writeln!(stdout(), "{line}") {
+        crate::log::note(&format!("cannot print the report: {error}"));
+    }
+}
+
 pub fn run(args: Args) -> Result<ExitCode> {
     // With these, `migrate` succeeds and moves nothing.
     let is_idle = |option: &OsString| {
@@ -108,15 +115,15 @@ pub fn run(args: Args) -> Result<ExitCode> {
         let (name, meaning) = outcome.words();
         if !args.json {
             let command = program.command.as_deref().unwrap_or("?").escape_debug();
-            writeln!(stdout(), "process {} ({command}) {meaning}", program.pid)?;
+            print(&format!("process {} ({command}) {meaning}", program.pid));
         }
         results.push(json!({ "pid": program.pid, "command": program.command, "outcome": name }));
     }
     if args.json {
         let report = json!({ "version": 1, "ok": ok, "programs": results });
-        writeln!(stdout(), "{report:#}")?;
+        print(&format!("{report:#}"));
     } else if results.is_empty() {
-        writeln!(stdout(), "There is no enclave here.")?;
+        print("There is no enclave here.");
     }
     Ok(if ok {
         ExitCode::SUCCESS

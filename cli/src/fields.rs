@@ -42,3 +42,16 @@ fn inline(value: &Value) -> String {
         other => other.to_string(),
     }
 }
+
+/// Prints the result of an action that cannot be undone. The status must say that it happened, so a
+/// failure to print is only reported.
+pub fn print_outcome(mut fields: Value, as_json: bool) {
+    if as_json {
+        fields["version"] = 1.into();
+    }
+    if let Err(error) = print(&fields, as_json) {
+        crate::log::note(&format!(
+            "it is done, but its report cannot be printed: {error}"
+        ));
+    }
+}

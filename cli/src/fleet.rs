@@ -133,7 +133,13 @@ pub fn run(args: Args) -> Result<ExitCode> {
                 certificates: chip.certs.as_deref(),
                 key_service: key_service.as_deref(),
             };
-            if !join::join(&member, &state.open()?, consent.join(), &note)? {
+            if !join::join(
+                &crate::agent::machine()?,
+                &member,
+                &state.open()?,
+                consent.join(),
+                &note,
+            )? {
                 note("this machine has all of that member's roots already");
             }
         }

@@ -13,9 +13,9 @@ use clap::{ArgGroup, value_parser};
 use nestedsgx_agent::destination;
 use nestedsgx_agent::source::{self, Environment, Event, Migration, Options};
 use nestedsgx_attest::input::hex_array;
-use nestedsgx_migrate_core::Criu;
-use nestedsgx_migrate_core::journal::{self, Id, Role};
-use nestedsgx_vm::Installation;
+use nestedsgx_migrate_core::Machine;
+use nestedsgx_migrate_core::journal::{self, Id, Journal, Role};
+use nestedsgx_migrate_core::survey::Allowed;
 use serde_json::json;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
@@ -29,7 +29,7 @@ enum Mode {
     PreCopy,
     /// Send every page after the pause, first those that threads wait for
     PostCopy,
-    /// Send pages before the pause, and those that changed after it
+    /// As pre-copy, but send after the pause whatever would miss the pause target
     Hybrid,
 }
 
@@ -45,7 +45,7 @@ pub struct Args {
     /// When the enclaves' pages move
     #[arg(long, value_enum, default_value = "hybrid", requires = "pid")]
     mode: Mode,
-    /// End pre-copy with the first round that takes no longer than this
+    /// How much the enclaves' pages may add to the pause
     #[arg(long, value_name = "MS", default_value_t = 100, requires = "pid")]
     pause_target: u64,
     /// End pre-copy after this many rounds
@@ -73,6 +73,12 @@ pub struct Args {
     /// Has no effect: every member of a fleet has all of its roots
     #[arg(long, hide = true, value_name = "HEX", requires = "pid", value_parser = hex_array::<16>)]
     earlier_cpusvn: Vec<[u8; 16]>,
+    /// Move the program although it loses its locks in a shared folder
+    #[arg(long, requires = "pid")]
+    drop_locks: bool,
+    /// Give the program the destination's monotonic clocks, which may jump either way
+    #[arg(long, requires = "pid")]
+    destination_clocks: bool,
     /// Try all that can be tried without stopping the process
     #[arg(long, requires = "pid")]
     check: bool,
@@ -97,8 +103,8 @@ pub struct Args {
     tls: Tls,
 }
 
-fn status(as_json: bool) -> Result<()> {
-    let migrations = journal::unfinished()?;
+fn status(machine: &Machine, as_json: bool) -> Result<()> {
+    let migrations = journal::unfinished(machine)?;
     if as_json {
         return Ok(fields::print(
             &json!({ "version": 1, "migrations": migrations }),
@@ -134,12 +140,13 @@ fn show(event: Event, last: &Mutex<Instant>) {
 }
 
 fn act(args: Args) -> Result<()> {
+    let machine = crate::agent::machine()?;
     if args.status {
-        return status(args.json);
+        return status(&machine, args.json);
     }
     if let Some(id) = args.cancel {
-        if journal::role(id)? == Role::Destination {
-            return destination::cancel(id, args.force);
+        if Journal::at(&machine, id).record()?.role == Role::Destination {
+            return destination::cancel(&machine, id, args.force);
         }
     }
     let cancelled = Arc::new(AtomicBool::new(false));
@@ -149,7 +156,7 @@ fn act(args: Args) -> Result<()> {
     let last = Mutex::new(Instant::now());
     let here = Environment {
         credentials: args.tls.into(),
-        criu: Criu::new(&Installation::locate()?.directory)?,
+        machine,
         cancelled: &cancelled,
         show: &|event| show(event, &last),
     };
@@ -170,6 +177,10 @@ fn act(args: Args) -> Result<()> {
         key_service: args.key_service,
         keep_tcp: args.keep_tcp,
         move_addresses: args.move_address,
+        allowed: Allowed {
+            drop_locks: args.drop_locks,
+            destination_clocks: args.destination_clocks,
+        },
         split: args.spill.options()?,
     };
     let migration = match (args.cancel, args.resume) {
@@ -177,14 +188,12 @@ fn act(args: Args) -> Result<()> {
         (_, Some(id)) => Migration::find(&here, id)?,
         _ => Migration::begin(&here, args.pid.unwrap_or_default(), options)?,
     };
-    let mut result = match migration.run()? {
-        Some(outcome) => json!(outcome),
+    let result = match migration.run()? {
+        Some(report) => json!(report),
         None => json!({ "check": "passed" }),
     };
-    if args.json {
-        result["version"] = 1.into();
-    }
-    Ok(fields::print(&result, args.json)?)
+    fields::print_outcome(result, args.json);
+    Ok(())
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {

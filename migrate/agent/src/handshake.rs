@@ -10,16 +10,17 @@ use zerocopy::FromBytes;
 
 use crate::link::Link;
 use crate::message::Request;
-use nestedsgx_migrate_core::driver::{Session, Step};
-use nestedsgx_migrate_core::{certificates, key_service};
+use nestedsgx_migrate_core::driver::{Driver, Session, Step};
+use nestedsgx_migrate_core::key_service;
 use nestedsgx_net::Credentials;
 
 /// Our end of a session that has just been opened.
 pub struct Handshake<'a> {
-    pub session: &'a Session,
+    pub driver: &'a dyn Driver,
+    pub session: &'a dyn Session,
     pub hello: &'a [u8],
     pub credentials: &'a Credentials,
-    /// The chip's certificates, as [`certificates::table`] takes them.
+    /// The chip's certificates, as [`Driver::certificates`] takes them.
     pub certificates: Option<&'a Path>,
     /// The `HOST:PORT` of the key service. We ask it for both ends, so the other needs no way to it.
     pub key_service: Option<&'a str>,
@@ -57,7 +58,7 @@ impl Handshake<'_> {
         let report = self
             .session
             .step(Step::Attest, &answer[..size_of::<Hello>()])?;
-        let table = certificates::table(&report, self.certificates)?;
+        let table = self.driver.certificates(&report, self.certificates)?;
         link.tell(&Request::Verify, &[report, table].concat())?;
         (self.session.step(Step::Verify, evidence))
             .with_context(|| format!("this machine refuses the {peer}"))?;

@@ -9,8 +9,9 @@ use nestedsgx_fleet::{Join, Store};
 use crate::handshake::Handshake;
 use crate::link::Route;
 use crate::message::Request;
-use nestedsgx_migrate_core::driver::Session;
-use nestedsgx_migrate_core::journal::{Id, Role};
+use nestedsgx_abi::protocol::migration::role;
+use nestedsgx_migrate_core::Machine;
+use nestedsgx_migrate_core::journal::Id;
 use nestedsgx_net::Credentials;
 
 /// The way to a member.
@@ -25,13 +26,20 @@ pub struct Member<'a> {
 }
 
 /// Takes in the member's roots, and gives whether any were new. `show` is told each step.
-pub fn join(member: &Member, store: &Store, join: Join, show: &dyn Fn(&str)) -> Result<bool> {
+pub fn join(
+    machine: &Machine,
+    member: &Member,
+    store: &Store,
+    join: Join,
+    show: &dyn Fn(&str),
+) -> Result<bool> {
     let mut route = Route::new(member.address, member.credentials.client()?, Id::random()?)?;
     route.peer = "member";
-    let (session, hello) = Session::open(Role::Destination)?;
+    let (session, hello) = machine.driver.open(role::DESTINATION)?;
     let mut link = route.connect()?;
     let handshake = Handshake {
-        session: &session,
+        driver: &*machine.driver,
+        session: &*session,
         hello: &hello,
         credentials: member.credentials,
         certificates: member.certificates,

@@ -6,6 +6,8 @@
 #![forbid(unsafe_code)]
 
 pub mod destination;
+#[cfg(test)]
+mod fault_tests;
 mod handshake;
 pub mod join;
 mod link;

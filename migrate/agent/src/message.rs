@@ -5,9 +5,9 @@ use std::ops::Range;
 use nestedsgx_keyd_protocol::Hex;
 use serde::{Deserialize, Serialize};
 
+use nestedsgx_migrate_core::images::Set;
 use nestedsgx_migrate_core::journal::Id;
-use nestedsgx_migrate_core::network::Network;
-use nestedsgx_migrate_core::readiness::Needs;
+use nestedsgx_migrate_core::needs::Needs;
 use nestedsgx_pager::Order;
 
 /// A peer of another version is refused at its greeting.
@@ -53,10 +53,15 @@ pub enum Request {
     Prepare,
     /// Takes a group's description, and answers with its missing pages.
     Learn { enclave: usize },
-    /// Takes these pieces of CRIU's images: each a name, an offset and a length.
-    Images(Vec<(String, u64, usize)>),
+    /// Takes pieces of a set of CRIU's images: each a name, an offset and a length.
+    Images {
+        set: Set,
+        pieces: Vec<(String, u64, usize)>,
+    },
+    /// Follows the last image, and says what the paused program needs.
+    Paused(Needs),
     /// Answers whether the processes are restored, and if so gives the token that says it.
-    Restore(Network),
+    Restore,
     /// Takes the source's token, and answers with [`Started`].
     Start,
     /// Waits a moment for a demand, and answers with those of each enclave.

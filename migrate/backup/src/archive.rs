@@ -18,10 +18,14 @@ use serde::{Deserialize, Serialize};
 use zerocopy::FromBytes;
 
 use crate::Kind;
-use nestedsgx_migrate_core::readiness::Needs;
+use nestedsgx_migrate_core::clocks::Clocks;
+use nestedsgx_migrate_core::images::Set;
+use nestedsgx_migrate_core::needs::Needs;
 use nestedsgx_net::frame;
 
-const MAGIC: &[u8; 8] = b"NSGXbkp2";
+const MAGIC: &[u8; 8] = b"NSGXbkp3";
+/// Such a file has one set of images, and no [`Part::Paused`].
+const MAGIC_V2: &[u8; 8] = b"NSGXbkp2";
 /// Such a file has its enclaves' own keys in place of the fleet's roots. Its hello tells the monitor so.
 const MAGIC_V1: &[u8; 8] = b"NSGXbkp1";
 /// Every chunk but the last has this many bytes before its tag.
@@ -43,6 +47,9 @@ pub struct Header {
     /// The fleet's ID, so that a restore can see another fleet before it uses a release.
     /// A file of format version 1 has none.
     pub fleet: Option<Hex>,
+    /// So that a restore can see that they would go back before it uses a release.
+    #[serde(default)]
+    pub clocks: Clocks,
 }
 
 /// Each comes with bytes.
@@ -60,8 +67,12 @@ pub enum Part {
     Description {
         enclave: usize,
     },
+    /// The images that follow belong to this set.
+    Set(Set),
     /// The next piece of the image with this name.
     Image(String),
+    /// What the program needed when it was paused.
+    Paused(Needs),
     End,
 }
 
@@ -175,7 +186,9 @@ impl<R: Read> Locked<R> {
         let mut start = Recording(from, Vec::new());
         io::copy(&mut (&mut start).take(MAGIC.len() as u64), &mut io::sink())?;
         match start.1.split_last() {
-            _ if start.1 == MAGIC || start.1 == MAGIC_V1 => {}
+            _ if [MAGIC, MAGIC_V2, MAGIC_V1]
+                .iter()
+                .any(|magic| start.1 == *magic) => {}
             Some((_, name)) if name == &MAGIC[..7] => bail!("a later release of nestedsgx made it"),
             _ => bail!("it is not what `nestedsgx backup` writes"),
         }
@@ -280,6 +293,7 @@ mod tests {
             ids: vec![7],
             log: None,
             fleet: None,
+            clocks: Clocks::Continue,
         };
         let mut writer = Writer::begin(Vec::new(), &header, hello.as_bytes(), &KEY).unwrap();
         for (part, bytes) in parts(image_bytes) {
@@ -348,7 +362,7 @@ mod tests {
     fn another_file_or_version_is_named() {
         let cause = |file: &[u8]| open(file, &KEY).unwrap_err().to_string();
         assert!(cause(b"").contains("not what"));
-        assert!(cause(b"NSGXbkp3").contains("later release"));
+        assert!(cause(b"NSGXbkp4").contains("later release"));
         assert!(cause(&FIXTURE[..20]).contains("damaged"));
     }
 }

@@ -18,10 +18,10 @@ use serde::{Deserialize, Serialize};
 
 use nestedsgx_migrate_core::driver::{Session, Step};
 use nestedsgx_migrate_core::journal::Id;
-use nestedsgx_migrate_core::{Criu, key_service};
+use nestedsgx_migrate_core::{Machine, key_service};
 
 pub use archive::{Label, inspect};
-pub use restoring::{Restored, restore};
+pub use restoring::{RestoreOptions, Restored, restore};
 pub use saving::{Saved, save};
 pub use work_folder::watch;
 
@@ -39,14 +39,14 @@ pub struct Environment {
     /// The chip's certificates, as [`nestedsgx_migrate_core::certificates::table`] takes them.
     pub certificates: Option<PathBuf>,
     pub service: Client,
-    pub criu: Criu,
+    pub machine: Machine,
     /// Returns a command that calls [`watch`] with that ID.
     pub watcher: fn(Id) -> Command,
 }
 
 impl Environment {
     /// Gives the file's key, and the log that the service keeps now. A restore passes its header's.
-    fn unlock(&self, session: &Session, made_under: Option<Hex>) -> Result<(ArchiveKey, Hex)> {
+    fn unlock(&self, session: &dyn Session, made_under: Option<Hex>) -> Result<(ArchiveKey, Hex)> {
         let request = key_service::share_request(session, self.certificates.as_deref())?;
         let granted = self.service.share(vec![request], made_under)?;
         key_service::unlock(session, &granted.grants[0])?;

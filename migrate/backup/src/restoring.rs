@@ -1,25 +1,48 @@
 //! Restoring a backup, or recovering escrowed keys. Either uses up a release of the officer's.
 
-use std::fs::{self, File};
-use std::io::Write;
+use std::fs::File;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use nestedsgx_abi::protocol::migration::{Token, role};
 use nestedsgx_fleet::{Join, Store};
+use nestedsgx_migrate_core::clocks::Clocks;
+use nestedsgx_migrate_core::driver::{Batch, Enclave, Session, Step};
+use nestedsgx_migrate_core::files::{Digests, FileState};
+use nestedsgx_migrate_core::images::{self, Images};
+use nestedsgx_migrate_core::journal::Journal;
+use nestedsgx_migrate_core::memory;
+use nestedsgx_migrate_core::needs::Needs;
+use nestedsgx_migrate_core::network::Tcp;
+use nestedsgx_migrate_core::restoration::Restoration;
 use serde::Serialize;
 
 use crate::archive::{Label, Locked, Part, Reader};
 use crate::work_folder::{UNSTARTED, WorkFolder};
 use crate::{Environment, Kind};
-use nestedsgx_migrate_core::Criu;
-use nestedsgx_migrate_core::criu::{PROCESSOR, Run};
-use nestedsgx_migrate_core::driver::{Batch, Enclave, Session, Step};
-use nestedsgx_migrate_core::journal::Journal;
-use nestedsgx_migrate_core::network::Tcp;
-use nestedsgx_migrate_core::readiness;
-use nestedsgx_migrate_core::readiness::Needs;
-use nestedsgx_migrate_core::tree::Process;
+
+/// What the operator asks of a restore.
+#[derive(Clone, Copy)]
+pub struct RestoreOptions {
+    pub join: Join,
+    /// The program gets this machine's monotonic clocks, even if they jump back.
+    pub destination_clocks: bool,
+    /// The program's files may have changed since the backup.
+    pub allow_changed_files: bool,
+}
+
+impl RestoreOptions {
+    fn apply(self, mut needs: Needs) -> Needs {
+        needs.network.tcp = Tcp::Close;
+        if self.destination_clocks {
+            needs.clocks = Clocks::Destination;
+        }
+        if self.allow_changed_files {
+            needs.files.iter_mut().for_each(FileState::ignore_content);
+        }
+        needs
+    }
+}
 
 #[derive(Serialize)]
 pub struct Restored {
@@ -29,84 +52,80 @@ pub struct Restored {
     pub pid: Option<i32>,
 }
 
-/// The file's sealing roots go into `fleet`.
+/// Restores a backup or an escrow. The file's sealing roots go into `fleet`.
 pub fn restore(
     environment: &Environment,
     path: &Path,
     fleet: &Store,
-    join: Join,
+    options: RestoreOptions,
 ) -> Result<Restored> {
     // First whatever can fail without costing the release.
-    let archive = Locked::at(path)?;
+    let (machine, archive) = (&environment.machine, Locked::at(path)?);
     let (label, kind) = (archive.label.clone(), archive.label.kind);
     fleet.load()?;
     // The keys in a file of format version 1 are of no fleet, and displace their enclaves' present ones.
-    fleet.check_join(archive.header.fleet.as_ref().map_or(&[], |id| &id.0), join)?;
+    fleet.check_join(
+        archive.header.fleet.as_ref().map_or(&[], |id| &id.0),
+        options.join,
+    )?;
     if kind == Kind::Backup {
-        Criu::probe()?;
-        readiness::check(&Needs {
+        machine.check_criu()?;
+        let needs = Needs {
             ids: archive.header.ids.clone(),
+            clocks: archive.header.clocks,
             ..Needs::default()
-        })?;
+        };
+        options.apply(needs).check_processes()?;
     }
-    let place = WorkFolder::new(environment.watcher)?;
-    let (session, _) = Session::open_as(match kind {
+    let work = WorkFolder::new(machine, environment.watcher)?;
+    let (session, _) = machine.driver.open(match kind {
         Kind::Backup => role::RESTORE,
         Kind::Escrow => role::RECOVER,
     })?;
     (session.step(Step::Attest, &archive.hello))
         .context("as the backup's destination, this machine is refused")?;
 
-    let (key, _) = environment.unlock(&session, archive.header.log.clone())?;
+    let (key, _) = environment.unlock(&*session, archive.header.log.clone())?;
     let archive = archive.unlock(&key);
-    let take_roots = |roots: &[u8]| session.take_roots(fleet, roots, join, false).map(drop);
-    let enclaves = unpack(&place.journal, &session, kind, archive, take_roots);
+    let enclaves = unpack(&work.journal, &*session, kind, archive, fleet, options);
     let pid = enclaves.and_then(|enclaves| match kind {
-        Kind::Backup => {
-            restore_processes(environment, &place.journal, &session, &enclaves).map(Some)
-        }
+        Kind::Backup => restore_processes(&work.journal, &*session, &enclaves).map(Some),
         Kind::Escrow => Ok(None),
     });
     let pid = pid.map_err(|error| anyhow::anyhow!("{error:#}. The release is used up"))?;
-    Run(&place.journal).release(true);
-    let is_alive = |pid| Process::find(pid).is_ok_and(Process::is_alive);
-    ensure!(
-        place.journal.has("running") || pid.is_none_or(is_alive),
-        "the restored processes were killed before they ran. The release is used up"
-    );
     Ok(Restored { label, pid })
 }
 
-/// Ends with the enclaves started, and the processes still held.
 fn restore_processes(
-    environment: &Environment,
     journal: &Journal,
-    session: &Session,
-    enclaves: &[Enclave],
+    session: &dyn Session,
+    enclaves: &[Box<dyn Enclave>],
 ) -> Result<i32> {
     for enclave in enclaves {
         ensure!(enclave.demands(true)?.arrived, "the backup lacks pages");
     }
-    let run = Run(journal);
-    journal.note(UNSTARTED, &())?;
-    run.restore(&environment.criu, enclaves, Tcp::Close)?;
-    while !run.is_held()? {}
-    let pid = run.restored_pid()?;
+    let restoration = Restoration(journal);
+    journal.write(UNSTARTED, &())?;
+    while !restoration.hold(enclaves)? {}
+    let pid = journal.criu().restored_pid()?;
     session.step(Step::Start, &Token::default())?;
-    journal.forget(UNSTARTED).map(|()| pid)
+    journal.remove(UNSTARTED)?;
+    restoration.release().map(|()| pid)
 }
 
 /// Succeeds only if the whole file is authentic.
 fn unpack(
     journal: &Journal,
-    session: &Session,
+    session: &dyn Session,
     kind: Kind,
     mut archive: Reader<File>,
-    take_roots: impl Fn(&[u8]) -> Result<()>,
-) -> Result<Vec<Enclave>> {
+    fleet: &Store,
+    options: RestoreOptions,
+) -> Result<Vec<Box<dyn Enclave>>> {
     const UNKNOWN: &str = "the backup has pages of an enclave that is not in it";
-    let (mut enclaves, mut batch) = (Vec::new(), Batch::default());
-    let images = Run(journal).images()?;
+    let (mut enclaves, mut batch, mut digests) = (Vec::new(), Batch::default(), Digests::default());
+    let mut folder = Images(journal).folder()?;
+    let (mut image_bytes, mut is_checked) = (0, false);
     // A file of format version 1 has its keys after its manifests, and those need a machine with no enclave.
     let mut manifests: Vec<Vec<u8>> = Vec::new();
     while let Some((part, bytes)) = archive.next_part()? {
@@ -118,11 +137,26 @@ fn unpack(
         match part {
             Part::Manifest if kind == Kind::Backup => manifests.push(bytes),
             Part::Manifest | Part::End => {}
-            Part::SealKeys => take_roots(&bytes)?,
+            Part::SealKeys => drop(session.take_roots(fleet, &bytes, options.join, false)?),
             Part::Needs(needs) => {
-                fs::write(journal.folder.join(PROCESSOR), bytes)?;
-                Criu::processor("check", &journal.folder)?;
-                readiness::check(&needs)?;
+                let mut needs = options.apply(needs);
+                // A file that the program writes counts as it was in the pause.
+                needs.files.retain(|file| !file.is_written);
+                journal
+                    .machine
+                    .criu
+                    .check_processor(&journal.folder, &bytes)?;
+                needs.check_before_images(journal, &mut digests)?;
+                Restoration(journal).prepare(&needs)?;
+            }
+            Part::Paused(needs) => {
+                let needs = Needs {
+                    pages: 0,
+                    ..options.apply(needs)
+                };
+                needs.check_before_restore(journal, &mut digests)?;
+                is_checked = true;
+                Restoration(journal).prepare(&needs)?;
             }
             Part::Pages { enclave } => {
                 batch.unpack(&bytes)?;
@@ -132,16 +166,24 @@ fn unpack(
             Part::Description { enclave } => {
                 enclaves.get(enclave).context(UNKNOWN)?.learn(&bytes)?;
             }
+            Part::Set(set) => {
+                Images(journal).begin(set)?;
+                folder = Images(journal).folder()?;
+            }
             Part::Image(name) => {
-                ensure!(!name.contains('/'), "{name:?} is not the name of an image");
-                let file = File::options()
-                    .append(true)
-                    .create(true)
-                    .open(images.join(name));
-                (file.and_then(|mut file| file.write_all(&bytes)))
-                    .with_context(|| format!("cannot store an image in {}", images.display()))?;
+                memory::check_room_for_images()?;
+                image_bytes += bytes.len() as u64;
+                images::store(&folder, &name, None, &bytes)?;
             }
         }
+    }
+    // A file of format version 1 or 2 does not say how much memory its processes have.
+    if kind == Kind::Backup && !is_checked {
+        let needs = Needs {
+            memory: image_bytes,
+            ..Needs::default()
+        };
+        needs.check_before_restore(journal, &mut digests)?;
     }
     Ok(enclaves)
 }

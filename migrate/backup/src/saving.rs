@@ -1,15 +1,25 @@
 //! Making a backup or an escrow. The program goes on running, whatever fails.
 
-use std::fs::{self, File};
-use std::io::Read;
+use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::time::{Instant, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
-use nestedsgx_abi::protocol::migration::{Description, form, role};
+use nestedsgx_abi::protocol::migration::{Description, GROUP, form, role};
 use nestedsgx_fleet::Monitor;
 use nestedsgx_keyd_protocol::Hex;
+use nestedsgx_migrate_core::clocks::Clocks;
+use nestedsgx_migrate_core::criu::{Dump, LITTLE_MEMORY};
+use nestedsgx_migrate_core::driver::{Batch, Enclave, GROUP_BYTES, PAGE, Session, Step};
+use nestedsgx_migrate_core::files::Digests;
+use nestedsgx_migrate_core::images::Images;
+use nestedsgx_migrate_core::journal::Journal;
+use nestedsgx_migrate_core::memory::{self, WORKING_MEMORY};
+use nestedsgx_migrate_core::needs::Needs;
+use nestedsgx_migrate_core::network::Tcp;
+use nestedsgx_migrate_core::process::Process;
+use nestedsgx_migrate_core::survey::{Allowed, LAYOUT, Stage, Survey};
 use serde::Serialize;
 use tempfile::TempPath;
 use zerocopy::FromBytes;
@@ -17,19 +27,11 @@ use zerocopy::FromBytes;
 use crate::Environment;
 use crate::archive::{Header, Label, Part, Writer};
 use crate::work_folder::WorkFolder;
-use nestedsgx_migrate_core::Criu;
-use nestedsgx_migrate_core::criu::{PROCESSOR, Run};
-use nestedsgx_migrate_core::driver::{Batch, Enclave, GROUP_BYTES, PAGE, Session, Step};
-use nestedsgx_migrate_core::journal::Journal;
-use nestedsgx_migrate_core::layout;
-use nestedsgx_migrate_core::network::{Network, Tcp};
-use nestedsgx_migrate_core::tree::{Process, Survey};
 
 /// Each round before the pause shortens it, and lengthens the file.
 const MAX_ROUNDS: usize = 3;
 /// After a round of no more pages than this, another gains little.
 const FEW_PAGES: u64 = 4096;
-const IMAGE_PIECE: u64 = 1 << 20;
 
 #[derive(Serialize)]
 pub struct Saved {
@@ -47,27 +49,36 @@ pub fn save(
     monitor: &impl Monitor,
     pid: Option<i32>,
     output: &Path,
+    allowed: Allowed,
 ) -> Result<Saved> {
     let name = output.display();
     ensure!(
         output.symlink_metadata().is_err(),
         "{name} exists, and a backup replaces no file"
     );
-    let root = pid.map(Process::find).transpose()?;
-    let mut survey = root.map(Survey::of).transpose()?.unwrap_or_default();
-    if let Some(root) = root {
-        ensure!(
-            !survey.enclaves.is_empty(),
-            "process {} and its children have no enclave",
-            root.pid
-        );
-        survey.check(root)?;
-    }
+    let (machine, system) = (&environment.machine, &environment.machine.system);
+    let root = pid.map(|pid| system.find(pid)).transpose()?;
+    let survey = root.map(|root| system.survey(root, Stage::Running));
+    let survey = survey.transpose()?.unwrap_or_default();
+    let (clocks, mut digests) = (survey.clocks(allowed), Digests::default());
+    let needs = survey.needs(
+        survey.network(Tcp::Close, &[])?,
+        clocks,
+        allowed,
+        &mut digests,
+    )?;
 
     // Made first, so that it is dropped after the session.
-    let place = WorkFolder::new(environment.watcher)?;
-    let partial = output.with_extension(format!("{}.partial", place.journal.id));
-    place.discard_later(&partial)?;
+    let work = WorkFolder::new(machine, environment.watcher)?;
+    if root.is_some() {
+        memory::reserve(
+            &work.journal,
+            WORKING_MEMORY + survey.deleted_bytes,
+            "dumping the program",
+        )?;
+    }
+    let partial = output.with_extension(format!("{}.partial", work.journal.id));
+    work.discard_later(&partial)?;
     let file = File::options()
         .write(true)
         .create_new(true)
@@ -75,30 +86,36 @@ pub fn save(
         .open(&partial);
     let file = file.with_context(|| format!("cannot create {name}"))?;
 
-    let (session, hello) = Session::open_as(root.map_or(role::ESCROW, |_| role::BACKUP))?;
-    let (key, log) = environment.unlock(&session, None)?;
+    let (session, hello) = machine
+        .driver
+        .open(root.map_or(role::ESCROW, |_| role::BACKUP))?;
+    let (key, log) = environment.unlock(&*session, None)?;
     let header = Header {
         log: Some(log),
         made: UNIX_EPOCH.elapsed()?.as_secs(),
-        ids: survey.needs.ids.clone(),
+        ids: needs.ids.clone(),
+        clocks,
         fleet: Some(Hex::of(monitor.status()?.current()?.fleet)),
     };
     let mut archive = Writer::begin(file, &header, &hello, &key)?;
     archive.add(&Part::SealKeys, &session.give_roots()?)?;
     for enclave in survey.enclaves.values() {
-        archive.add(&Part::Manifest, &session.offer(enclave)?)?;
+        archive.add(&Part::Manifest, &session.offer(&**enclave)?)?;
     }
     let (enclaves, mut pause_ms) = (survey.enclaves.len(), 0);
     if let Some(root) = root {
-        Criu::processor("dump", &place.journal.folder)?;
-        let processor = fs::read(place.journal.folder.join(PROCESSOR))?;
-        survey.needs.network = Network::of(&survey.sockets, Tcp::Close, &[])?;
-        archive.add(&Part::Needs(survey.needs), &processor)?;
+        let processor = machine.criu.describe_processor(&work.journal.folder)?;
+        archive.add(&Part::Needs(needs), &processor)?;
         let mut snapshot = Snapshot {
             archive: &mut archive,
             batch: Batch::default(),
+            journal: &work.journal,
+            root,
+            clocks,
+            allowed,
+            digests,
         };
-        pause_ms = snapshot.take(environment, &place.journal, session, root)?;
+        pause_ms = snapshot.take(session, &survey)?;
     }
 
     let file = archive.finish()?;
@@ -119,42 +136,72 @@ pub fn save(
 struct Snapshot<'a> {
     archive: &'a mut Writer<File>,
     batch: Batch,
+    journal: &'a Journal,
+    root: Process,
+    clocks: Clocks,
+    allowed: Allowed,
+    digests: Digests,
 }
 
 impl Snapshot<'_> {
-    /// Gives the length of the pause, in milliseconds.
-    fn take(
-        &mut self,
-        environment: &Environment,
-        journal: &Journal,
-        session: Session,
-        root: Process,
-    ) -> Result<u64> {
-        let (run, enclaves) = (Run(journal), session.members()?);
+    /// Returns the length of the pause, in milliseconds.
+    fn take(&mut self, session: Box<dyn Session>, survey: &Survey) -> Result<u64> {
+        let (run, enclaves) = (self.journal.criu(), session.members()?);
+        let system = &self.journal.machine.system;
+        let has_parent = survey.memory > LITTLE_MEMORY;
+        if has_parent {
+            self.dump(survey, true, false)?;
+            run.reset()?;
+        }
         for _ in 0..MAX_ROUNDS {
             if self.copy_changed(&enclaves)? <= FEW_PAGES {
                 break;
             }
         }
 
+        let survey = system.survey(self.root, Stage::Running)?;
         let paused = Instant::now();
-        // Connections stay open here, and are closed in the images.
-        run.dump(&environment.criu, root, Tcp::Close)?;
-        while !run.is_held()? {}
+        self.dump(&survey, false, has_parent)?;
         self.archive
             .add(&Part::Frozen, &session.step(Step::Freeze, &[])?)?;
-        let folder = run.images()?;
-        layout::write(&folder, &Survey::of(root)?, &enclaves)?;
+        let survey = system.survey(self.root, Stage::Paused)?;
+        let (layout, needs) = (survey.layout(&enclaves)?, self.needs(&survey)?);
         // Had CRIU ended, the processes would have run on, and their images be older than the pages.
         ensure!(run.is_held()?, "CRIU no longer holds the processes");
         for (index, enclave) in enclaves.iter().enumerate() {
-            self.copy_frozen(index, enclave)?;
+            self.copy_frozen(index, &**enclave)?;
         }
         drop(session);
         run.release(false);
         let pause_ms = paused.elapsed().as_millis() as u64;
 
-        self.copy_images(&folder).map(|()| pause_ms)
+        self.archive
+            .add(&Part::Image(LAYOUT.into()), layout.as_bytes())?;
+        self.archive.add(&Part::Paused(needs), &[])?;
+        Ok(pause_ms)
+    }
+
+    fn needs(&mut self, survey: &Survey) -> Result<Needs> {
+        let network = survey.network(Tcp::Close, &[])?;
+        survey.needs(network, self.clocks, self.allowed, &mut self.digests)
+    }
+
+    /// Writes a set of images into the file, as CRIU makes them.
+    fn dump(&mut self, survey: &Survey, only_memory: bool, has_parent: bool) -> Result<()> {
+        let images = Images(self.journal);
+        self.archive
+            .add(&Part::Set(images.begin_next(has_parent)?), &[])?;
+        let dump = Dump {
+            root: self.root,
+            survey,
+            images: &images.folder()?,
+            // Connections stay open here, and are closed in the images.
+            tcp: Tcp::Close,
+            only_memory,
+        };
+        let mut add =
+            |name: &str, _, piece: &[u8]| self.archive.add(&Part::Image(name.into()), piece);
+        self.journal.criu().dump(&dump, &mut add)
     }
 
     fn store_batch(&mut self, enclave: usize) -> Result<u64> {
@@ -167,20 +214,24 @@ impl Snapshot<'_> {
     }
 
     /// One round while the enclaves run. Gives the number of pages.
-    fn copy_changed(&mut self, enclaves: &[Enclave]) -> Result<u64> {
+    fn copy_changed(&mut self, enclaves: &[Box<dyn Enclave>]) -> Result<u64> {
         let mut count = 0;
         for (index, enclave) in enclaves.iter().enumerate() {
             let (mut cursor, size) = (0, enclave.info()?.size);
             while cursor < size {
-                cursor = enclave.export_changed(cursor..size, &mut self.batch)?;
-                count += self.store_batch(index)?;
+                let (changed, end) = enclave.changes(cursor)?;
+                for offsets in changed.chunks(GROUP as usize) {
+                    enclave.try_export(offsets, &mut self.batch)?;
+                    count += self.store_batch(index)?;
+                }
+                cursor = end;
             }
         }
         Ok(count)
     }
 
     /// The file has every copy that was made, so it lacks just the pages that have no good one.
-    fn copy_frozen(&mut self, index: usize, enclave: &Enclave) -> Result<()> {
+    fn copy_frozen(&mut self, index: usize, enclave: &dyn Enclave) -> Result<()> {
         let (mut from, size) = (0, enclave.info()?.size);
         while from * GROUP_BYTES < size {
             let (group, bytes) = enclave.describe(from)?;
@@ -196,23 +247,6 @@ impl Snapshot<'_> {
             enclave.export(&missing, &mut self.batch)?;
             self.store_batch(index)?;
             from = group + 1;
-        }
-        Ok(())
-    }
-
-    fn copy_images(&mut self, folder: &Path) -> Result<()> {
-        for entry in fs::read_dir(folder)? {
-            let entry = entry?;
-            let part = Part::Image(entry.file_name().to_string_lossy().into_owned());
-            let file = File::open(entry.path())?;
-            loop {
-                let mut piece = Vec::new();
-                let length = (&file).take(IMAGE_PIECE).read_to_end(&mut piece)? as u64;
-                self.archive.add(&part, &piece)?;
-                if length < IMAGE_PIECE {
-                    break;
-                }
-            }
         }
         Ok(())
     }

@@ -13,15 +13,15 @@ use std::process::{Command, Stdio};
 
 use anyhow::Result;
 
-use nestedsgx_durable::create_folder;
-use nestedsgx_migrate_core::criu::Run;
-use nestedsgx_migrate_core::holder::spawn_detached;
-use nestedsgx_migrate_core::journal::{Id, Journal};
+use nestedsgx_migrate_core::Machine;
+use nestedsgx_migrate_core::journal::{Id, Journal, Note};
 use nestedsgx_migrate_core::restoration::Restoration;
+use nestedsgx_migrate_core::spawn::spawn_detached;
 
 /// The note that is there from before CRIU restores processes until their enclaves have started.
-pub const UNSTARTED: &str = "unstarted";
-const PARTIAL: &str = "partial";
+pub const UNSTARTED: Note<()> = Note::new("unstarted");
+/// The path of the file that is being written.
+const PARTIAL: Note<Vec<u8>> = Note::new("partial");
 
 pub struct WorkFolder {
     pub journal: Journal,
@@ -29,19 +29,19 @@ pub struct WorkFolder {
 }
 
 impl WorkFolder {
-    pub fn new(watcher: fn(Id) -> Command) -> Result<Self> {
-        let journal = Journal::at(Id::random()?);
+    pub fn new(machine: &Machine, watcher: fn(Id) -> Command) -> Result<Self> {
+        let journal = Journal::at(machine, Id::random()?);
         let (_lifeline, its_end) = UnixStream::pair()?;
         let mut command = watcher(journal.id);
         spawn_detached(command.stdin(OwnedFd::from(its_end)).stderr(Stdio::null()))?;
-        create_folder(&journal.folder)?;
+        journal.create()?;
         Ok(Self { journal, _lifeline })
     }
 
     /// Has this file removed at the end, if it is still there.
     pub fn discard_later(&self, path: &Path) -> Result<()> {
         let path = std::path::absolute(path)?.into_os_string();
-        self.journal.note(PARTIAL, &path.into_vec())
+        self.journal.write(PARTIAL, &path.into_vec())
     }
 }
 
@@ -59,15 +59,15 @@ fn tidy(journal: &Journal) -> Result<()> {
     if journal.has(UNSTARTED) {
         Restoration(journal).kill()?;
     }
-    Run(journal).release(false);
-    if let Some(path) = journal.recall(PARTIAL)? {
+    journal.criu().release(false);
+    if let Some(path) = journal.read(PARTIAL)? {
         let _ = fs::remove_file(std::ffi::OsString::from_vec(path));
     }
-    Ok(fs::remove_dir_all(&journal.folder)?)
+    journal.delete()
 }
 
 /// Waits for the end of standard input, which comes when the command ends in any way, and tidies up.
-pub fn watch(id: Id) -> Result<()> {
+pub fn watch(machine: &Machine, id: Id) -> Result<()> {
     io::stdin().read_to_end(&mut Vec::new())?;
-    tidy(&Journal::at(id))
+    tidy(&Journal::at(machine, id))
 }

@@ -43,9 +43,11 @@ fn ask_host(request: &Path) -> std::io::Result<Vec<u8>> {
 
 /// The certificates that the host attaches to an extended report.
 fn attached() -> Result<Vec<Certificate>> {
-    let name = format!("nestedsgx-{}", crate::journal::Id::random()?);
-    let request = Path::new("/sys/kernel/config/tsm/report").join(name);
-    fs::create_dir(&request).context("load sev-guest, and mount configfs")?;
+    let made = tempfile::Builder::new()
+        .prefix("nestedsgx-")
+        .tempdir_in("/sys/kernel/config/tsm/report");
+    // The files in it cannot be removed, as dropping it would try to.
+    let request = made.context("load sev-guest, and mount configfs")?.keep();
     let table = ask_host(&request);
     fs::remove_dir(&request)?;
     Ok(Collateral::from_table(&CertTable::parse(&table?)?)?.certificates)

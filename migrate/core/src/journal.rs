@@ -1,25 +1,29 @@
-//! A folder for each unfinished migration. Like the sessions, it does not outlive the machine.
+//! The journal of an unfinished migration: a folder of typed notes, in which CRIU works too.
 
 use std::fmt;
 use std::fs::{self, File};
 use std::io::ErrorKind;
-use std::path::{Path, PathBuf};
+use std::marker::PhantomData;
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use nestedsgx_abi::protocol::migration::state;
+use nestedsgx_abi::protocol::migration::{role, state};
 use nestedsgx_durable::{create_folder, replace};
 use rustix::fs::{FlockOperation, flock};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::Machine;
+use crate::criu::Run;
 use crate::driver::Session;
-use crate::holder::Holder;
+use crate::process::Process;
 
-pub const ROOT: &str = "/run/nestedsgx/migrations";
 /// A journal of a later version is refused, because it may have notes that we would pass over.
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
+const RECORD: Note<Record> = Note::new("record");
 
+/// The name of a migration, which is the same on both machines.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, Serialize)]
 pub struct Id(u64);
 
@@ -46,6 +50,7 @@ impl FromStr for Id {
     }
 }
 
+/// Which end of a migration a machine is.
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Role {
@@ -53,59 +58,132 @@ pub enum Role {
     Destination,
 }
 
+/// The name of one note in a journal, and the type of its content.
+pub struct Note<T>(&'static str, PhantomData<fn(T) -> T>);
+
+impl<T> Note<T> {
+    /// `name` is that of its file, so it stays the same from one release to the next.
+    pub const fn new(name: &'static str) -> Self {
+        Self(name, PhantomData)
+    }
+}
+
+/// The note that makes a journal a migration's. A backup's has none.
 #[derive(Deserialize, Serialize)]
 pub struct Record {
     version: u32,
     pub role: Role,
     pub peer: String,
     pub hello: Vec<u8>,
-    holder: Holder,
+    /// In version 2, the process that keeps the session open, as its standard input.
+    #[serde(default, skip_serializing)]
+    holder: Option<Process>,
 }
 
+#[derive(Clone)]
 pub struct Journal {
     pub id: Id,
     pub folder: PathBuf,
+    pub machine: Machine,
 }
 
 impl Journal {
-    pub fn at(id: Id) -> Self {
-        let folder = Path::new(ROOT).join(id.to_string());
-        Self { id, folder }
+    pub fn at(machine: &Machine, id: Id) -> Self {
+        Self {
+            id,
+            folder: machine.journals.join(id.to_string()),
+            machine: machine.clone(),
+        }
     }
 
-    /// Opens a session, and starts its holder.
-    pub fn begin(&self, role: Role, peer: &str) -> Result<()> {
-        let (session, hello) = Session::open(role)?;
+    /// Returns the machine's journals, in the order of their IDs.
+    pub fn all(machine: &Machine) -> Result<Vec<Self>> {
+        let root = &machine.journals;
+        let entries = match fs::read_dir(root) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+            entries => entries.with_context(|| format!("cannot read {}", root.display()))?,
+        };
+        let id = |entry: fs::DirEntry| entry.file_name().to_str()?.parse().ok();
+        let mut ids: Vec<Id> = entries.flatten().filter_map(id).collect();
+        ids.sort();
+        Ok(ids.into_iter().map(|id| Self::at(machine, id)).collect())
+    }
+
+    /// Makes the folder, in place of any that an interrupted start has left.
+    pub fn create(&self) -> Result<()> {
+        self.delete()?;
         create_folder(&self.folder)?;
+        let mounted = self.machine.system.mount_memory(&self.folder);
+        mounted.inspect_err(|_| drop(fs::remove_dir(&self.folder)))
+    }
+
+    /// Deletes the folder, if it is there.
+    pub fn delete(&self) -> Result<()> {
+        if self.folder.exists() {
+            self.machine.system.unmount(&self.folder)?;
+            fs::remove_dir_all(&self.folder)?;
+        }
+        Ok(())
+    }
+
+    /// Opens a session, which the driver keeps until [`Self::end`] whatever becomes of this process.
+    /// `first_notes` writes what the journal must never be without.
+    pub fn begin(
+        &self,
+        role: Role,
+        peer: &str,
+        first_notes: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let (session, hello) = self.machine.driver.open(match role {
+            Role::Source => role::SOURCE,
+            Role::Destination => role::DESTINATION,
+        })?;
+        self.create()?;
         let record = Record {
             version: VERSION,
             role,
             peer: peer.into(),
             hello,
-            holder: Holder::start(session)?,
+            holder: None,
         };
-        self.note("record", &record)
-            .inspect_err(|_| record.holder.stop())
+        // In this order, no session is ever kept that `--status` does not show.
+        let kept = first_notes()
+            .and_then(|()| self.write(RECORD, &record))
+            .and_then(|()| session.keep(self.id.0));
+        kept.inspect_err(|_| drop(self.end().or_else(|_| self.delete())))
     }
 
-    pub fn note(&self, name: &str, value: &impl Serialize) -> Result<()> {
-        replace(&self.folder, name, &serde_json::to_vec(value)?)
+    /// Whether a migration has begun, and not ended.
+    pub fn is_open(&self) -> bool {
+        self.has(RECORD)
     }
 
-    pub fn recall<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
-        match fs::read(self.folder.join(name)) {
-            Ok(bytes) => Ok(Some(serde_json::from_slice(&bytes)?)),
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            Err(error) => Err(error).with_context(|| format!("cannot read {ROOT}")),
+    pub fn write<T: Serialize>(&self, note: Note<T>, value: &T) -> Result<()> {
+        replace(&self.folder, note.0, &serde_json::to_vec(value)?)
+    }
+
+    pub fn read<T: DeserializeOwned>(&self, note: Note<T>) -> Result<Option<T>> {
+        let path = self.folder.join(note.0);
+        let value = match fs::read(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            bytes => bytes.and_then(|bytes| Ok(serde_json::from_slice(&bytes)?)),
+        };
+        (value.map(Some)).with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    pub fn has<T>(&self, note: Note<T>) -> bool {
+        self.folder.join(note.0).exists()
+    }
+
+    pub fn remove<T>(&self, note: Note<T>) -> Result<()> {
+        match fs::remove_file(self.folder.join(note.0)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            result => Ok(result?),
         }
     }
 
-    pub fn has(&self, name: &str) -> bool {
-        self.folder.join(name).exists()
-    }
-
     pub fn record(&self) -> Result<Record> {
-        let record: Option<Record> = self.recall("record")?;
+        let record = self.read(RECORD)?;
         let record = record.ok_or_else(|| anyhow!("there is no migration {} here", self.id))?;
         ensure!(
             record.version <= VERSION,
@@ -115,15 +193,17 @@ impl Journal {
         Ok(record)
     }
 
-    pub fn session(&self) -> Result<Session> {
-        self.record()?.holder.session()
+    pub fn session(&self) -> Result<Box<dyn Session>> {
+        let driver = &self.machine.driver;
+        match self.record()?.holder {
+            Some(holder) => driver.held_by(holder),
+            None => (driver.kept(self.id.0)?).context("the migration's session has ended"),
+        }
     }
 
-    pub fn forget(&self, name: &str) -> Result<()> {
-        if self.has(name) {
-            fs::remove_file(self.folder.join(name))?;
-        }
-        Ok(())
+    /// Returns the dump or restore that works in this journal.
+    pub fn criu(&self) -> Box<dyn Run> {
+        self.machine.criu.run_in(&self.folder)
     }
 
     /// Keeps others from working on the migration until the file is dropped.
@@ -139,12 +219,17 @@ impl Journal {
         Ok(folder)
     }
 
+    /// Deletes the journal. The session ends when its open descriptors are closed too.
     pub fn end(&self) -> Result<()> {
-        self.record()?.holder.stop();
-        Ok(fs::remove_dir_all(&self.folder)?)
+        match self.record()?.holder {
+            Some(holder) => self.machine.system.kill(&[holder]),
+            None => self.machine.driver.release(self.id.0)?,
+        }
+        self.delete()
     }
 }
 
+/// One line of `nestedsgx migrate --status`.
 #[derive(Serialize)]
 pub struct Status {
     pub id: String,
@@ -153,15 +238,8 @@ pub struct Status {
     pub step: &'static str,
 }
 
-/// The migrations on this machine that are under way or interrupted.
-pub fn unfinished() -> Result<Vec<Status>> {
-    let entries = match fs::read_dir(ROOT) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
-        entries => entries.with_context(|| format!("cannot read {ROOT}"))?,
-    };
-    let id = |entry: fs::DirEntry| entry.file_name().to_str()?.parse().ok();
-    let mut ids: Vec<Id> = entries.flatten().filter_map(id).collect();
-    ids.sort();
+/// Returns the migrations that are under way or interrupted.
+pub fn unfinished(machine: &Machine) -> Result<Vec<Status>> {
     let status = |journal: Journal| {
         let Record { role, peer, .. } = journal.record().ok()?;
         let step = match journal.session().and_then(|session| session.state()) {
@@ -179,13 +257,8 @@ pub fn unfinished() -> Result<Vec<Status>> {
             step,
         })
     };
-    Ok(ids
+    Ok(Journal::all(machine)?
         .into_iter()
-        .map(Journal::at)
         .filter_map(status)
         .collect())
-}
-
-pub fn role(id: Id) -> Result<Role> {
-    Ok(Journal::at(id).record()?.role)
 }

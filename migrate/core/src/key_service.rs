@@ -23,11 +23,11 @@ pub fn enrolment(certificates: Option<&Path>) -> Result<Evidence> {
     with_certificates(Device::open()?.enrolment()?.as_bytes(), certificates)
 }
 
-pub fn share_request(session: &Session, certificates: Option<&Path>) -> Result<Evidence> {
+pub fn share_request(session: &dyn Session, certificates: Option<&Path>) -> Result<Evidence> {
     with_certificates(&session.step(Step::Petition, &[])?, certificates)
 }
 
-pub fn unlock(session: &Session, grant: &Hex) -> Result<()> {
+pub fn unlock(session: &dyn Session, grant: &Hex) -> Result<()> {
     let unlocked = session.step(Step::Unlock, &grant.0).map(drop);
     unlocked.context("the grant is not from the key service that the policy names")
 }

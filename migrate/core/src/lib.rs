@@ -1,18 +1,26 @@
 //! What migrations, backups and pagers share: the monitor's sessions, CRIU, and the journal.
 //!
 //! All of it is untrusted. It carries the monitors' messages and sealed pages, and cannot read an
-//! enclave or make it run twice.
+//! enclave or make it run twice. It reaches the driver, CRIU and other processes through the traits
+//! of a [`Machine`], so that tests can put faults there.
 
 pub mod certificates;
+pub mod clocks;
 pub mod criu;
 pub mod driver;
-pub mod holder;
+pub mod files;
+pub mod images;
 pub mod journal;
 pub mod key_service;
-pub mod layout;
+mod machine;
+pub mod memory;
+pub mod needs;
 pub mod network;
-pub mod readiness;
+pub mod process;
 pub mod restoration;
-pub mod tree;
+pub mod spawn;
+pub mod survey;
+pub mod timers;
+pub mod unix_sockets;
 
-pub use criu::Criu;
+pub use machine::{Machine, System};

@@ -3,54 +3,102 @@
 //! Their images stay good for as long as nothing has entered an enclave. So processes that are
 //! killed before that can be restored again, also after the source has given up its own.
 
+use std::os::fd::{AsFd, OwnedFd};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::Criu;
-use crate::criu::Run;
-use crate::journal::Journal;
+use crate::criu::{Moment, Restore};
+use crate::driver::Enclave;
+use crate::images::Images;
+use crate::journal::{Journal, Note};
+use crate::needs::Needs;
 use crate::network::Network;
-use crate::tree::Process;
+use crate::process::Process;
+use crate::timers;
 
 /// How long we wait for init to reap killed processes, whose IDs a new restore needs.
 const REAPING: Duration = Duration::from_secs(10);
+/// How long a restore that is no longer wanted may take to reach the gate, before it is killed.
+const UNWANTED_RESTORE: Duration = Duration::from_secs(20);
+
+/// What becomes of the program's addresses and connections. Both machines note it.
+pub const NETWORK: Note<Network> = Note::new("ties");
+/// What the paused program needs.
+const NEEDS: Note<Needs> = Note::new("needs");
+/// The processes that lived when the restore was done.
+const TREE: Note<Vec<Process>> = Note::new("tree");
+/// They were let go, although the gate could not note it.
+const RUNNING: Note<()> = Note::new("running");
 
 pub struct Restoration<'a>(pub &'a Journal);
 
 impl Restoration<'_> {
-    pub fn network(&self) -> Result<Network> {
-        Ok(self.0.recall("ties")?.unwrap_or(Network::closing()))
+    /// Notes what the restore is to do.
+    pub fn prepare(&self, needs: &Needs) -> Result<()> {
+        self.0.write(NEEDS, needs)?;
+        self.0.write(NETWORK, &needs.network)
     }
 
-    /// Those that lived when the restore was done.
+    pub fn network(&self) -> Result<Network> {
+        Ok(self.0.read(NETWORK)?.unwrap_or_default())
+    }
+
+    fn needs(&self) -> Result<Needs> {
+        Ok(self.0.read(NEEDS)?.unwrap_or_default())
+    }
+
     fn processes(&self) -> Result<Vec<Process>> {
-        Ok(self.0.recall("tree")?.unwrap_or_default())
+        Ok(self.0.read(TREE)?.unwrap_or_default())
     }
 
     fn is_whole(&self) -> Result<bool> {
-        let processes = self.processes()?;
-        Ok(!processes.is_empty() && processes.into_iter().all(Process::is_alive))
+        let (processes, system) = (self.processes()?, &self.0.machine.system);
+        Ok(!processes.is_empty() && processes.into_iter().all(|it| system.is_alive(it)))
+    }
+
+    /// Whether the processes have been let go.
+    pub fn has_run(&self) -> bool {
+        self.0.criu().time_of(Moment::Resumed).is_some() || self.0.has(RUNNING)
+    }
+
+    fn begin(&self, enclaves: &[Box<dyn Enclave>]) -> Result<()> {
+        let (needs, network, images) = (self.needs()?, self.network()?, Images(self.0).folder()?);
+        needs.clocks.prepare(&images)?;
+        network.claim()?;
+        // CRIU connects a datagram socket itself, and would wait for ever if it were handed one.
+        let loggers = needs.unix_sockets.loggers.iter().filter(|it| it.is_stream);
+        let loggers = loggers.map(|it| Ok((format!("socket:[{}]", it.inode), it.connect()?)));
+        let loggers: Vec<(String, OwnedFd)> = loggers.collect::<Result<_>>()?;
+        let loggers = loggers
+            .iter()
+            .map(|(name, socket)| (name.clone(), socket.as_fd()));
+        let enclaves = (enclaves.iter().enumerate())
+            .map(|(index, it)| (format!("nestedsgx-{index}"), it.as_fd()));
+        self.0.criu().restore(&Restore {
+            images: &images,
+            tcp: network.tcp,
+            descriptors: enclaves.chain(loggers).collect(),
+        })
     }
 
     /// Begins the restore if it has not begun, and waits a moment for CRIU to hold the processes.
-    pub fn hold(&self, criu: &Criu) -> Result<bool> {
-        let run = Run(self.0);
+    pub fn hold(&self, enclaves: &[Box<dyn Enclave>]) -> Result<bool> {
+        let (run, system) = (self.0.criu(), &self.0.machine.system);
         if !run.has_begun() {
-            let network = self.network()?;
-            network.claim()?;
-            run.restore(criu, &self.0.session()?.members()?, network.tcp)?;
+            self.begin(enclaves)?;
         }
         if !run.is_held()? {
             return Ok(false);
         }
-        if !self.0.has("tree") {
-            let root = Process::find(run.restored_pid()?)?;
+        if !self.0.has(TREE) {
+            let root = system.find(run.restored_pid()?)?;
             // A zombie among the others may have been one on the source.
-            let mut tree = root.tree();
-            tree.retain(|&process| process == root || process.is_alive());
-            self.0.note("tree", &tree)?;
+            let mut tree = system.tree(root);
+            tree.retain(|&process| process == root || system.is_alive(process));
+            timers::set_all(&self.needs()?.timers, &tree)?;
+            self.0.write(TREE, &tree)?;
         }
         ensure!(self.is_whole()?, "the restored processes were killed");
         Ok(true)
@@ -58,27 +106,33 @@ impl Restoration<'_> {
 
     /// Kills whatever was restored.
     pub fn kill(&self) -> Result<()> {
-        let run = Run(self.0);
-        while let Ok(false) = run.is_held() {}
+        let (run, system) = (self.0.criu(), &self.0.machine.system);
+        let began = Instant::now();
+        while let Ok(false) = run.is_held() {
+            if began.elapsed() > UNWANTED_RESTORE {
+                run.kill();
+            }
+        }
         let mut processes = self.processes()?;
         if run.is_held().is_ok() {
-            processes.extend(Process::find(run.restored_pid()?));
+            processes.extend(system.find(run.restored_pid()?));
         }
-        Process::kill_all(&processes);
+        system.kill(&processes);
         run.release(false);
         let began = Instant::now();
-        while processes.iter().any(|one| one.open().is_ok()) && began.elapsed() < REAPING {
+        while processes.iter().any(|&one| system.exists(one)) && began.elapsed() < REAPING {
             sleep(Duration::from_millis(10));
         }
         Ok(())
     }
 
-    /// Restores the processes again if one was killed before they ran. Tells if it had to.
-    pub fn restore_again_if_killed(&self, criu: &Criu) -> Result<bool> {
-        if self.0.has("running") || self.is_whole()? {
+    /// Restores the processes again if one was killed before they ran. Returns whether it had to.
+    pub fn restore_again_if_killed(&self) -> Result<bool> {
+        if self.has_run() || self.is_whole()? {
             return Ok(false);
         }
-        for enclave in self.0.session()?.members()? {
+        let enclaves = self.0.session()?.members()?;
+        for enclave in &enclaves {
             ensure!(
                 !enclave.info()?.was_entered(),
                 "the processes were killed as they began to run, and their images are out of \
@@ -88,25 +142,24 @@ impl Restoration<'_> {
         }
         self.kill()?;
         self.network()?.destroy_connections()?;
-        self.0.forget("tree")?;
-        Run(self.0).reset()?;
+        self.0.remove(TREE)?;
+        self.0.criu().reset()?;
         const FAILED: &str = "the restored processes were killed, and cannot be restored again \
              for now; their images and enclaves are kept";
-        while !self.hold(criu).context(FAILED)? {}
+        while !self.hold(&enclaves).context(FAILED)? {}
         Ok(true)
     }
 
     /// Lets the processes run.
     pub fn release(&self) -> Result<()> {
         self.network()?.open()?;
-        Run(self.0).release(true);
-        // The gate notes it, unless CRIU has failed or was killed.
-        if !self.0.has("running") {
+        self.0.criu().release(true);
+        if !self.has_run() {
             ensure!(
                 self.is_whole()?,
                 "the restored processes were killed as they were let go"
             );
-            self.0.note("running", &())?;
+            self.0.write(RUNNING, &())?;
         }
         Ok(())
     }

@@ -17,10 +17,11 @@ use crate::store::Store;
 use crate::sub_hosts::SubHosts;
 use nestedsgx_durable::{create_folder, replace};
 use nestedsgx_migrate_core::driver::{Device, Enclave, PAGE, Pager, PagerState};
-use nestedsgx_migrate_core::holder::spawn_detached;
 use nestedsgx_migrate_core::journal::Id;
-use nestedsgx_migrate_core::readiness::available_memory;
-use nestedsgx_migrate_core::tree::{Process, Survey};
+use nestedsgx_migrate_core::memory;
+use nestedsgx_migrate_core::process::Process;
+use nestedsgx_migrate_core::spawn::spawn_detached;
+use nestedsgx_migrate_core::survey::Survey;
 
 const ROOT: &str = "/run/nestedsgx/pagers";
 const VERSION: u32 = 1;
@@ -161,7 +162,7 @@ impl Folder {
 }
 
 /// On the main host: starts a pager for each enclave, and gives how many pages there is room for.
-pub fn start_pagers(migration: Id, enclaves: &[Enclave], order: &Order) -> Result<u64> {
+pub fn start_pagers(migration: Id, enclaves: &[Box<dyn Enclave>], order: &Order) -> Result<u64> {
     Store::new(&order.sub_hosts, &format!("{migration}-main")).check()?;
     for (index, enclave) in enclaves.iter().enumerate() {
         let (folder, id) = (Folder::at(&space(migration, index)), enclave.info()?.id);
@@ -282,7 +283,7 @@ pub fn gather(pid: i32) -> Result<Gathered> {
         "process {pid} and its children have no split enclave"
     );
     let pages: u64 = split.iter().map(|status| status.pages.far).sum();
-    let room = available_memory()?;
+    let room = memory::available()?;
     ensure!(
         pages * PAGE <= room,
         "the stored pages need {} MiB of memory, and {} MiB are free: migrate to a larger machine",

@@ -14,10 +14,16 @@ use crate::register::{Order, space};
 use crate::store::Store;
 use crate::sub_hosts::SubHosts;
 use nestedsgx_migrate_core::driver::{BACKLOG_PAGES, Batch, Enclave, PAGE};
-use nestedsgx_migrate_core::journal::{Id, Journal};
+use nestedsgx_migrate_core::journal::{Journal, Note};
 
 /// How long we try a sub-host that takes no write.
 const RETRY_FOR: Duration = Duration::from_secs(60);
+
+/// The number of enclaves.
+const ENCLAVES: Note<usize> = Note::new("spill-enclaves");
+/// The number of pages that go to the main host.
+const ROOM: Note<u64> = Note::new("spill-room");
+const PLACEMENT: Note<Placement> = Note::new("spill-placement");
 
 #[derive(Clone, Deserialize, Serialize)]
 pub struct Options {
@@ -42,10 +48,10 @@ pub struct Spill {
 }
 
 impl Spill {
-    pub fn new(options: Options, migration: Id) -> Self {
+    pub fn new(options: Options, journal: Journal) -> Self {
         Self {
             options,
-            journal: Journal::at(migration),
+            journal,
             placement: OnceLock::new(),
             idle: Mutex::default(),
             pages: AtomicU64::new(0),
@@ -66,15 +72,19 @@ impl Spill {
             sub_hosts: sub_hosts.clone(),
             lost_after: self.options.lost_after,
         };
-        self.journal.note("spill-enclaves", &enclaves)?;
+        self.journal.write(ENCLAVES, &enclaves)?;
         let room = ask(order)?;
         let room = self.options.keep.map_or(room, |bytes| bytes / PAGE);
-        self.journal.note("spill-room", &room)?;
+        self.journal.write(ROOM, &room)?;
         Ok(room.saturating_add(enclaves as u64 * BACKLOG_PAGES))
     }
 
-    fn watch(&self, enclaves: &[Enclave], go_on: &dyn Fn() -> Result<()>) -> Result<Placement> {
-        let room = self.journal.recall("spill-room")?;
+    fn watch(
+        &self,
+        enclaves: &[Box<dyn Enclave>],
+        go_on: &dyn Fn() -> Result<()>,
+    ) -> Result<Placement> {
+        let room = self.journal.read(ROOM)?;
         let mut scores = Scores::default();
         // The first sample shows what was used at any earlier time.
         for round in 0..SAMPLES {
@@ -94,12 +104,16 @@ impl Spill {
     }
 
     /// Chooses the main host's pages, once for a migration: a paused enclave shows no use.
-    pub fn place(&self, enclaves: &[Enclave], go_on: &dyn Fn() -> Result<()>) -> Result<()> {
-        let placement = match self.journal.recall("spill-placement")? {
+    pub fn place(
+        &self,
+        enclaves: &[Box<dyn Enclave>],
+        go_on: &dyn Fn() -> Result<()>,
+    ) -> Result<()> {
+        let placement = match self.journal.read(PLACEMENT)? {
             Some(placement) => placement,
             None => self.watch(enclaves, go_on)?,
         };
-        self.journal.note("spill-placement", &placement)?;
+        self.journal.write(PLACEMENT, &placement)?;
         let _ = self.placement.set(placement);
         Ok(())
     }
@@ -143,8 +157,8 @@ impl Spill {
     /// Gives what deletes the pages of a migration that is called off, once its journal is gone and
     /// its program runs again. The main host does the same, if it is still there.
     pub fn purge_later(&self) -> impl FnOnce() -> Result<()> {
-        let has_written = self.journal.has("spill-placement");
-        let enclaves = self.journal.recall("spill-enclaves");
+        let has_written = self.journal.has(PLACEMENT);
+        let enclaves = self.journal.read(ENCLAVES);
         move || {
             let enclaves = enclaves?.filter(|_| has_written).unwrap_or(0);
             (0..enclaves).try_for_each(|index| self.store(index).purge())

@@ -15,6 +15,7 @@ mod project;
 mod relying_parties;
 mod rig;
 mod run;
+mod services;
 mod sgx;
 mod simulator;
 mod soak;
@@ -43,6 +44,7 @@ fn main() -> ExitCode {
         simulator::suites,
         driver::suites,
         rig::suites,
+        services::suites,
         //
     ];
     nestedsgx_rig::main(modules.into_iter().flat_map(|suites| suites()).collect())

@@ -124,7 +124,9 @@ impl Rows {
         let growth = ratio(figure(large), figure(small));
         let how = format!("{how}, against the same at {} MiB", small.heap_mib);
         let row = large.row(&format!("{what}_growth"), growth, "ratio", &how);
-        self.add(row.goal(Some(Goal::AtMost(1.1))));
+        // Hybrid describes the enclave in the pause, as far as its target allows, to commit last.
+        let may_grow = large.report.mode == "hybrid" && what.starts_with("pause_");
+        self.add(row.goal((!may_grow).then_some(Goal::AtMost(1.1))));
     }
 
     fn counts(&mut self, moves: [&Move; 2]) {

@@ -1,38 +1,61 @@
 //! The answers to one connection's requests.
 
-use std::fs::{self, File};
 use std::net::SocketAddr;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use nestedsgx_abi::protocol::migration::state;
-use nestedsgx_fleet::Join;
+use nestedsgx_abi::protocol::migration::{role, state};
+use nestedsgx_fleet::{Join, Store};
+use nestedsgx_migrate_core::criu::Moment;
+use nestedsgx_migrate_core::driver::{Batch, Demands, Enclave, Session, Step};
+use nestedsgx_migrate_core::files::Digests;
+use nestedsgx_migrate_core::images::{self, Images, Set};
+use nestedsgx_migrate_core::journal::{Journal, Note, Role};
+use nestedsgx_migrate_core::needs::Needs;
+use nestedsgx_migrate_core::restoration::Restoration;
+use nestedsgx_migrate_core::{key_service, memory};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde_json::{Value, json};
 
 use super::Agent;
 use crate::message::{Request, Started};
-use nestedsgx_migrate_core::criu::{PROCESSOR, Run};
-use nestedsgx_migrate_core::driver::{Batch, Demands, Enclave, Session, Step};
-use nestedsgx_migrate_core::journal::{Journal, Role};
-use nestedsgx_migrate_core::network::Network;
-use nestedsgx_migrate_core::restoration::Restoration;
-use nestedsgx_migrate_core::{Criu, certificates, key_service, readiness};
+
+/// The source may have been told that the processes are restored.
+pub const READY: Note<()> = Note::new("ready");
+/// The program runs with all its pages. This stays known if the session ends before the journal.
+const ARRIVED: Note<()> = Note::new("arrived");
 
 const DEMAND_WAIT: Timespec = Timespec {
     tv_sec: 0,
     tv_nsec: 200_000_000,
 };
 
+/// Whether the program runs here, and needs nothing more from the source.
+pub fn has_arrived(journal: &Journal) -> Result<bool> {
+    if journal.has(ARRIVED) {
+        return Ok(true);
+    }
+    if !Restoration(journal).has_run() {
+        return Ok(false);
+    }
+    for enclave in journal.session()?.members()? {
+        if !enclave.demands(true)?.arrived {
+            return Ok(false);
+        }
+    }
+    journal.write(ARRIVED, &()).map(|()| true)
+}
+
 pub struct Arrival<'a> {
     agent: &'a Agent,
     journal: Journal,
     peer: SocketAddr,
-    enclaves: Vec<Enclave>,
+    enclaves: Vec<Box<dyn Enclave>>,
     batch: Option<Batch>,
     /// The session of a machine that is joining the fleet.
-    joining: Option<Session>,
+    joining: Option<Arc<dyn Session>>,
+    digests: Digests,
 }
 
 impl<'a> Arrival<'a> {
@@ -44,27 +67,37 @@ impl<'a> Arrival<'a> {
             enclaves: Vec::new(),
             batch: None,
             joining: None,
+            digests: Digests::default(),
         }
     }
 
     pub fn answer(&mut self, request: Request, body: &[u8]) -> Result<(Value, Vec<u8>)> {
         let step = |step| self.session()?.step(step, body).map(drop);
+        // These make this machine read files, connect or spend memory before any monitor step would refuse.
+        if matches!(
+            request,
+            Request::Spill(_) | Request::Check(_) | Request::Images { .. } | Request::Paused(_)
+        ) {
+            ensure!(
+                self.journal.session()?.state()? >= state::VERIFIED,
+                "the source has not attested"
+            );
+        }
         match request {
             Request::Open => return Ok((Value::Null, self.open(body)?)),
             Request::Join => return Ok((Value::Null, self.open_join(body)?)),
             Request::Verify => step(Step::Verify)?,
             Request::AskShare => {
                 let certificates = self.agent.options.certificates.as_deref();
-                let request = key_service::share_request(&self.session()?, certificates)?;
+                let request = key_service::share_request(&*self.session()?, certificates)?;
                 return Ok((json!(request), Vec::new()));
             }
-            Request::Unlock(grant) => key_service::unlock(&self.session()?, &grant)?,
+            Request::Unlock(grant) => key_service::unlock(&*self.session()?, &grant)?,
             Request::Adopt => drop(self.journal.session()?.adopt(body)?),
             Request::TakeRoots { only_check } => {
                 let session = self.journal.session()?;
-                if session.take_roots(&self.agent.fleet, body, Join::IfUnused, only_check)?
-                    && !only_check
-                {
+                let fleet = Store::open(&self.agent.options.state)?;
+                if session.take_roots(&fleet, body, Join::IfUnused, only_check)? && !only_check {
                     self.log("took in the source's sealing roots");
                 }
             }
@@ -85,24 +118,24 @@ impl<'a> Arrival<'a> {
             }
             Request::Check(needs) => {
                 let _lock = self.journal.lock(true)?;
-                fs::write(self.journal.folder.join(PROCESSOR), body)?;
-                Criu::processor("check", &self.journal.folder)?;
-                readiness::check(&needs)?;
+                (self.agent.machine.criu).check_processor(&self.journal.folder, body)?;
+                needs.check_before_images(&self.journal, &mut self.digests)?;
             }
             Request::Pages { enclave, load } => self.store_pages(enclave, body, load)?,
             Request::Prepare => step(Step::Prepare)?,
             Request::Learn { enclave } => {
                 return Ok((json!(self.enclave(enclave)?.learn(body)?), Vec::new()));
             }
-            Request::Images(pieces) => self.store_images(&pieces, body)?,
-            Request::Restore(network) => {
-                let token = self.restore(&network)?;
+            Request::Images { set, pieces } => self.store_images(set, &pieces, body)?,
+            Request::Paused(needs) => self.prepare_restore(&needs)?,
+            Request::Restore => {
+                let token = self.restore()?;
                 return Ok((json!(token.is_some()), token.unwrap_or_default()));
             }
             Request::Start => return Ok((json!(self.start(body)?), Vec::new())),
             Request::Demands { again } => return Ok((json!(self.demands(again)?), Vec::new())),
             // The first answer to these may have been lost.
-            Request::Finish | Request::Cancel if !self.journal.has("record") => {}
+            Request::Finish | Request::Cancel if !self.journal.is_open() => {}
             Request::Finish => self.finish()?,
             Request::Cancel => self.cancel()?,
         }
@@ -113,24 +146,27 @@ impl<'a> Arrival<'a> {
         log::info!("migration {}: {event}", self.journal.id);
     }
 
-    fn session(&self) -> Result<Session> {
+    fn session(&self) -> Result<Arc<dyn Session>> {
         match &self.joining {
-            Some(Session(file)) => Ok(Session(file.try_clone()?)),
-            None => self.journal.session(),
+            Some(session) => Ok(session.clone()),
+            None => self.journal.session().map(Arc::from),
         }
     }
 
-    fn enclave(&mut self, index: usize) -> Result<&Enclave> {
+    fn enclave(&mut self, index: usize) -> Result<&dyn Enclave> {
         if index >= self.enclaves.len() {
             self.enclaves = self.journal.session()?.members()?;
         }
-        self.enclaves.get(index).context("there is no such enclave")
+        Ok(&**self
+            .enclaves
+            .get(index)
+            .context("there is no such enclave")?)
     }
 
     fn open(&self, hello: &[u8]) -> Result<Vec<u8>> {
-        if !self.journal.has("record") {
+        if !self.journal.is_open() {
             self.journal
-                .begin(Role::Destination, &self.peer.ip().to_string())?;
+                .begin(Role::Destination, &self.peer.ip().to_string(), || Ok(()))?;
             self.agent.counters.begun.inc();
             self.log(&format!("begun by {}", self.peer));
         }
@@ -140,15 +176,19 @@ impl<'a> Arrival<'a> {
     }
 
     fn open_join(&mut self, hello: &[u8]) -> Result<Vec<u8>> {
-        let (session, ours) = Session::open(Role::Source)?;
-        self.joining = Some(session);
+        let (session, ours) = self.agent.machine.driver.open(role::SOURCE)?;
+        self.joining = Some(session.into());
         self.attest(ours, hello)
     }
 
     /// Our hello, with our evidence for the session with the peer that sent `theirs`.
     fn attest(&self, ours: Vec<u8>, theirs: &[u8]) -> Result<Vec<u8>> {
         let report = self.session()?.step(Step::Attest, theirs)?;
-        let table = certificates::table(&report, self.agent.options.certificates.as_deref())?;
+        let table = self
+            .agent
+            .machine
+            .driver
+            .certificates(&report, self.agent.options.certificates.as_deref())?;
         Ok([ours, report, table].concat())
     }
 
@@ -165,46 +205,56 @@ impl<'a> Arrival<'a> {
         Ok(())
     }
 
-    fn store_images(&self, pieces: &[(String, u64, usize)], mut body: &[u8]) -> Result<()> {
-        let _lock = self.journal.lock(true)?;
-        let folder = Run(&self.journal).images()?;
+    fn store_images(
+        &self,
+        set: Set,
+        pieces: &[(String, u64, usize)],
+        mut body: &[u8],
+    ) -> Result<()> {
+        let (_lock, images) = (self.journal.lock(true)?, Images(&self.journal));
+        ensure!(!self.journal.criu().has_begun(), "the restore has begun");
+        images.begin(set)?;
+        // A connection that was cut may still deliver a piece of a dump that was given up.
+        ensure!(images.latest()? == set.number, "a later dump has begun");
+        memory::check_room_for_images()?;
+        let folder = images.folder()?;
         for (name, offset, length) in pieces {
-            ensure!(!name.contains('/'), "{name:?} is not the name of an image");
-            let (piece, rest) = body
-                .split_at_checked(*length)
-                .context("an image is cut short")?;
-            let mut options = File::options();
-            let file = options.write(true).create(true).truncate(false);
-            file.open(folder.join(name))
-                .and_then(|file| file.write_all_at(piece, *offset))
-                .with_context(|| format!("cannot store an image in {}", folder.display()))?;
+            let (piece, rest) =
+                (body.split_at_checked(*length)).context("an image is cut short")?;
+            images::store(&folder, name, Some(*offset), piece)?;
             body = rest;
         }
         Ok(())
     }
 
-    fn restore(&self, network: &Network) -> Result<Option<Vec<u8>>> {
+    fn prepare_restore(&mut self, needs: &Needs) -> Result<()> {
+        let _lock = self.journal.lock(true)?;
+        if self.journal.criu().has_begun() {
+            return Ok(());
+        }
+        needs.check_before_restore(&self.journal, &mut self.digests)?;
+        Restoration(&self.journal).prepare(needs)
+    }
+
+    fn restore(&self) -> Result<Option<Vec<u8>>> {
         let _lock = self.journal.lock(true)?;
         let session = self.journal.session()?;
         ensure!(
             session.state()? == state::FROZEN,
             "the source is not paused"
         );
-        if !self.journal.has("ties") {
-            self.journal.note("ties", network)?;
-        }
-        if !Restoration(&self.journal).hold(&self.agent.criu)? {
+        if !Restoration(&self.journal).hold(&session.members()?)? {
             return Ok(None);
         }
-        self.journal.note("ready", &())?;
+        self.journal.write(READY, &())?;
         session.step(Step::Ready, &[]).map(Some)
     }
 
     fn start(&self, token: &[u8]) -> Result<Started> {
         let _lock = self.journal.lock(true)?;
-        let (run, restoration) = (Run(&self.journal), Restoration(&self.journal));
-        ensure!(self.journal.has("ready"), "the processes are not restored");
-        if restoration.restore_again_if_killed(&self.agent.criu)? {
+        let (run, restoration) = (self.journal.criu(), Restoration(&self.journal));
+        ensure!(self.journal.has(READY), "the processes are not restored");
+        if restoration.restore_again_if_killed()? {
             self.agent.counters.repeated_restores.inc();
             self.log("the restored processes were killed, and are restored again");
         }
@@ -213,7 +263,7 @@ impl<'a> Arrival<'a> {
         if let Err(error) = restoration.network()?.announce() {
             log::warn!("migration {}: {error:#}", self.journal.id);
         }
-        let times = run.time_of("criu.lock").zip(run.time_of("held"));
+        let times = run.time_of(Moment::Started).zip(run.time_of(Moment::Held));
         let took = times.and_then(|(began, held)| held.duration_since(began).ok());
         Ok(Started {
             pid: run.restored_pid()?,
@@ -224,12 +274,11 @@ impl<'a> Arrival<'a> {
     fn demands(&mut self, again: bool) -> Result<Vec<Demands>> {
         self.enclave(0)?;
         if !again {
-            let wanted = |enclave| PollFd::new(enclave, PollFlags::PRI);
-            let mut files: Vec<_> = self
+            let wanted = self
                 .enclaves
                 .iter()
-                .map(|enclave| wanted(&enclave.0))
-                .collect();
+                .map(|it| PollFd::from_borrowed_fd(it.as_fd(), PollFlags::PRI));
+            let mut files: Vec<_> = wanted.collect();
             rustix::io::retry_on_intr(|| poll(&mut files, Some(&DEMAND_WAIT)))?;
         }
         self.enclaves
@@ -240,13 +289,12 @@ impl<'a> Arrival<'a> {
 
     fn finish(&mut self) -> Result<()> {
         let _lock = self.journal.lock(true)?;
-        let arrived = self.demands(true)?.iter().all(|enclave| enclave.arrived);
-        ensure!(arrived, "pages are still missing");
+        ensure!(has_arrived(&self.journal)?, "pages are still missing");
         self.enclaves.clear();
         self.agent.counters.arrived.inc();
         self.log(&format!(
             "arrived as process {}",
-            Run(&self.journal).restored_pid()?
+            self.journal.criu().restored_pid()?
         ));
         self.journal.end()
     }

@@ -13,6 +13,7 @@ use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
 
 use super::listener::Listener;
+use nestedsgx_migrate_core::Machine;
 use nestedsgx_migrate_core::driver::{Device, PAGE};
 use nestedsgx_migrate_core::journal::{self, Role};
 
@@ -82,8 +83,8 @@ fn register_agent(registry: &mut Registry, counters: &Counters, listener: &Liste
     registry.register("connections", "Open connections", connections);
 }
 
-fn register_machine(registry: &mut Registry) -> Result<()> {
-    let (unfinished, migrations) = (journal::unfinished()?, Gauges::default());
+fn register_machine(registry: &mut Registry, machine: &Machine) -> Result<()> {
+    let (unfinished, migrations) = (journal::unfinished(machine)?, Gauges::default());
     for (role, name) in [(Role::Source, "source"), (Role::Destination, "destination")] {
         for step in ["attesting", "preparing", "paused", "committed", "lost"] {
             let here = unfinished
@@ -103,14 +104,14 @@ fn register_machine(registry: &mut Registry) -> Result<()> {
     Ok(())
 }
 
-pub fn render(counters: &Counters, listener: &Listener) -> Result<String> {
+pub fn render(counters: &Counters, listener: &Listener, machine: &Machine) -> Result<String> {
     let (mut registry, mut text) = (Registry::with_prefix("nestedsgx"), String::new());
     register_agent(
         registry.sub_registry_with_prefix("agent"),
         counters,
         listener,
     );
-    register_machine(&mut registry)?;
+    register_machine(&mut registry, machine)?;
     encode(&mut text, &registry)?;
     Ok(text)
 }

@@ -6,7 +6,7 @@ mod listener;
 mod metrics;
 
 use std::net::{SocketAddr, TcpListener};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::thread;
 
 use anyhow::{Context, Result, ensure};
@@ -18,7 +18,7 @@ use listener::{Listener, Stream};
 use metrics::Counters;
 use nestedsgx_migrate_core::journal::{self, Id, Journal, Role};
 use nestedsgx_migrate_core::restoration::Restoration;
-use nestedsgx_migrate_core::{Criu, certificates};
+use nestedsgx_migrate_core::{Machine, certificates};
 use nestedsgx_net::Credentials;
 use nestedsgx_net::frame::{self, Broken};
 
@@ -29,12 +29,13 @@ pub struct Options {
     pub certificates: Option<PathBuf>,
     /// Where to serve Prometheus metrics, to anyone.
     pub metrics: Option<SocketAddr>,
+    /// The folder of the fleet record.
+    pub state: PathBuf,
 }
 
 pub struct Agent {
     listener: Listener,
-    criu: Criu,
-    fleet: Store,
+    machine: Machine,
     options: Options,
     counters: Counters,
 }
@@ -44,34 +45,28 @@ fn listen(address: SocketAddr) -> Result<TcpListener> {
 }
 
 impl Agent {
-    pub fn new(
-        credentials: &Credentials,
-        criu: Criu,
-        state: &Path,
-        options: Options,
-    ) -> Result<Self> {
+    pub fn new(machine: Machine, credentials: &Credentials, options: Options) -> Result<Self> {
         let config = credentials.server()?;
-        certificates::supplied(options.certificates.as_deref())?;
-        let fleet = Store::open(state)?;
-        fleet.load()?;
-        Criu::probe()?;
-        if let Err(error) = nestedsgx_pager::restart(nestedsgx_pager::Log::Ours) {
-            log::error!("cannot start a pager again: {error:#}");
-        }
-        let sources = journal::unfinished()?
+        let sources = journal::unfinished(&machine)?
             .into_iter()
             .filter(|migration| migration.role == Role::Destination)
             .flat_map(|migration| migration.peer.parse());
         Ok(Self {
             listener: Listener::new(config, sources.collect()),
-            criu,
-            fleet,
+            machine,
             options,
             counters: Counters::default(),
         })
     }
 
+    /// Checks that this machine can take programs in, and then serves for ever.
     pub fn serve(self, address: SocketAddr) -> Result<std::convert::Infallible> {
+        certificates::supplied(self.options.certificates.as_deref())?;
+        Store::open(&self.options.state)?.load()?;
+        self.machine.check_criu()?;
+        if let Err(error) = nestedsgx_pager::restart(nestedsgx_pager::Log::Ours) {
+            log::error!("cannot start a pager again: {error:#}");
+        }
         let socket = listen(address)?;
         let scrapers = self.options.metrics.map(listen).transpose()?;
         if let Some(scrapers) = &scrapers {
@@ -80,19 +75,22 @@ impl Agent {
         }
         let address = socket.local_addr()?;
         log::info!("listening on {address}");
-        let render = || metrics::render(&self.counters, &self.listener);
+        let render = || metrics::render(&self.counters, &self.listener, &self.machine);
         thread::scope(|scope| {
             if let Some(scrapers) = &scrapers {
                 scope.spawn(move || metrics::serve(scrapers, render));
             }
-            let serve_requests =
-                |stream, migration, peer| self.serve_requests(stream, migration, peer);
-            self.listener.serve(&socket, serve_requests)
+            self.serve_sources(&socket)
         })
     }
 
+    pub(crate) fn serve_sources(&self, socket: &TcpListener) -> ! {
+        let handle = |stream, migration, peer| self.serve_requests(stream, migration, peer);
+        self.listener.serve(socket, handle)
+    }
+
     fn serve_requests(&self, mut stream: Stream, migration: Id, peer: SocketAddr) -> Result<()> {
-        let mut arrival = Arrival::new(self, Journal::at(migration), peer);
+        let mut arrival = Arrival::new(self, Journal::at(&self.machine, migration), peer);
         loop {
             let (request, body): (Value, _) = match frame::receive(&mut stream) {
                 Err(error) if error.is::<Broken>() => return Ok(()),
@@ -115,13 +113,23 @@ impl Agent {
     }
 }
 
-/// Drops an incoming migration without the source's word. Once we have said that we are ready,
-/// the source may have committed, and then this loses the enclaves: so it needs `force`.
-pub fn cancel(id: Id, force: bool) -> Result<()> {
-    let journal = Journal::at(id);
+/// Ends an incoming migration without the source's word. One whose program has wholly arrived is
+/// finished, and the program runs on. Once we have said that we are ready, the source may have
+/// committed, and dropping any other loses the enclaves: so it needs `force`.
+pub fn cancel(machine: &Machine, id: Id, force: bool) -> Result<()> {
+    let journal = Journal::at(machine, id);
     let _lock = journal.lock(true)?;
+    // In doubt about a program that runs, nothing is killed unless the operator insists.
+    match arrival::has_arrived(&journal) {
+        Ok(true) => {
+            log::info!("the program has wholly arrived, and runs on here");
+            return journal.end();
+        }
+        Err(error) if !force => return Err(error),
+        _ => {}
+    }
     ensure!(
-        force || !journal.has("ready"),
+        force || !journal.has(arrival::READY),
         "the source may have committed, and then only this machine can run the enclaves: \
          use --resume or --cancel there, or give --force if the source is gone for good"
     );

@@ -1,44 +1,50 @@
-//! Sending CRIU's images.
-
-use std::fs::{self, File};
-use std::io::Read;
-use std::path::Path;
+//! Sending a set of CRIU's images.
 
 use anyhow::Result;
+use nestedsgx_migrate_core::criu::PIECE;
+use nestedsgx_migrate_core::images::Set;
 
 use crate::link::Link;
 use crate::message::Request;
 
-const CHUNK: usize = 1 << 20;
 const MAX_PIECES: usize = 1024;
 
-pub fn size(folder: &Path) -> Result<u64> {
-    fs::read_dir(folder)?
-        .map(|entry| Ok(entry?.metadata()?.len()))
-        .sum()
+/// Small pieces share a request, because each round trip adds to the pause.
+pub struct ImageSender<'a, 'route> {
+    link: &'a mut Link<'route>,
+    set: Set,
+    pieces: Vec<(String, u64, usize)>,
+    body: Vec<u8>,
+    /// The bytes that it has been given.
+    pub bytes: u64,
 }
 
-/// Small files share a request, because each round trip adds to the pause.
-pub fn send(folder: &Path, link: &mut Link, go_on: impl Fn() -> Result<()>) -> Result<()> {
-    let (mut pieces, mut body) = (Vec::new(), Vec::new());
-    for entry in fs::read_dir(folder)? {
-        let entry = entry?;
-        let name = entry.file_name().to_string_lossy().into_owned();
-        let (file, mut offset) = (File::open(entry.path())?, 0);
-        loop {
-            let room = CHUNK - body.len();
-            let length = (&file).take(room as u64).read_to_end(&mut body)?;
-            pieces.push((name.clone(), offset, length));
-            offset += length as u64;
-            if length == room || pieces.len() == MAX_PIECES {
-                go_on()?;
-                link.tell(&Request::Images(std::mem::take(&mut pieces)), &body)?;
-                body.clear();
-            }
-            if length < room {
-                break;
-            }
+impl<'a, 'route> ImageSender<'a, 'route> {
+    pub fn new(link: &'a mut Link<'route>, set: Set) -> Self {
+        Self {
+            link,
+            set,
+            pieces: Vec::new(),
+            body: Vec::new(),
+            bytes: 0,
         }
     }
-    link.tell(&Request::Images(pieces), &body)
+
+    pub fn add(&mut self, name: &str, offset: u64, piece: &[u8]) -> Result<()> {
+        self.pieces.push((name.into(), offset, piece.len()));
+        self.body.extend_from_slice(piece);
+        self.bytes += piece.len() as u64;
+        if self.body.len() >= PIECE || self.pieces.len() == MAX_PIECES {
+            self.flush()?;
+        }
+        Ok(())
+    }
+
+    pub fn flush(&mut self) -> Result<()> {
+        let (set, pieces) = (self.set, std::mem::take(&mut self.pieces));
+        self.link
+            .tell(&Request::Images { set, pieces }, &self.body)?;
+        self.body.clear();
+        Ok(())
+    }
 }

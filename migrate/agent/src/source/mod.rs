@@ -1,7 +1,9 @@
-//! The source's side: beginning a migration, trying again after a broken link, and calling it off.
+//! The source's side: beginning a migration, trying again after a broken link, and cancelling it.
 
 mod images;
+mod notes;
 mod pages;
+mod pause;
 mod steps;
 
 use std::fs::File;
@@ -14,15 +16,18 @@ use anyhow::{Context, Result, anyhow, ensure};
 use nestedsgx_abi::protocol::migration::state;
 use serde::{Deserialize, Serialize};
 
-use crate::link::Route;
-use crate::message::Request;
-use nestedsgx_migrate_core::criu::Run;
 use nestedsgx_migrate_core::journal::{Id, Journal, Role};
 use nestedsgx_migrate_core::network::{Assignment, Network, Tcp};
-use nestedsgx_migrate_core::tree::{Process, Survey};
-use nestedsgx_migrate_core::{Criu, certificates};
+use nestedsgx_migrate_core::process::Process;
+use nestedsgx_migrate_core::restoration::NETWORK;
+use nestedsgx_migrate_core::survey::{Allowed, Stage, Survey};
+use nestedsgx_migrate_core::{Machine, certificates};
 use nestedsgx_net::{Credentials, frame::Broken};
 use nestedsgx_pager::Spill;
+
+use crate::link::Route;
+use crate::message::Request;
+use notes::{CONTACT, FINISHED, READY, TASK};
 
 /// How long we try to reconnect before the commit. After it we never give up.
 const RECONNECT_FOR: Duration = Duration::from_secs(60);
@@ -59,10 +64,12 @@ pub struct Options {
     pub key_service: Option<String>,
     /// Cold pages go to sub-hosts.
     pub split: Option<nestedsgx_pager::Options>,
+    #[serde(default)]
+    pub allowed: Allowed,
 }
 
 #[derive(Deserialize, Serialize)]
-struct Task {
+pub(crate) struct Task {
     options: Options,
     moving: Vec<Assignment>,
     root: Process,
@@ -79,12 +86,12 @@ impl Task {
     }
 
     fn network(&self, survey: &Survey) -> Result<Network> {
-        Network::of(&survey.sockets, self.tcp(), &self.moving)
+        survey.network(self.tcp(), &self.moving)
     }
 }
 
 /// The figures of a finished migration.
-#[derive(Serialize)]
+#[derive(Deserialize, Serialize)]
 pub struct Report {
     pub mode: Mode,
     /// On the destination.
@@ -116,7 +123,7 @@ pub enum Event<'a> {
 /// What this machine and its operator bring to a migration.
 pub struct Environment<'a> {
     pub credentials: Credentials,
-    pub criu: Criu,
+    pub machine: Machine,
     pub cancelled: &'a AtomicBool,
     pub show: &'a (dyn Fn(Event) + Sync),
 }
@@ -139,30 +146,30 @@ impl<'a> Migration<'a> {
         let moving = options.move_addresses.iter().copied().map(Assignment::find);
         let task = Task {
             moving: moving.collect::<Result<_>>()?,
-            root: Process::find(pid)?,
+            root: here.machine.system.find(pid)?,
             began: SystemTime::now(),
             options,
         };
-        let journal = Journal::at(Id::random()?);
+        let journal = Journal::at(&here.machine, Id::random()?);
         Route::new(&task.options.to, here.credentials.client()?, journal.id)?;
-        let survey = Survey::of(task.root)?;
-        survey.check(task.root)?;
+        let survey = here.machine.system.survey(task.root, Stage::Running)?;
         task.network(&survey)?;
-        journal.begin(Role::Source, &task.options.to)?;
-        (journal.note("task", &task)).inspect_err(|_| drop(journal.end()))?;
+        journal.begin(Role::Source, &task.options.to, || {
+            journal.write(TASK, &task)
+        })?;
         Self::find(here, journal.id)
     }
 
     /// Takes over a migration whose command has ended.
     pub fn find(here: &'a Environment<'a>, id: Id) -> Result<Self> {
-        let journal = Journal::at(id);
+        let journal = Journal::at(&here.machine, id);
         let _lock = journal.lock(false)?;
-        let task: Option<Task> = journal.recall("task")?;
+        let task = notes::read_task(&journal)?;
         let task = task.context("this is the migration's destination: resume it on the source")?;
         Ok(Self {
             route: Route::new(&task.options.to, here.credentials.client()?, id)?,
             pages_sent: AtomicU64::new(0),
-            spill: (task.options.split.clone()).map(|options| Spill::new(options, id)),
+            spill: (task.options.split.clone()).map(|options| Spill::new(options, journal.clone())),
             here,
             journal,
             task,
@@ -182,17 +189,20 @@ impl<'a> Migration<'a> {
     /// In doubt the answer is yes, so that nothing is given up.
     fn may_be_committed(&self) -> bool {
         let state = self.journal.session().and_then(|session| session.state());
-        self.journal.has("ready") && state.ok().is_none_or(|state| state == state::COMMITTED)
+        self.journal.has(READY) && state.ok().is_none_or(|state| state == state::COMMITTED)
     }
 
     fn run_with_retries(&self) -> Result<Option<Report>> {
-        let mut counts = steps::Counts::default();
+        if let Some(report) = self.journal.read(FINISHED)? {
+            return Ok(Some(report));
+        }
+        let mut progress = steps::Progress::default();
         let mut last_contact = Instant::now();
         loop {
             let error = match self.route.connect() {
                 Ok(link) => {
-                    self.journal.note("contact", &())?;
-                    match self.attempt(link, &mut counts) {
+                    self.journal.write(CONTACT, &())?;
+                    match self.attempt(link, &mut progress) {
                         Err(error) if error.is::<Broken>() => {
                             self.step(&format!("reconnecting: {error:#}"));
                             last_contact = Instant::now();
@@ -201,7 +211,7 @@ impl<'a> Migration<'a> {
                         outcome => return outcome,
                     }
                 }
-                Err(error) if error.is::<Broken>() && self.journal.has("contact") => error,
+                Err(error) if error.is::<Broken>() && self.journal.has(CONTACT) => error,
                 Err(error) => return Err(error),
             };
             if last_contact.elapsed() > RECONNECT_FOR && !self.may_be_committed() {
@@ -221,7 +231,14 @@ impl<'a> Migration<'a> {
             self.task.options.to
         ));
         match self.run_with_retries() {
-            Ok(Some(report)) => self.journal.end().map(|()| Some(report)),
+            Ok(Some(report)) => {
+                if let Err(error) = self.journal.end() {
+                    self.step(&format!(
+                        "{error:#}: run `nestedsgx migrate --resume {id}` to tidy up"
+                    ));
+                }
+                Ok(Some(report))
+            }
             Ok(None) => self.abort().map(|()| None),
             Err(error) if self.may_be_committed() => Err(anyhow!(
                 "{error:#}. The migration is committed: finish it with `nestedsgx migrate --resume {id}`"
@@ -253,7 +270,7 @@ impl<'a> Migration<'a> {
         let withdraw = |network: Option<Network>| {
             (network.unwrap_or_default()).withdraw(Some(self.task.root.pid))
         };
-        if let Err(error) = self.journal.recall("ties").and_then(withdraw) {
+        if let Err(error) = self.journal.read(NETWORK).and_then(withdraw) {
             self.step(&format!(
                 "cannot give up the program's addresses: {error:#}"
             ));
@@ -261,16 +278,16 @@ impl<'a> Migration<'a> {
     }
 
     fn end_processes(&self) {
-        Run(&self.journal).release(true);
-        self.task.root.kill();
+        self.journal.criu().release(true);
+        self.here.machine.system.kill(&[self.task.root]);
     }
 
     fn abort(&self) -> Result<()> {
-        let had_contact = self.journal.has("contact");
+        let had_contact = self.journal.has(CONTACT);
         let purge = self.spill.as_ref().map(Spill::purge_later);
-        // The note goes first: without it, nobody can commit what is called off here.
-        self.journal.forget("ready")?;
-        Run(&self.journal).release(false);
+        // The note goes first: without it, nobody can commit what is cancelled here.
+        self.journal.remove(READY)?;
+        self.journal.criu().release(false);
         self.journal.end()?;
         if let Some(Err(error)) = purge.map(|purge| purge()) {
             self.step(&format!(

@@ -23,6 +23,8 @@ const GROUPS_A_CALL: usize = 2;
 /// A demand waits behind such calls, so they take one group until this many have passed without one.
 const CALM: u64 = 8;
 
+pub const STILL_LACKING: &str = "all pages are sent, but the destination still lacks some";
+
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -73,7 +75,7 @@ impl Left {
 }
 
 pub struct Sender<'a> {
-    enclaves: &'a [Enclave],
+    enclaves: &'a [Box<dyn Enclave>],
     sizes: Vec<u64>,
     spill: Option<&'a Spill>,
     /// Is told how many pages were just sent, and fails to end the pass.
@@ -87,7 +89,7 @@ pub struct Sender<'a> {
 
 impl<'a> Sender<'a> {
     pub fn new(
-        enclaves: &'a [Enclave],
+        enclaves: &'a [Box<dyn Enclave>],
         sent: &'a (dyn Fn(u64) -> Result<()> + Sync),
     ) -> Result<Self> {
         let sizes = enclaves.iter().map(|enclave| Ok(enclave.info()?.size));
@@ -209,10 +211,19 @@ impl<'a> Sender<'a> {
     }
 
     /// Sends all that the destination lacks of the frozen enclaves. With `load`, the destination
-    /// moves each group into its EPC.
-    pub fn send_missing(&self, links: &mut [Link], load: bool) -> Result<()> {
+    /// moves each group into its EPC. It asks `stop` before each batch, and returns whether it
+    /// came to the end.
+    pub fn send_missing(
+        &self,
+        links: &mut [Link],
+        load: bool,
+        stop: &(dyn Fn() -> bool + Sync),
+    ) -> Result<bool> {
         let cursor = Mutex::new(Cursor::default());
         self.on_each(links, |link, batch| {
+            if stop() {
+                return Ok(false);
+            }
             drop(lock(&self.demand_priority));
             let is_calm = self.batches_since_demand.fetch_add(1, Relaxed) >= CALM;
             let most = if is_calm { GROUPS_A_CALL } else { 1 };
@@ -238,7 +249,8 @@ impl<'a> Sender<'a> {
             self.divert(index, batch)?;
             self.send(link, index, batch, load.then_some(range))?;
             Ok(true)
-        })
+        })?;
+        Ok(self.next(&mut lock(&cursor)).is_none())
     }
 
     fn serve_demand(
@@ -283,10 +295,7 @@ impl<'a> Sender<'a> {
             if all.iter().all(|enclave| enclave.arrived) && was_sent {
                 break;
             }
-            ensure!(
-                !was_sent || self.failed.load(Relaxed),
-                "all pages are sent, but the destination still lacks some"
-            );
+            ensure!(!was_sent || self.failed.load(Relaxed), STILL_LACKING);
             let _first = lock(&self.demand_priority);
             for (index, demands) in all.iter().enumerate() {
                 for &demand in &demands.offsets {
@@ -304,7 +313,7 @@ impl<'a> Sender<'a> {
     /// if the destination has every page, and gives the number of demands.
     pub fn complete(&self, urgent: &mut Link, links: &mut [Link]) -> Result<u64> {
         thread::scope(|scope| {
-            let background = scope.spawn(|| self.send_missing(links, true));
+            let background = scope.spawn(|| self.send_missing(links, true, &|| false));
             let demands = self.serve_demands(urgent, || background.is_finished());
             if demands.is_err() {
                 self.failed.store(true, Relaxed);
@@ -314,7 +323,8 @@ impl<'a> Sender<'a> {
     }
 }
 
-fn join(thread: thread::ScopedJoinHandle<Result<()>>) -> Result<()> {
+/// Waits for a thread, and passes on its panic.
+pub fn join<T>(thread: thread::ScopedJoinHandle<T>) -> T {
     thread
         .join()
         .unwrap_or_else(|panic| std::panic::resume_unwind(panic))

@@ -1,33 +1,36 @@
 //! One attempt to finish a migration. The monitor's state and the journal say where to go on.
 
-use std::fs;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Instant, SystemTime};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use nestedsgx_abi::protocol::migration::state;
+use nestedsgx_migrate_core::clocks::Clocks;
+use nestedsgx_migrate_core::criu::{LITTLE_MEMORY, Moment};
+use nestedsgx_migrate_core::driver::{Enclave, PAGE, Session, Step};
+use nestedsgx_migrate_core::files::Digests;
+use nestedsgx_migrate_core::memory::{self, WORKING_MEMORY};
+use nestedsgx_migrate_core::restoration::NETWORK;
+use nestedsgx_migrate_core::survey::{Stage, Survey};
 
-use super::pages::Sender;
-use super::{Event, Migration, Mode, Report, images};
+use super::notes::{ACCEPTED, ARRIVED, FINISHED, READY, RESUMED, SAME_ROOTS, SENT, STARTED};
+use super::pages::{Sender, join};
+use super::{Event, Migration, Mode, Report};
 use crate::handshake::Handshake;
 use crate::link::Link;
 use crate::message::{Request, Started};
-use nestedsgx_migrate_core::criu::{PROCESSOR, Run};
-use nestedsgx_migrate_core::driver::{Enclave, PAGE, Session, Step};
-use nestedsgx_migrate_core::network::Network;
-use nestedsgx_migrate_core::tree::Survey;
-use nestedsgx_migrate_core::{Criu, layout};
 
-/// The note that the destination has all our roots, and none need travel.
-const SAME_ROOTS: &str = "same-roots";
+/// The most memory that one stream holds on either machine: a batch, and a message with half of it.
+const STREAM_MEMORY: u64 = 6 << 20;
 
-/// What one command has counted, over all its attempts.
+/// What one command has learned and counted, over all its attempts.
 #[derive(Default)]
-pub struct Counts {
+pub struct Progress {
+    pub digests: Digests,
+    pub bytes_before_pause: u64,
+    pause_bytes: u64,
     rounds: u32,
     demands: u64,
-    bytes_before_pause: u64,
-    pause_bytes: u64,
 }
 
 fn milliseconds(from: Option<SystemTime>, to: Option<SystemTime>) -> u64 {
@@ -38,17 +41,21 @@ fn milliseconds(from: Option<SystemTime>, to: Option<SystemTime>) -> u64 {
 }
 
 impl Migration<'_> {
-    pub(super) fn attempt(&self, mut link: Link, counts: &mut Counts) -> Result<Option<Report>> {
-        let (session, run) = (self.journal.session()?, Run(&self.journal));
+    pub(super) fn attempt(
+        &self,
+        mut link: Link,
+        progress: &mut Progress,
+    ) -> Result<Option<Report>> {
+        let session = &*self.journal.session()?;
         if session.state()? == state::OPENED {
-            self.attest(&session, &mut link)?;
+            self.attest(session, &mut link)?;
         }
-        if !self.journal.has("accepted") {
-            self.offer(&session, &mut link)?;
+        if !self.journal.has(ACCEPTED) {
+            let clocks = self.offer(session, &mut link, progress)?;
             if self.task.options.only_check {
                 return Ok(None);
             }
-            self.journal.note("accepted", &())?;
+            self.journal.write(ACCEPTED, &Some(clocks))?;
         }
         let enclaves = session.members()?;
         if let Some(spill) = &self.spill {
@@ -57,38 +64,58 @@ impl Migration<'_> {
         let streams = (0..self.task.options.streams).map(|_| self.route.connect());
         let mut streams: Vec<Link> = streams.collect::<Result<_>>()?;
 
-        if !run.has_begun() {
-            self.pre_copy(&enclaves, &mut streams, counts)?;
-            self.go_on()?;
-            self.step("pausing");
-            counts.bytes_before_pause = self.route.bytes_sent.load(Relaxed);
-            run.dump(&self.here.criu, self.task.root, self.task.tcp())?;
+        if !self.journal.has(SENT) {
+            // Images are not kept here, so a dump that was interrupted is made again.
+            self.let_program_run()?;
+            let dumped = (self.pre_copy(&enclaves, &mut link, &mut streams, progress))
+                .and_then(|has_parent| self.pause(&enclaves, &mut link, has_parent, progress));
+            dumped.inspect_err(|_| drop(self.let_program_run()))?;
         }
         if session.state()? != state::COMMITTED {
-            self.hand_over(&session, &enclaves, &mut link, &mut streams)?;
+            self.hand_over(session, &enclaves, &mut link, &mut streams)?;
         }
-        if !self.journal.has("started") {
-            self.commit(&session, &mut link)?;
-            counts.pause_bytes = self.route.bytes_sent.load(Relaxed) - counts.bytes_before_pause;
+        if !self.journal.has(STARTED) {
+            self.commit(session, &mut link)?;
+            progress.pause_bytes =
+                self.route.bytes_sent.load(Relaxed) - progress.bytes_before_pause;
         }
         // Ending the processes takes longer for a larger enclave, so it comes after the pause.
         std::thread::scope(|scope| {
-            scope.spawn(|| self.end_processes());
-            if self.journal.has("arrived") {
-                return Ok(());
-            }
-            let sent = |pages| {
-                self.count(pages);
-                Ok(())
-            };
-            counts.demands += Sender::new(&enclaves, &sent)?
-                .spilling(self.spill.as_ref())
-                .complete(&mut link, &mut streams)?;
-            self.journal.note("arrived", &())
+            let ending = scope.spawn(|| self.end_processes());
+            let completed = self.complete(&enclaves, &mut link, &mut streams, progress);
+            join(ending);
+            completed
         })?;
         drop(streams);
         link.tell(&Request::Finish, &[])?;
-        self.report(&enclaves, counts).map(Some)
+        let report = self.report(&enclaves, progress)?;
+        self.journal.write(FINISHED, &report).map(|()| Some(report))
+    }
+
+    /// After the commit, sends whatever the destination still lacks.
+    fn complete(
+        &self,
+        enclaves: &[Box<dyn Enclave>],
+        link: &mut Link,
+        streams: &mut [Link],
+        progress: &mut Progress,
+    ) -> Result<()> {
+        if self.journal.has(ARRIVED) {
+            return Ok(());
+        }
+        let sent = |pages| {
+            self.count(pages);
+            Ok(())
+        };
+        let sender = Sender::new(enclaves, &sent)?.spilling(self.spill.as_ref());
+        progress.demands += sender.complete(link, streams)?;
+        self.journal.write(ARRIVED, &())
+    }
+
+    fn let_program_run(&self) -> Result<()> {
+        let run = self.journal.criu();
+        run.release(false);
+        run.reset()
     }
 
     fn count(&self, pages: u64) {
@@ -100,13 +127,18 @@ impl Migration<'_> {
         ));
     }
 
-    fn count_and_go_on(&self, pages: u64) -> Result<()> {
+    pub(super) fn count_and_go_on(&self, pages: u64) -> Result<()> {
         self.count(pages);
         self.go_on()
     }
 
-    fn attest(&self, session: &Session, link: &mut Link) -> Result<()> {
+    pub(super) fn survey(&self, stage: Stage) -> Result<Survey> {
+        self.here.machine.system.survey(self.task.root, stage)
+    }
+
+    fn attest(&self, session: &dyn Session, link: &mut Link) -> Result<()> {
         let handshake = Handshake {
+            driver: &*self.here.machine.driver,
             session,
             hello: &self.journal.record()?.hello,
             credentials: &self.here.credentials,
@@ -115,52 +147,88 @@ impl Migration<'_> {
             show: &|text| self.step(text),
         };
         match handshake.run(link)? {
-            true => self.journal.note(SAME_ROOTS, &()),
+            true => self.journal.write(SAME_ROOTS, &()),
             false => Ok(()),
         }
     }
 
-    fn offer(&self, session: &Session, link: &mut Link) -> Result<()> {
+    /// Makes every check that needs no pause, on both machines. Returns the choice of clocks.
+    fn offer(
+        &self,
+        session: &dyn Session,
+        link: &mut Link,
+        progress: &mut Progress,
+    ) -> Result<Clocks> {
         self.go_on()?;
         self.step("checking");
-        let mut survey = Survey::of(self.task.root)?;
-        survey.needs.network = self.task.network(&survey)?;
-        survey.needs.network.check_source(link.ends()?)?;
+        let (options, survey) = (&self.task.options, self.survey(Stage::Running)?);
+        let (network, clocks) = (self.task.network(&survey)?, survey.clocks(options.allowed));
+        network.check_source(link.ends()?)?;
+        let mut needs = survey.needs(network, clocks, options.allowed, &mut progress.digests)?;
+        needs.buffers = u64::from(options.streams) * STREAM_MEMORY.min(needs.pages * PAGE);
+        let bytes = WORKING_MEMORY + needs.buffers + survey.deleted_bytes;
+        memory::reserve(&self.journal, bytes, "dumping the program")?;
         if !self.journal.has(SAME_ROOTS) {
-            let only_check = self.task.options.only_check;
+            let only_check = options.only_check;
             link.tell(&Request::TakeRoots { only_check }, &session.give_roots()?)?;
         }
         for enclave in survey.enclaves.values() {
-            link.tell(&Request::Adopt, &session.offer(enclave)?)?;
+            link.tell(&Request::Adopt, &session.offer(&**enclave)?)?;
         }
         if let Some(spill) = &self.spill {
-            let most = spill.arrange(survey.enclaves.len(), |order| {
-                Ok(link.ask(&Request::Spill(order), &[])?.0)
-            })?;
-            survey.needs.pages = survey.needs.pages.min(most);
+            let ask = |order| Ok(link.ask(&Request::Spill(order), &[])?.0);
+            needs.pages = needs.pages.min(spill.arrange(survey.enclaves.len(), ask)?);
         }
-        Criu::processor("dump", &self.journal.folder)?;
-        let processor = fs::read(self.journal.folder.join(PROCESSOR))?;
-        link.tell(&Request::Check(survey.needs), &processor)
+        let processor = self
+            .here
+            .machine
+            .criu
+            .describe_processor(&self.journal.folder)?;
+        link.tell(&Request::Check(needs), &processor)?;
+        Ok(clocks)
     }
 
+    /// Sends what can be sent while the program runs. Returns whether that included its own memory.
     fn pre_copy(
         &self,
-        enclaves: &[Enclave],
+        enclaves: &[Box<dyn Enclave>],
+        link: &mut Link,
         streams: &mut [Link],
-        counts: &mut Counts,
+        progress: &mut Progress,
+    ) -> Result<bool> {
+        let options = &self.task.options;
+        let survey = self.survey(Stage::Running)?;
+        let copies_memory = options.mode != Mode::StopCopy && survey.memory > LITTLE_MEMORY;
+        let began = Instant::now();
+        if copies_memory {
+            self.step("copying ordinary memory");
+            self.send_memory(&survey, link, false)?;
+        }
+        self.pre_copy_enclaves(enclaves, streams, progress)?;
+        if copies_memory && began.elapsed() > options.pause_target {
+            self.step("copying the ordinary memory that has changed");
+            self.send_memory(&survey, link, true)?;
+        }
+        Ok(copies_memory)
+    }
+
+    fn pre_copy_enclaves(
+        &self,
+        enclaves: &[Box<dyn Enclave>],
+        streams: &mut [Link],
+        progress: &mut Progress,
     ) -> Result<()> {
         let options = &self.task.options;
         let sent = |pages| self.count_and_go_on(pages);
         let sender = Sender::new(enclaves, &sent)?.spilling(self.spill.as_ref());
         let mut before = u64::MAX;
         while matches!(options.mode, Mode::PreCopy | Mode::Hybrid)
-            && counts.rounds < options.max_rounds
+            && progress.rounds < options.max_rounds
         {
-            self.step(&format!("copying, round {}", counts.rounds + 1));
+            self.step(&format!("copying, round {}", progress.rounds + 1));
             let began = Instant::now();
             let changed = sender.send_changed(streams)?;
-            counts.rounds += 1;
+            progress.rounds += 1;
             // Hybrid leaves the rest to post-copy once a round no longer halves it.
             let is_stuck = options.mode == Mode::Hybrid && changed > before / 2;
             if began.elapsed() <= options.pause_target || changed == 0 || is_stuck {
@@ -171,105 +239,51 @@ impl Migration<'_> {
         Ok(())
     }
 
-    fn await_dump(&self) -> Result<()> {
-        let name_devices = |error: anyhow::Error| {
-            let survey = Survey::of(self.task.root).unwrap_or_default();
-            let names: Vec<_> = survey
-                .devices
-                .iter()
-                .map(|it| it.to_string_lossy())
-                .collect();
-            match names.is_empty() {
-                true => error,
-                false => error.context(format!(
-                    "the program uses {}, and most devices cannot move",
-                    names.join(" and ")
-                )),
-            }
-        };
-        while !Run(&self.journal).is_held().map_err(name_devices)? {}
-        Ok(())
-    }
-
-    /// From the dump to the destination's word that it is ready.
-    fn hand_over(
-        &self,
-        session: &Session,
-        enclaves: &[Enclave],
-        link: &mut Link,
-        streams: &mut [Link],
-    ) -> Result<()> {
-        let run = Run(&self.journal);
-        self.await_dump()?;
-        link.tell(&Request::Prepare, &session.step(Step::Freeze, &[])?)?;
-        if !self.journal.has("sent") {
-            let folder = run.images()?;
-            let survey = Survey::of(self.task.root)?;
-            self.journal.note("ties", &self.task.network(&survey)?)?;
-            layout::write(&folder, &survey, enclaves)?;
-            images::send(&folder, link, || self.go_on())?;
-            self.journal.note("sent", &())?;
-        }
-        if matches!(self.task.options.mode, Mode::StopCopy | Mode::PreCopy) {
-            let sent = |pages| self.count_and_go_on(pages);
-            Sender::new(enclaves, &sent)?
-                .spilling(self.spill.as_ref())
-                .send_missing(streams, false)?;
-        }
-        self.step("restoring");
-        let request = Request::Restore(self.journal.recall("ties")?.unwrap_or_default());
-        let ready = loop {
-            self.go_on()?;
-            if let (true, token) = link.ask(&request, &[])? {
-                break token;
-            }
-        };
-        // Had CRIU ended, the processes would have run on, and their images be out of date.
-        ensure!(
-            run.is_held().unwrap_or(false),
-            "CRIU no longer holds the processes"
-        );
-        self.go_on()?;
-        self.journal.note("ready", &ready)
-    }
-
-    fn commit(&self, session: &Session, link: &mut Link) -> Result<()> {
-        let ready: Option<Vec<u8>> = self.journal.recall("ready")?;
+    fn commit(&self, session: &dyn Session, link: &mut Link) -> Result<()> {
+        let ready = self.journal.read(READY)?;
         let go = session.step(
             Step::Commit,
             &ready.context("the journal has lost a token")?,
         )?;
+        // Stopping our service kills CRIU too, which would let these processes run beside the new ones.
+        self.here.machine.system.stop(self.task.root);
         self.step("committed");
         self.leave_network();
         let answer = link.ask(&Request::Start, &go);
         let (started, _): (Started, _) = answer.inspect_err(|_| self.end_processes())?;
-        self.journal.note("resumed", &SystemTime::now())?;
-        self.journal.note("started", &started)?;
+        self.journal.write(RESUMED, &SystemTime::now())?;
+        self.journal.write(STARTED, &started)?;
         self.step("running on the destination");
         Ok(())
     }
 
-    fn report(&self, enclaves: &[Enclave], counts: &Counts) -> Result<Report> {
-        let run = Run(&self.journal);
-        let started: Option<Started> = self.journal.recall("started")?;
-        let started = started.context("the journal is incomplete")?;
-        let network: Option<Network> = self.journal.recall("ties")?;
+    fn report(&self, enclaves: &[Box<dyn Enclave>], progress: &Progress) -> Result<Report> {
+        let run = self.journal.criu();
+        let started = self
+            .journal
+            .read(STARTED)?
+            .context("the journal is incomplete")?;
+        let (began, held) = (run.time_of(Moment::Began), run.time_of(Moment::Held));
         let pages = enclaves.iter().map(|enclave| Ok(enclave.info()?.pages));
         Ok(Report {
             mode: self.task.options.mode,
             pid: started.pid,
             enclaves: enclaves.len(),
             enclave_bytes: pages.sum::<Result<u64>>()? * PAGE,
-            pause_ms: milliseconds(run.time_of("began"), self.journal.recall("resumed")?),
-            criu_ms: milliseconds(run.time_of("began"), run.time_of("held")) + started.restore_ms,
+            pause_ms: milliseconds(began, self.journal.read(RESUMED)?),
+            criu_ms: milliseconds(began, held) + started.restore_ms,
             total_ms: milliseconds(Some(self.task.began), Some(SystemTime::now())),
             bytes_sent: self.route.bytes_sent.load(Relaxed),
-            pause_bytes: counts.pause_bytes,
-            criu_bytes: images::size(&run.images()?)?,
+            pause_bytes: progress.pause_bytes,
+            criu_bytes: self.journal.read(SENT)?.flatten().unwrap_or_default(),
             pages_sent: self.pages_sent.load(Relaxed),
-            rounds: counts.rounds,
-            demands: counts.demands,
-            connections: network.unwrap_or_default().connections(),
+            rounds: progress.rounds,
+            demands: progress.demands,
+            connections: self
+                .journal
+                .read(NETWORK)?
+                .unwrap_or_default()
+                .connections(),
             spilled_pages: self.spill.as_ref().map(|spill| spill.pages.load(Relaxed)),
         })
     }

@@ -1,25 +1,23 @@
 //! An enclave's sealed pages, on their way out or in.
 
 use std::ops::Range;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use anyhow::{Context, Result, ensure};
-use nestedsgx_abi::protocol::migration::{Changes, GROUP, form};
+use anyhow::{Context, Result};
+use nestedsgx_abi::protocol::migration::{Changes, GROUP};
 use nestedsgx_driver_client::machine::{ENCLAVE_INFO, EnclaveInfo};
-use nestedsgx_driver_client::migration::{
-    self as ioctl, Group, Page, PageRange, PagesIoctl, SealedPage as Entry,
-};
-use nestedsgx_driver_client::pager::FORM_STORED as STORED;
+use nestedsgx_driver_client::migration::{self as ioctl, Group, PageRange, SealedPage as Entry};
+use nestedsgx_driver_client::pager::{SAMPLE_USE, Sample};
 use serde::{Deserialize, Serialize};
-use zerocopy::{FromBytes, FromZeros, IntoBytes};
+use zerocopy::FromZeros;
 
-use super::{judged, refusal};
+use super::pager::found;
+use super::{Batch, explained, refusal};
 
 pub const PAGE: u64 = 4096;
 pub const GROUP_BYTES: u64 = GROUP * PAGE;
 /// In a demand: the page's group must be learned first.
 pub const UNLEARNED: u64 = ioctl::DEMAND_UNLEARNED;
-const BATCH_PAGES: usize = GROUP as usize;
 
 /// A bit for each page of a group.
 pub type Missing = [u64; GROUP as usize / 64];
@@ -32,111 +30,53 @@ pub struct Demands {
     pub arrived: bool,
 }
 
-/// Room for sealed pages: by default, one group's.
-pub struct Batch {
-    pub(super) entries: Vec<Entry>,
-    pub(super) pages: Box<[Page]>,
-    /// Pages that their enclave has marked as needing integrity only are exported unencrypted.
-    pub may_be_clear: bool,
-}
+/// An enclave in a session. Its descriptor polls as `POLLPRI` while there is a demand to report.
+pub trait Enclave: AsFd + Send + Sync {
+    fn info(&self) -> Result<EnclaveInfo>;
+    /// Returns the offsets of the pages that have changed in a stretch from `offset` on, and its end.
+    fn changes(&self, offset: u64) -> Result<(Vec<u64>, u64)>;
+    /// Seals those of these pages that it can now: at most as many as the batch has room for.
+    fn try_export(&self, offsets: &[u64], batch: &mut Batch) -> Result<()>;
+    /// Returns the first group from `group` on that may have pages, and what `learn` takes for it.
+    fn describe(&self, group: u64) -> Result<(u64, Vec<u8>)>;
+    fn import(&self, batch: &mut Batch) -> Result<()>;
+    /// Takes in a group's description, and returns the pages that it still needs.
+    fn learn(&self, described: &[u8]) -> Result<Missing>;
+    /// Returns the new demands, or with `again` all that are unmet.
+    fn demands(&self, again: bool) -> Result<Demands>;
+    /// Loads stored pages into the EPC, as far as there is room.
+    fn prefetch(&self, range: Range<u64>) -> Result<()>;
+    /// Returns which pages were used in the first block from `offset` on that has any.
+    fn sample_use(&self, offset: u64) -> Result<Option<Sample>>;
 
-impl Default for Batch {
-    fn default() -> Self {
-        Self::of_groups(1)
-    }
-}
-
-impl Batch {
-    pub fn of_groups(groups: usize) -> Self {
-        Self {
-            entries: Vec::new(),
-            may_be_clear: false,
-            pages: std::iter::repeat_with(Page::new_zeroed)
-                .take(groups * BATCH_PAGES)
-                .collect(),
+    /// Seals pages of a frozen enclave, which must give every one.
+    fn export(&self, offsets: &[u64], batch: &mut Batch) -> Result<()> {
+        self.try_export(offsets, batch)?;
+        match batch.entries.iter().find(|entry| entry.status != 0) {
+            Some(failed) => Err(refusal::explain(failed.status))
+                .with_context(|| format!("cannot seal the page at offset {:#x}", failed.offset)),
+            None => Ok(()),
         }
     }
+}
 
-    pub fn count(&self) -> usize {
-        self.entries.len()
-    }
+pub struct KernelEnclave(pub OwnedFd);
 
-    /// How many messages it fills: at least one. Each holds what a default batch can unpack.
-    pub fn parts(&self) -> usize {
-        self.entries.len().div_ceil(BATCH_PAGES).max(1)
-    }
-
-    /// Appends each copy's entry, followed by its page unless that is zero or on a sub-host.
-    /// Gives their number.
-    pub fn pack(&self, out: &mut Vec<u8>) -> u64 {
-        (0..self.parts())
-            .map(|part| self.pack_part(part, out))
-            .sum()
-    }
-
-    pub fn pack_part(&self, part: usize, out: &mut Vec<u8>) -> u64 {
-        let all = self.entries.iter().zip(&self.pages);
-        let part = all.skip(part * BATCH_PAGES).take(BATCH_PAGES);
-        let copies = part.filter(|(entry, _)| entry.status == 0);
-        let pieces = copies.clone().flat_map(|(entry, page)| {
-            let has_content = entry.form & (form::ZERO | STORED) == 0;
-            [entry.as_bytes(), if has_content { &page.0 } else { &[] }]
-        });
-        // No more than is needed: in time, Linux backs spare room with huge pages.
-        out.reserve_exact(pieces.clone().map(<[u8]>::len).sum());
-        pieces.for_each(|piece| out.extend_from_slice(piece));
-        copies.count() as u64
-    }
-
-    pub fn unpack(&mut self, mut bytes: &[u8]) -> Result<()> {
-        const CUT: &str = "a batch of pages is cut short";
-        self.entries.clear();
-        for page in &mut self.pages {
-            if bytes.is_empty() {
-                break;
-            }
-            let (entry, rest) = Entry::read_from_prefix(bytes).ok().context(CUT)?;
-            bytes = rest;
-            if entry.form & (form::ZERO | STORED) == 0 {
-                let (content, rest) = bytes.split_at_checked(PAGE as usize).context(CUT)?;
-                page.0.copy_from_slice(content);
-                bytes = rest;
-            }
-            self.entries.push(entry);
-        }
-        ensure!(bytes.is_empty(), "a batch has too many pages");
-        Ok(())
-    }
-
-    pub(super) fn transfer(
-        &mut self,
-        file: &OwnedFd,
-        request: PagesIoctl,
-        range: Option<Range<u64>>,
-    ) -> Result<u64> {
-        let flags = u32::from(self.may_be_clear) * ioctl::PAGES_MAY_BE_CLEAR;
-        judged(request.call(file, &mut self.entries, &mut self.pages, flags, range))
+impl AsFd for KernelEnclave {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }
 
-pub struct Enclave(pub OwnedFd);
-
-impl Enclave {
-    pub fn info(&self) -> Result<EnclaveInfo> {
+impl Enclave for KernelEnclave {
+    fn info(&self) -> Result<EnclaveInfo> {
         Ok(ENCLAVE_INFO.get(&self.0)?)
     }
 
-    /// Seals those of the range's first pages that have changed, and gives the offset after them.
-    pub fn export_changed(&self, range: Range<u64>, batch: &mut Batch) -> Result<u64> {
-        batch.entries = vec![Entry::new_zeroed(); BATCH_PAGES];
-        batch.transfer(&self.0, ioctl::EXPORT, Some(range))
-    }
-
-    /// The offsets of the pages that have changed in a stretch from `offset` on, and its end.
-    pub fn changes(&self, offset: u64) -> Result<(Vec<u64>, u64)> {
+    fn changes(&self, offset: u64) -> Result<(Vec<u64>, u64)> {
         let mut request = ioctl::Changes::new_zeroed();
         request.changed.first = offset / PAGE;
-        let answer = judged(ioctl::CHANGES.call(&self.0, request))?;
+        let answer = explained(ioctl::CHANGES.call(&self.0, request))?;
         let ioctl::ChangedPages { first, pages } = &answer.changed;
         let is_set = |bit: &u64| pages[*bit as usize / 64] >> (bit % 64) & 1 == 1;
         let offset = |bit| (first + bit) * PAGE;
@@ -144,8 +84,7 @@ impl Enclave {
         Ok((offsets.collect(), offset(Changes::PAGES)))
     }
 
-    /// Seals those of these pages that it can now: at most as many as the batch has room for.
-    pub fn try_export(&self, offsets: &[u64], batch: &mut Batch) -> Result<()> {
+    fn try_export(&self, offsets: &[u64], batch: &mut Batch) -> Result<()> {
         let entry = |&offset: &u64| Entry {
             offset,
             ..Entry::new_zeroed()
@@ -154,43 +93,32 @@ impl Enclave {
         batch.transfer(&self.0, ioctl::EXPORT, None).map(drop)
     }
 
-    /// The same for a frozen enclave, which must give every one.
-    pub fn export(&self, offsets: &[u64], batch: &mut Batch) -> Result<()> {
-        self.try_export(offsets, batch)?;
-        match batch.entries.iter().find(|entry| entry.status != 0) {
-            Some(failed) => Err(refusal::explain(failed.status))
-                .with_context(|| format!("cannot seal the page at offset {:#x}", failed.offset)),
-            None => Ok(()),
-        }
-    }
-
-    /// The first group from `group` on that may have pages, and what `learn` takes for it.
-    pub fn describe(&self, group: u64) -> Result<(u64, Vec<u8>)> {
+    fn describe(&self, group: u64) -> Result<(u64, Vec<u8>)> {
         let request = Group {
             group,
             ..Group::new_zeroed()
         };
-        let answer = judged(ioctl::DESCRIBE.call(&self.0, request))?;
+        let answer = explained(ioctl::DESCRIBE.call(&self.0, request))?;
         Ok((
             answer.group,
             [&answer.description[..], &answer.max_access].concat(),
         ))
     }
 
-    pub fn import(&self, batch: &mut Batch) -> Result<()> {
+    fn import(&self, batch: &mut Batch) -> Result<()> {
         batch.transfer(&self.0, ioctl::IMPORT, None).map(drop)
     }
 
-    pub fn learn(&self, described: &[u8]) -> Result<Missing> {
+    fn learn(&self, described: &[u8]) -> Result<Missing> {
         let mut request = Group::new_zeroed();
         let (description, max_access) = (described.split_first_chunk())
             .and_then(|(first, rest)| Some((*first, rest.try_into().ok()?)))
             .context("a description has the wrong size")?;
         (request.description, request.max_access) = (description, max_access);
-        Ok(judged(ioctl::LEARN.call(&self.0, request))?.missing)
+        Ok(explained(ioctl::LEARN.call(&self.0, request))?.missing)
     }
 
-    pub fn demands(&self, again: bool) -> Result<Demands> {
+    fn demands(&self, again: bool) -> Result<Demands> {
         let mut request = ioctl::Demands::new_zeroed();
         request.flags = u32::from(again) * ioctl::DEMANDS_AGAIN;
         let answer = ioctl::DEMANDS.call(&self.0, request)?;
@@ -200,66 +128,15 @@ impl Enclave {
         })
     }
 
-    pub fn prefetch(&self, range: Range<u64>) -> Result<()> {
+    fn prefetch(&self, range: Range<u64>) -> Result<()> {
         let (offset, length) = (range.start, range.end.saturating_sub(range.start));
         ioctl::PREFETCH.call(&self.0, PageRange { offset, length })?;
         Ok(())
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn packed(forms: &[(u64, u32)]) -> Vec<u8> {
-        let mut batch = Batch::default();
-        for (index, &(form, status)) in forms.iter().enumerate() {
-            batch.pages[index].0.fill(index as u8 + 1);
-            batch.entries.push(Entry {
-                offset: index as u64 * PAGE,
-                form,
-                status,
-                ..Entry::new_zeroed()
-            });
-        }
-        let mut bytes = Vec::new();
-        batch.pack(&mut bytes);
-        bytes
-    }
-
-    #[test]
-    fn zero_pages_and_refused_ones_take_no_room() {
-        let bytes = packed(&[(form::ZERO, 0), (0, 1), (form::FINAL, 0)]);
-        assert_eq!(bytes.len(), 40 + 40 + 4096);
-        let mut batch = Batch::default();
-        batch.unpack(&bytes).unwrap();
-        let offsets: Vec<u64> = batch.entries.iter().map(|entry| entry.offset).collect();
-        assert_eq!(offsets, [0, 2 * PAGE]);
-        assert_eq!(batch.pages[1].0, [3; 4096]);
-    }
-
-    #[test]
-    fn a_large_batch_travels_in_parts_that_a_default_one_can_unpack() {
-        let mut large = Batch::of_groups(2);
-        large.entries = vec![Entry::new_zeroed(); BATCH_PAGES + 1];
-        large.pages[BATCH_PAGES].0.fill(7);
-        let mut small = Batch::default();
-        assert_eq!((large.parts(), small.parts()), (2, 1));
-        for (part, count) in [BATCH_PAGES, 1].into_iter().enumerate() {
-            let mut bytes = Vec::new();
-            assert_eq!(large.pack_part(part, &mut bytes), count as u64);
-            small.unpack(&bytes).unwrap();
-        }
-        assert_eq!(small.pages[0].0, [7; 4096]);
-    }
-
-    #[test]
-    fn a_batch_that_is_cut_or_too_long_is_refused() {
-        let mut batch = Batch::default();
-        let one = packed(&[(0, 0)]);
-        assert!(batch.unpack(&one[..39]).is_err());
-        assert!(batch.unpack(&one[..one.len() - 1]).is_err());
-        assert!(batch.unpack(&one.repeat(BATCH_PAGES)).is_ok());
-        assert!(batch.unpack(&one.repeat(BATCH_PAGES + 1)).is_err());
+    fn sample_use(&self, offset: u64) -> Result<Option<Sample>> {
+        let mut sample = Sample::new_zeroed();
+        sample.offset = offset;
+        found(SAMPLE_USE.call(&self.0, sample))
     }
 }

@@ -1,5 +1,6 @@
-//! The ioctls of `nestedsgx_migration.h`.
+//! The driver's sessions and enclaves: the traits, and their ioctls.
 
+mod batch;
 mod enclave;
 mod pager;
 mod refusal;
@@ -11,16 +12,21 @@ use std::os::unix::fs::MetadataExt;
 
 use anyhow::Result;
 use nestedsgx_abi::protocol::key_service::AttestedEnrolment;
+pub use nestedsgx_driver_client::machine::EnclaveInfo;
 use nestedsgx_driver_client::machine::{MACHINE_INFO, MachineInfo};
+pub use nestedsgx_driver_client::migration::SealedPage;
 use nestedsgx_driver_client::migration::{Mapped, OPEN_MAPPED};
 use nestedsgx_driver_client::{self as client, DEVICE, key_service};
 
-pub use enclave::{Batch, Demands, Enclave, GROUP_BYTES, Missing, PAGE, UNLEARNED};
+pub use batch::Batch;
+pub(crate) use enclave::KernelEnclave;
+pub use enclave::{Demands, Enclave, GROUP_BYTES, Missing, PAGE, UNLEARNED};
 pub use pager::{BACKLOG_PAGES, Fetched, Name, Pager, PagerState, SAMPLE_PAGES, Sample};
-pub use session::{Session, Step};
+pub(crate) use session::KernelDriver;
+pub use session::{Driver, Session, Step};
 
 /// An ioctl's result, with the monitor's reason if it refused.
-fn judged<T>(result: io::Result<T>) -> Result<T> {
+fn explained<T>(result: io::Result<T>) -> Result<T> {
     if let Some(status) = result.as_ref().err().and_then(client::refusal) {
         return Err(refusal::explain(status));
     }
@@ -51,12 +57,12 @@ impl Device {
     }
 
     pub fn enrolment(&self) -> Result<AttestedEnrolment> {
-        let enrolment = judged(key_service::ENROLMENT.get(&self.0))?;
+        let enrolment = explained(key_service::ENROLMENT.get(&self.0))?;
         Ok(zerocopy::transmute!(enrolment))
     }
 
-    pub fn mapped(&self, pid: i32, address: u64) -> Result<Enclave> {
+    pub(crate) fn mapped(&self, pid: i32, address: u64) -> Result<KernelEnclave> {
         let pid = pid as u64;
-        judged(OPEN_MAPPED.open(&self.0, Mapped { pid, address })).map(Enclave)
+        explained(OPEN_MAPPED.open(&self.0, Mapped { pid, address })).map(KernelEnclave)
     }
 }

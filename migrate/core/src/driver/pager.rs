@@ -16,7 +16,7 @@ pub use nestedsgx_driver_client::pager::{
 };
 use zerocopy::FromZeros;
 
-use super::{Batch, Device, Enclave};
+use super::{Batch, Device};
 
 /// The name of one sealed copy of a page.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -26,7 +26,7 @@ pub struct Name {
 }
 
 /// None if the driver says that there is no such thing, or no more.
-fn found<T>(result: Result<T, impl Into<anyhow::Error>>) -> Result<Option<T>> {
+pub(super) fn found<T>(result: Result<T, impl Into<anyhow::Error>>) -> Result<Option<T>> {
     let error = match result {
         Ok(value) => return Ok(Some(value)),
         Err(error) => error.into(),
@@ -34,15 +34,6 @@ fn found<T>(result: Result<T, impl Into<anyhow::Error>>) -> Result<Option<T>> {
     match error.downcast_ref().and_then(io::Error::raw_os_error) {
         Some(libc::ENOENT) => Ok(None),
         _ => Err(error),
-    }
-}
-
-impl Enclave {
-    /// Of the first block from `offset` on that has pages.
-    pub fn sample_use(&self, offset: u64) -> Result<Option<Sample>> {
-        let mut sample = Sample::new_zeroed();
-        sample.offset = offset;
-        found(ioctl::SAMPLE_USE.call(&self.0, sample))
     }
 }
 

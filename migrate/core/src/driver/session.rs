@@ -1,18 +1,20 @@
 //! A session of the monitor's. Its messages are opaque here.
 
-use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use nestedsgx_driver_client::key_service;
 use nestedsgx_driver_client::migration::{self as ioctl, OpeningStep, StepIoctl};
 use nestedsgx_fleet::{Join, Store};
 
-use super::{Device, Enclave, judged};
-use crate::journal::Role;
+use super::pager::found;
+use super::{Device, Enclave, KernelEnclave, explained};
+use crate::certificates;
+use crate::process::Process;
 
 /// The steps that only read and write a message.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub enum Step {
     Attest,
     Verify,
@@ -43,88 +45,127 @@ impl Step {
     }
 }
 
-pub struct Session(pub OwnedFd);
+/// Opens and keeps sessions.
+pub trait Driver: Send + Sync {
+    /// Returns a new session and its hello. `role` is one of `nestedsgx_abi::protocol::migration::role`.
+    fn open(&self, role: u32) -> Result<(Box<dyn Session>, Vec<u8>)>;
+    /// Returns the session that [`Session::keep`] gave this name.
+    fn kept(&self, name: u64) -> Result<Option<Box<dyn Session>>>;
+    /// Stops keeping a session, if it is kept. It ends when its descriptors are closed too.
+    fn release(&self, name: u64) -> Result<()>;
+    /// Returns the session of a journal of version 2, which a process holds.
+    fn held_by(&self, holder: Process) -> Result<Box<dyn Session>>;
+    /// Returns the certificates that vouch for a report, as [`certificates::table`] does.
+    fn certificates(&self, report: &[u8], path: Option<&Path>) -> Result<Vec<u8>>;
+}
 
-impl Session {
-    /// A new session, and its Hello.
-    pub fn open(role: Role) -> Result<(Self, Vec<u8>)> {
-        let step = match role {
-            Role::Source => ioctl::OPEN_SOURCE,
-            Role::Destination => ioctl::OPEN_DESTINATION,
-        };
-        Self::open_by(step, 0)
+/// A session of the monitor's. It ends when it is dropped, unless the driver keeps it.
+pub trait Session: Send + Sync {
+    /// Has the driver keep it under a name, so that no signal or kill can end it.
+    fn keep(&self, name: u64) -> Result<()>;
+    fn step(&self, step: Step, input: &[u8]) -> Result<Vec<u8>>;
+    /// Returns one of `nestedsgx_abi::protocol::migration::state`.
+    fn state(&self) -> Result<u64>;
+    /// Returns the fleet's roots, which only the session's other end can open.
+    fn give_roots(&self) -> Result<Vec<u8>>;
+    /// Takes in those roots, as [`Store::take`] does.
+    fn take_roots(&self, store: &Store, roots: &[u8], join: Join, only_check: bool)
+    -> Result<bool>;
+    /// Adds an enclave, and returns its manifest.
+    fn offer(&self, enclave: &dyn Enclave) -> Result<Vec<u8>>;
+    fn adopt(&self, manifest: &[u8]) -> Result<Box<dyn Enclave>>;
+    /// Returns the enclaves, in the order in which they were offered.
+    fn members(&self) -> Result<Vec<Box<dyn Enclave>>>;
+}
+
+pub struct KernelDriver;
+
+impl Driver for KernelDriver {
+    fn open(&self, role: u32) -> Result<(Box<dyn Session>, Vec<u8>)> {
+        let opened = key_service::OPEN_SESSION.open(Device::open()?.0, &[], role.into());
+        let (file, hello) = explained(opened)?;
+        Ok((Box::new(KernelSession(file)), hello))
     }
 
-    /// The same, for any of `nestedsgx_abi::protocol::migration::role`.
-    pub fn open_as(role: u32) -> Result<(Self, Vec<u8>)> {
-        Self::open_by(key_service::OPEN_SESSION, role.into())
+    fn kept(&self, name: u64) -> Result<Option<Box<dyn Session>>> {
+        let file = found(explained(ioctl::OPEN_KEPT.open(Device::open()?.0, name)))?;
+        Ok(file.map(|file| Box::new(KernelSession(file)) as _))
     }
 
-    fn open_by(step: OpeningStep, value: u64) -> Result<(Self, Vec<u8>)> {
-        let (file, hello) = judged(step.open(Device::open()?.0, &[], value))?;
-        Ok((Self(file), hello))
+    fn release(&self, name: u64) -> Result<()> {
+        found(explained(ioctl::RELEASE_KEPT.call(Device::open()?.0, name))).map(drop)
     }
 
+    fn held_by(&self, holder: Process) -> Result<Box<dyn Session>> {
+        let gone = || format!("process {}, which held the session, is gone", holder.pid);
+        Ok(Box::new(KernelSession(
+            holder.descriptor(0).with_context(gone)?,
+        )))
+    }
+
+    fn certificates(&self, report: &[u8], path: Option<&Path>) -> Result<Vec<u8>> {
+        certificates::table(report, path)
+    }
+}
+
+struct KernelSession(OwnedFd);
+
+impl KernelSession {
     fn call(&self, step: StepIoctl, input: &[u8], value: u64) -> Result<(i32, Vec<u8>)> {
-        judged(step.call(&self.0, input, value))
+        explained(step.call(&self.0, input, value))
     }
 
-    pub fn step(&self, step: Step, input: &[u8]) -> Result<Vec<u8>> {
+    fn open_enclave(
+        &self,
+        step: OpeningStep,
+        input: &[u8],
+        value: u64,
+    ) -> Result<Box<dyn Enclave>> {
+        let (file, _) = explained(step.open(&self.0, input, value))?;
+        Ok(Box::new(KernelEnclave(file)))
+    }
+}
+
+impl Session for KernelSession {
+    fn keep(&self, name: u64) -> Result<()> {
+        let kept = explained(ioctl::KEEP.call(&self.0, name)).map(drop);
+        kept.context("the driver does not keep the session: load this release's driver")
+    }
+
+    fn step(&self, step: Step, input: &[u8]) -> Result<Vec<u8>> {
         Ok(self.call(step.ioctl(), input, 0)?.1)
     }
 
-    /// The fleet's roots, which only the session's other end can open.
-    pub fn give_roots(&self) -> Result<Vec<u8>> {
+    fn state(&self) -> Result<u64> {
+        Ok(self.call(ioctl::STATE, &[], 0)?.0 as u64)
+    }
+
+    fn give_roots(&self) -> Result<Vec<u8>> {
         Ok(self.call(ioctl::GIVE_ROOTS, &[], 0)?.1)
     }
 
-    /// Takes in those roots, as [`Store::take`] does.
-    pub fn take_roots(
+    fn take_roots(
         &self,
         store: &Store,
         roots: &[u8],
         join: Join,
         only_check: bool,
     ) -> Result<bool> {
-        store.take(
-            |mode| Ok(self.call(ioctl::TAKE_ROOTS, roots, mode)?.1),
-            join,
-            only_check,
-        )
+        let take = |mode| Ok(self.call(ioctl::TAKE_ROOTS, roots, mode)?.1);
+        store.take(take, join, only_check)
     }
 
-    /// Gives the enclave's manifest.
-    pub fn offer(&self, enclave: &Enclave) -> Result<Vec<u8>> {
-        Ok(self
-            .call(ioctl::OFFER, &[], enclave.0.as_raw_fd() as u64)?
-            .1)
+    fn offer(&self, enclave: &dyn Enclave) -> Result<Vec<u8>> {
+        let file = enclave.as_fd().as_raw_fd();
+        Ok(self.call(ioctl::OFFER, &[], file as u64)?.1)
     }
 
-    pub fn adopt(&self, manifest: &[u8]) -> Result<Enclave> {
+    fn adopt(&self, manifest: &[u8]) -> Result<Box<dyn Enclave>> {
         self.open_enclave(ioctl::ADOPT, manifest, 0)
     }
 
-    /// One of `nestedsgx_abi::protocol::migration::state`.
-    pub fn state(&self) -> Result<u64> {
-        Ok(self.call(ioctl::STATE, &[], 0)?.0 as u64)
-    }
-
-    /// The enclaves, in the order in which they were offered.
-    pub fn members(&self) -> Result<Vec<Enclave>> {
-        let mut members = Vec::new();
-        loop {
-            match self.open_enclave(ioctl::MEMBER, &[], members.len() as u64) {
-                Ok(member) => members.push(member),
-                Err(error) => {
-                    let kind = error.downcast_ref().map(io::Error::kind);
-                    let is_end = kind == Some(io::ErrorKind::NotFound);
-                    return if is_end { Ok(members) } else { Err(error) };
-                }
-            }
-        }
-    }
-
-    fn open_enclave(&self, step: OpeningStep, input: &[u8], value: u64) -> Result<Enclave> {
-        Ok(Enclave(judged(step.open(&self.0, input, value))?.0))
+    fn members(&self) -> Result<Vec<Box<dyn Enclave>>> {
+        let member = |number| found(self.open_enclave(ioctl::MEMBER, &[], number)).transpose();
+        (0..).map_while(member).collect()
     }
 }

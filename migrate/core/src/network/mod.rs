@@ -6,18 +6,21 @@
 mod addresses;
 mod announcement;
 mod fence;
+mod port;
 
 use std::io::Write;
-use std::net::{IpAddr, SocketAddr, TcpStream};
-use std::os::fd::OwnedFd;
+use std::net::{IpAddr, SocketAddr};
 use std::process::Stdio;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
+use socket2::Protocol;
 
 pub use addresses::Assignment;
 
-use crate::holder::system_command;
+use port::Port;
+
+use crate::spawn::system_command;
 
 /// What becomes of a program's TCP connections.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
@@ -42,20 +45,21 @@ pub const OPEN_CONNECTION: &str =
 #[derive(Clone, Copy)]
 pub struct Socket {
     local: SocketAddr,
-    /// Of a TCP connection.
+    /// The other end, if it is a TCP connection.
     remote: Option<SocketAddr>,
+    port: Option<Port>,
 }
 
 impl Socket {
-    /// Gives nothing for a socket of another family.
-    pub fn of(file: OwnedFd) -> Option<Self> {
-        let socket = TcpStream::from(file);
+    /// Returns `None` for a socket of another family.
+    pub fn of(socket: &socket2::Socket) -> Option<Self> {
         let plain = |at: SocketAddr| SocketAddr::new(at.ip().to_canonical(), at.port());
-        // Only TCP has that option.
-        let remote = socket.nodelay().and(socket.peer_addr());
+        let is_tcp = socket.protocol().ok()? == Some(Protocol::TCP);
+        let remote = socket.peer_addr().ok().filter(|_| is_tcp);
         Some(Self {
-            local: plain(socket.local_addr().ok()?),
-            remote: remote.ok().map(plain),
+            local: plain(socket.local_addr().ok()?.as_socket()?),
+            remote: remote.and_then(|it| it.as_socket()).map(plain),
+            port: Port::of(socket),
         })
     }
 }
@@ -77,6 +81,8 @@ pub struct Network {
     moving: Vec<Assignment>,
     /// Those that are kept, and have their other end outside the program.
     connections: Vec<Connection>,
+    /// Those on which the program listens.
+    ports: Vec<Port>,
 }
 
 /// Runs a program of `package`, and gives its output.
@@ -109,7 +115,13 @@ impl Network {
             moving: moving.into(),
             ..Self::default()
         };
-        for &Socket { local, remote } in sockets {
+        for &Socket {
+            local,
+            remote,
+            port,
+        } in sockets
+        {
+            network.ports.extend(port);
             match (remote, tcp) {
                 (Some(_), Tcp::Close) => continue,
                 (Some(remote), Tcp::Refuse) => {
@@ -132,14 +144,6 @@ impl Network {
         // A socket may be bound to an address that this machine lacks too.
         (network.addresses).retain(|&ip| !ip.is_unspecified() && addresses::is_usable(ip));
         Ok(network)
-    }
-
-    /// For a program of which nothing is known.
-    pub fn closing() -> Self {
-        Self {
-            tcp: Tcp::Close,
-            ..Self::default()
-        }
     }
 
     /// Whether more is asked of the machines than a check.
@@ -176,6 +180,7 @@ impl Network {
             fence::probe()?;
         }
         self.moving.iter().try_for_each(Assignment::check_room)?;
+        self.ports.iter().try_for_each(Port::check_free)?;
         let moving = self.moving_addresses();
         let staying = self.addresses.iter().filter(|ip| !moving.contains(ip));
         staying.copied().try_for_each(addresses::await_usable)
@@ -234,7 +239,8 @@ impl Network {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use std::net::{TcpListener, UdpSocket};
+    use std::net::{TcpListener, TcpStream, UdpSocket};
+    use std::os::fd::OwnedFd;
     use std::os::unix::net::UnixStream;
 
     #[test]
@@ -244,9 +250,9 @@ mod tests {
         let (far, _) = listener.accept().unwrap();
         let datagrams = UdpSocket::bind("127.0.0.3:0").unwrap();
         datagrams.connect(datagrams.local_addr().unwrap()).unwrap();
-        assert!(Socket::of(UnixStream::pair().unwrap().0.into()).is_none());
+        assert!(Socket::of(&UnixStream::pair().unwrap().0.into()).is_none());
         let files: [OwnedFd; 4] = [listener.into(), datagrams.into(), near.into(), far.into()];
-        let sockets = files.map(|file| Socket::of(file).unwrap());
+        let sockets = files.map(|file| Socket::of(&file.into()).unwrap());
 
         let judge = |count, tcp| match Network::of(&sockets[..count], tcp, &[]) {
             Ok(network) => format!("{:?}", network.addresses),

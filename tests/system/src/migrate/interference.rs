@@ -26,10 +26,10 @@ pub const CASES: &[Case] = &cases![
     only_force_drops_a_committed_migration,
     an_entry_during_the_pause_waits_and_does_not_fault,
     processes_that_run_before_the_commit_wait_for_it,
-    a_stale_page_is_refused_and_sent_again,
+    a_stale_page_is_refused_before_the_commit,
     an_altered_page_is_never_used,
     a_page_for_another_address_is_never_used,
-    a_foreign_device_is_named_and_the_failed_dump_stops_nothing,
+    a_foreign_device_is_named_before_the_pause,
 ];
 
 const STEPS: [&str; 6] = [
@@ -150,8 +150,8 @@ fn a_port_that_is_taken_is_refused(service: &mut Service) {
     service.serve(SMALL);
     let (rival, there) = (service.pid + 5000, service.there());
     there.start_key_value(rival, &built("examples/migrate/small.enclave"), "");
-    let causes = ["CRIU failed", "bind", "not moved"];
-    service.refuses(&format!("--close-tcp {QUICK}"), &causes);
+    let causes = ["TCP port 7000, which is in use", "not moved"];
+    service.refuses_before_the_pause(&format!("--close-tcp {QUICK}"), &causes);
     there.kill_daemon(rival);
 }
 
@@ -218,7 +218,7 @@ fn a_session_serves_neither_again_nor_a_second_destination(service: &mut Service
     }
 }
 
-fn a_stale_page_is_refused_and_sent_again(service: &mut Service) {
+fn a_stale_page_is_refused_before_the_commit(service: &mut Service) {
     // The watching thread writes between the first copy and the pause.
     service.serve(WATCHED);
     let options = "--close-tcp --mode hybrid --max-rounds 1 --streams 1";
@@ -226,10 +226,8 @@ fn a_stale_page_is_refused_and_sent_again(service: &mut Service) {
     let mut first = None;
     let repeat_first = |batch: &mut Vec<u8>| *batch = first.get_or_insert(batch.clone()).clone();
     let output = relay.change_all(&command, repeat_first);
-    assert_refused(&output, &["still lacks", "--resume"]);
-    relay.pass_all();
-    let id = unfinished_at(service.here(), "committed");
-    service.has_moved(&service.migrate(&format!("--resume {id}")));
+    assert_refused(&output, &["still lacks", "not moved"]);
+    service.is_settled();
 }
 
 /// The offsets of the small enclave's heap, from the header of its file.
@@ -281,11 +279,9 @@ fn a_missing_plugin_is_named(service: &mut Service) {
     here.sh(&format!("umount {plugin}")).ok();
 }
 
-fn a_foreign_device_is_named_and_the_failed_dump_stops_nothing(service: &mut Service) {
+fn a_foreign_device_is_named_before_the_pause(service: &mut Service) {
     service.serve(Server("small.enclave", "9</dev/sev-guest"));
-    let causes = ["uses /dev/sev-guest", "CRIU failed", "not moved"];
-    let log = service.refuses(&format!("--close-tcp {QUICK}"), &causes);
-    assert!(log.contains("pausing"));
+    service.refuses_before_the_pause("--check", &["uses /dev/sev-guest", "cannot move"]);
 }
 
 fn a_criu_without_room_for_the_registers_is_refused_on_either_machine(service: &mut Service) {

@@ -15,7 +15,7 @@ pub const MODES: &[Case] = &cases![
     stop_copy_sends_every_page_in_the_pause,
     pre_copy_sends_most_pages_before_the_pause,
     post_copy_sends_no_page_in_the_pause_and_repeats_only_demands,
-    hybrid_sends_no_page_in_the_pause,
+    hybrid_sends_the_few_changed_pages_before_the_commit,
 ];
 
 pub const CASES: &[Case] = &cases![
@@ -63,10 +63,10 @@ fn post_copy_sends_no_page_in_the_pause_and_repeats_only_demands(service: &mut S
     assert!(report.bytes_sent <= allowed, "over {allowed} bytes");
 }
 
-fn hybrid_sends_no_page_in_the_pause(service: &mut Service) {
+fn hybrid_sends_the_few_changed_pages_before_the_commit(service: &mut Service) {
     let (report, in_pause) = move_by(service, "hybrid", "--max-rounds 1");
-    assert_eq!(report.rounds, 1);
-    assert!(in_pause < 32 << 10, "{in_pause} bytes in the pause");
+    assert_eq!((report.rounds, report.demands), (1, 0));
+    assert!(in_pause < 2 << 20, "{in_pause} bytes in the pause");
 }
 
 /// Hashes of the server's sealing keys: for its own CPUSVN, and for one of zeros.

@@ -45,7 +45,8 @@ impl<'a> Counter<'a> {
 
     /// Moves it there and back, and gives the number of its enclaves.
     fn round_trip(&mut self, mode: &str) -> u64 {
-        let options = format!("--mode {mode} --max-rounds 1 --streams 2");
+        // Occlum locks files of its instance, which is in a shared folder.
+        let options = format!("--mode {mode} --max-rounds 1 --streams 2 --drop-locks");
         let [there, back] = [(); 2].map(|()| {
             let report = self.service.moves(&options);
             self.counts("INCR n");

@@ -1,16 +1,12 @@
-//! A process that only keeps a session open, so that the session outlives whoever works on it.
+//! Starting other programs.
 
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
 use rustix::process::setsid;
-use serde::{Deserialize, Serialize};
 
-use crate::driver::Session;
-use crate::tree::Process;
-
-/// A program that may be in /usr/sbin, which not every PATH has.
+/// Returns a command for a program that may be in /usr/sbin, which not every PATH has.
 pub fn system_command(program: &str) -> Command {
     let mut command = Command::new(program);
     let path = std::env::var_os("PATH").unwrap_or_default();
@@ -30,26 +26,4 @@ pub fn spawn_detached(command: &mut Command) -> Result<i32> {
     let pid = child.id() as i32;
     std::thread::spawn(move || child.wait());
     Ok(pid)
-}
-
-#[derive(Clone, Copy, Deserialize, Serialize)]
-pub struct Holder(Process);
-
-impl Holder {
-    pub fn start(session: Session) -> Result<Self> {
-        let mut command = Command::new("sleep");
-        command.arg0("nestedsgx-session").arg("infinity");
-        command.stdin(session.0).stderr(Stdio::null());
-        Process::find(spawn_detached(&mut command)?).map(Self)
-    }
-
-    pub fn session(&self) -> Result<Session> {
-        let session = self.0.descriptor(0).map(Session);
-        session.with_context(|| format!("process {}, which held the session, is gone", self.0.pid))
-    }
-
-    /// The session ends when its other descriptors are closed too.
-    pub fn stop(&self) {
-        self.0.kill();
-    }
 }

@@ -1,0 +1,258 @@
+//! What a process tree holds, and whether that can move.
+
+mod holdings;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Write;
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail, ensure};
+use procfs::process::Status;
+use serde::{Deserialize, Serialize};
+
+use crate::clocks::Clocks;
+use crate::driver::{Device, Enclave};
+use crate::files::{Access, Digests, FileSystem, OpenFile};
+use crate::needs::Needs;
+use crate::network::{Assignment, Network, Socket, Tcp};
+use crate::process::{Process, numbers};
+use crate::timers::Timer;
+use crate::unix_sockets::{Collector, UnixSockets};
+
+/// The image that tells our plugin which enclave goes where.
+pub const LAYOUT: &str = "nestedsgx-layout";
+
+/// When a survey is made.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Stage {
+    #[default]
+    Running,
+    /// CRIU holds the processes.
+    Paused,
+}
+
+/// The losses that the operator accepts, which are otherwise refused.
+#[derive(Clone, Copy, Default, Deserialize, Serialize)]
+pub struct Allowed {
+    /// Locks that only a file server knows of end with the source's processes.
+    pub drop_locks: bool,
+    /// The program gets the destination's monotonic clocks.
+    pub destination_clocks: bool,
+}
+
+/// Where a process maps an enclave.
+struct Mapping {
+    /// The process's PID in its own namespace.
+    pid: i32,
+    address: u64,
+    enclave: u64,
+}
+
+#[derive(Default)]
+pub struct Survey {
+    /// The enclaves, by their IDs.
+    pub enclaves: BTreeMap<u64, Box<dyn Enclave>>,
+    /// The bytes of the processes' own memory, with their deleted files.
+    pub memory: u64,
+    /// The bytes of deleted files, which a dump copies into the journal.
+    pub deleted_bytes: u64,
+    pub unix_sockets: UnixSockets,
+    stage: Stage,
+    processes: Vec<Process>,
+    ids: Vec<i32>,
+    mappings: Vec<Mapping>,
+    /// The device and inode of each deleted file and each piece of shared memory.
+    unnamed: BTreeSet<(u64, u64)>,
+    files: BTreeMap<PathBuf, OpenFile>,
+    /// The IP sockets in our network namespace.
+    sockets: Vec<Socket>,
+    collected: Collector,
+    timers: Vec<(Process, i32)>,
+    /// A process and a descriptor for each pipe.
+    pipes: BTreeMap<PathBuf, (i32, i32)>,
+    /// The devices that CRIU cannot open again.
+    devices: BTreeSet<PathBuf>,
+    /// The pseudo-terminals in use, which move only with their masters.
+    terminals: BTreeSet<PathBuf>,
+    has_terminal_master: bool,
+    /// The reasons why the tree cannot move.
+    obstacles: Vec<String>,
+}
+
+impl Survey {
+    /// Finds what a tree holds, without judging it.
+    pub fn of(root: Process) -> Result<Self> {
+        root.open()?;
+        let (device, ours) = (Device::open()?, Device::numbers());
+        let mut survey = Self {
+            processes: root.tree(),
+            ..Self::default()
+        };
+        for process in survey.processes.clone() {
+            survey.add_mappings(process, &device, &ours)?;
+            survey.add_descriptors(process, &ours)?;
+            if let Some(status) = process.read::<Status>("status") {
+                let parts = [status.rssanon, status.rssshmem, status.vmswap];
+                survey.memory += parts.into_iter().flatten().sum::<u64>() << 10;
+                if status.nspid.is_none_or(|pids| pids.len() == 1) {
+                    survey.ids.extend(process.threads());
+                }
+            }
+        }
+        Ok(survey)
+    }
+
+    /// Refuses a tree that is tied to this machine.
+    pub(crate) fn check(&mut self, root: Process, stage: Stage) -> Result<()> {
+        self.stage = stage;
+        if stage == Stage::Running {
+            self.check_processes(root)?;
+            self.check_pipes()?;
+        }
+        if !self.has_terminal_master {
+            self.devices.append(&mut self.terminals);
+        }
+        let devices: Vec<_> = self.devices.iter().map(|it| it.to_string_lossy()).collect();
+        ensure!(
+            devices.is_empty(),
+            "the program uses {}, and most devices cannot move: have it close them",
+            devices.join(" and ")
+        );
+        if let Some(obstacle) = self.obstacles.first() {
+            bail!("{obstacle}");
+        }
+        self.unix_sockets = std::mem::take(&mut self.collected).finish()?;
+        Ok(())
+    }
+
+    fn check_processes(&self, root: Process) -> Result<()> {
+        let pid = root.pid;
+        ensure!(
+            !self.enclaves.is_empty(),
+            "process {pid} and its children have no enclave"
+        );
+        ensure!(
+            root.stat()
+                .is_some_and(|stat| (stat.session, stat.tty_nr) == (pid, 0)),
+            "process {pid} does not lead a session without a terminal: start it with setsid"
+        );
+        for process in &self.processes {
+            ensure!(
+                process.pid != std::process::id() as i32,
+                "this command is itself a descendant of process {pid}"
+            );
+            ensure!(
+                !process.has_own_namespace("mnt"),
+                "process {} has mounts of its own, as in a container or a sandboxed service, and \
+                 those cannot move: start it in this machine's mount namespace",
+                process.pid
+            );
+            let tracer = process
+                .read::<Status>("status")
+                .map_or(0, |it| it.tracerpid);
+            ensure!(
+                tracer == 0,
+                "process {tracer} is tracing process {}: detach it",
+                process.pid
+            );
+        }
+        Ok(())
+    }
+
+    fn check_pipes(&self) -> Result<()> {
+        if self.pipes.is_empty() {
+            return Ok(());
+        }
+        let is_outside = |pid: &i32| self.processes.iter().all(|process| process.pid != *pid);
+        for other in numbers("/proc".into()).into_iter().filter(is_outside) {
+            for number in numbers(format!("/proc/{other}/fd").into()) {
+                let target = fs::read_link(format!("/proc/{other}/fd/{number}"));
+                if let Some((pid, number)) = self.pipes.get(&target.unwrap_or_default()) {
+                    bail!(
+                        "descriptor {number} of process {pid} is a pipe to process {other}, \
+                         which would stay behind: use a file or /dev/null"
+                    );
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The destination cannot take such a lock while the source has it, and CRIU does not see it.
+    fn check_server_locks(&self) -> Result<()> {
+        for (path, file) in &self.files {
+            ensure!(
+                file.access == Access::Exists
+                    || FileSystem::of(&file.link) != FileSystem::Fuse
+                    || !file.is_locked(),
+                "{} is locked, and a lock in a shared folder would be lost: keep the file on a \
+                 local disk, or give --drop-locks",
+                path.display()
+            );
+        }
+        Ok(())
+    }
+
+    /// Returns what becomes of the program's addresses and connections.
+    pub fn network(&self, tcp: Tcp, moving: &[Assignment]) -> Result<Network> {
+        Network::of(&self.sockets, tcp, moving)
+    }
+
+    /// Chooses the program's clocks. It reads some of its memory, so it is not for the pause.
+    pub fn clocks(&self, allowed: Allowed) -> Clocks {
+        match allowed.destination_clocks {
+            true => Clocks::Destination,
+            false => Clocks::of(&self.processes),
+        }
+    }
+
+    /// Returns what the program needs of a destination, or refuses it.
+    pub fn needs(
+        &self,
+        network: Network,
+        clocks: Clocks,
+        allowed: Allowed,
+        digests: &mut Digests,
+    ) -> Result<Needs> {
+        if !allowed.drop_locks {
+            self.check_server_locks()?;
+        }
+        let is_paused = self.stage == Stage::Paused;
+        let files = (self.files.iter()).map(|(path, file)| file.state(path, is_paused, digests));
+        let pages = self.enclaves.values().map(|it| Ok(it.info()?.pages));
+        let timers = self.timers.iter().filter(|_| is_paused);
+        let timers = timers.map(|&(process, number)| Timer::read(process, number));
+        Ok(Needs {
+            ids: self.ids.clone(),
+            files: files.collect::<Result<_>>()?,
+            pages: pages.sum::<Result<u64>>()?,
+            memory: self.memory,
+            buffers: 0,
+            unix_sockets: self.unix_sockets.clone(),
+            clocks: clocks.until_now(),
+            timers: timers.collect::<Result<_>>()?,
+            network,
+        })
+    }
+
+    /// Returns how many images of pages a dump writes at most, unless the tree grows.
+    pub fn page_images(&self) -> usize {
+        self.processes.len() + self.unnamed.len()
+    }
+
+    /// Returns the content of [`LAYOUT`], for a session with these members.
+    pub fn layout(&self, members: &[Box<dyn Enclave>]) -> Result<String> {
+        let ids = members.iter().map(|member| Ok(member.info()?.id));
+        let ids: Vec<u64> = ids.collect::<Result<_>>()?;
+        let enclaves = self.enclaves.keys().map(|&id| (0, 0, id));
+        let mappings = (self.mappings.iter()).map(|at| (at.pid, at.address, at.enclave));
+        let mut text = String::new();
+        for (pid, address, id) in enclaves.chain(mappings) {
+            let number = ids.iter().position(|&member| member == id);
+            let number = number.context("the program made an enclave meanwhile: try again")?;
+            writeln!(text, "{pid} {address} {id} {number}")?;
+        }
+        Ok(text)
+    }
+}

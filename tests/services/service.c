@@ -1,0 +1,154 @@
+/*
+ * service ENCLAVE: a daemon that takes on the things that ordinary services hold. It answers one
+ * line for each connection to port 7000, with a number. A failure is -1.
+ */
+#include <err.h>
+#include <fcntl.h>
+#include <linux/io_uring.h>
+#include <netinet/in.h>
+#include <poll.h>
+#include <pthread.h>
+#include <semaphore.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/inotify.h>
+#include <sys/mman.h>
+#include <sys/shm.h>
+#include <sys/syscall.h>
+#include <sys/timerfd.h>
+#include <sys/un.h>
+#include <syslog.h>
+#include <unistd.h>
+
+#include "host.h"
+#include "probe.h"
+
+#define PAGE_LONGS (4096 / sizeof(long))
+/* Where Linux 6.12 has its clock data in [vvar]. */
+#define CLOCK_DATA 128
+
+static struct enclave probe;
+static long *memory, pages, written;
+static pthread_mutex_t writing = PTHREAD_MUTEX_INITIALIZER;
+static int file, timer, watch;
+static void *volatile clock_data;
+
+/* Has the enclave write to page after page, so that each dump finds some that only it has changed. */
+static void *keep_writing(void *unused)
+{
+	for (;; usleep(200000)) {
+		pthread_mutex_lock(&writing);
+		enclave_call(&probe, 1, PROBE_INCREMENT, memory + written++ % 64 * PAGE_LONGS + 1);
+		pthread_mutex_unlock(&writing);
+	}
+	return unused;
+}
+
+static long fill_memory(long mebibytes)
+{
+	pthread_t thread;
+
+	pages = mebibytes << 8;
+	memory = mmap(NULL, pages << 12, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	madvise(memory, pages << 12, MADV_NOHUGEPAGE);
+	for (long page = 0; page < pages; page++)
+		memory[page * PAGE_LONGS] = page + 1;
+	return -pthread_create(&thread, NULL, keep_writing, NULL);
+}
+
+static long count_wrong_pages(void)
+{
+	long wrong = 0;
+
+	pthread_mutex_lock(&writing);
+	for (long page = 0; page < pages; page++)
+		wrong += memory[page * PAGE_LONGS] != page + 1 ||
+			 memory[page * PAGE_LONGS + 1] != (page < 64 ? (written + 63 - page) / 64 : 0);
+	pthread_mutex_unlock(&writing);
+	return wrong;
+}
+
+/* Returns 1 once it has read something from a descriptor this many times. */
+static long await_events(int descriptor, int times)
+{
+	char events[256];
+
+	while (times--)
+		if (poll(&(struct pollfd){ descriptor, POLLIN, 0 }, 1, 20000) < 1 ||
+		    read(descriptor, events, sizeof(events)) < 1)
+			return 0;
+	return 1;
+}
+
+static long read_clock(void)
+{
+	FILE *maps = fopen("/proc/self/maps", "r");
+	char line[512];
+
+	while (!clock_data && fgets(line, sizeof(line), maps))
+		if (strstr(line, "[vvar]"))
+			clock_data = (char *)strtoul(line, NULL, 16) + CLOCK_DATA;
+	fclose(maps);
+	return enclave_call(&probe, 0, PROBE_READ_CLOCK, clock_data);
+}
+
+static long connect_to(const char *path)
+{
+	struct sockaddr_un address = { .sun_family = AF_UNIX };
+
+	snprintf(address.sun_path, sizeof(address.sun_path), "%.100s", path);
+	return connect(socket(AF_UNIX, SOCK_STREAM, 0), &address, sizeof(address));
+}
+
+static long answer(const char *word, const char *argument)
+{
+	static const struct itimerspec period = { { 0, 20000000 }, { 0, 20000000 } };
+	long number = atol(argument);
+
+#define ON(name) if (!strcmp(word, name))
+	ON("count") return enclave_call(&probe, 0, PROBE_COUNT, NULL);
+	ON("fill") return fill_memory(number);
+	ON("wrong-pages") return count_wrong_pages();
+	ON("timer") return timerfd_settime(timer = timerfd_create(CLOCK_MONOTONIC, 0), 0, &period, NULL);
+	ON("ticks") return await_events(timer, 3);
+	ON("clock") return read_clock();
+	ON("log") return syslog(LOG_INFO, "syslog-%s", argument), dprintf(1, "stdout-%s\n", argument) > 0;
+	ON("open") return (file = open(argument, O_RDWR | O_CREAT, 0600)) < 0 ? -1 : 0;
+	ON("put") return pwrite(file, &number, sizeof(number), 0) < 0 ? -1 : 0;
+	ON("get") return pread(file, &number, sizeof(number), 0) < 1 ? -1 : number;
+	ON("flock") return flock(file, LOCK_EX | LOCK_NB);
+	ON("lockf") return lockf(file, F_TLOCK, 0);
+	ON("deleted") return -posix_fallocate(file = open("/srv", O_TMPFILE | O_RDWR, 0600), 0, number << 20);
+	ON("watch") return inotify_add_watch(watch = inotify_init(), argument, IN_CREATE) < 0 ? -1 : 0;
+	ON("events") return await_events(watch, 1);
+	ON("connect") return connect_to(argument);
+	ON("io_uring") return syscall(SYS_io_uring_setup, 1, &(struct io_uring_params){ 0 }) < 0 ? -1 : 0;
+	ON("semaphore") return sem_unlink("/service"), -(sem_open("/service", O_CREAT, 0600, 1) == SEM_FAILED);
+	ON("sysv") return -(shmat(shmget(IPC_PRIVATE, 4096, 0600), NULL, 0) == (void *)-1);
+	return -1;
+}
+
+int main(int argc, char **argv)
+{
+	struct sockaddr_in address = { .sin_family = AF_INET, .sin_port = htons(7000) };
+	int listener = socket(AF_INET, SOCK_STREAM, 0);
+
+	if (argc != 2)
+		errx(2, "usage: service ENCLAVE");
+	enclave_load(&probe, argv[1]);
+	if (setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &(int){ 1 }, sizeof(int)) ||
+	    bind(listener, &address, sizeof(address)) || listen(listener, 4))
+		err(1, "cannot listen");
+	for (;;) {
+		FILE *client = fdopen(accept(listener, NULL, NULL), "r");
+		char line[512], word[32] = "", argument[400] = "";
+
+		if (!client)
+			continue;
+		if (fgets(line, sizeof(line), client) && sscanf(line, "%31s %399s", word, argument))
+			dprintf(fileno(client), "%ld\n", answer(word, argument));
+		fclose(client);
+	}
+}
