@@ -159,8 +159,8 @@ pub trait Platform: crate::keys::SecureProcessor {
     /// Fills `bytes` from the processor's generator.
     fn random(&self, bytes: &mut [u8]) -> Result<(), NoEntropy>;
 
-    /// Runs code that handles keys or the contents of pages. No earlier branch steers its
-    /// speculation, and it leaves no copy of them behind.
+    /// Runs code that handles keys or the contents of pages. No branch before the call steers its
+    /// speculation, and it leaves no copy of them behind. A host can still interrupt it.
     #[inline(always)]
     fn with_secrets<T>(&self, work: impl FnOnce() -> T) -> T {
         self.flush_predictors();

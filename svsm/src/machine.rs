@@ -7,6 +7,7 @@ use crate::guarded::{
     guarded_pvalidate, guarded_rmpadjust, guarded_store, guarded_store_call, guarded_zero,
 };
 use crate::paging::{self, direct};
+use crate::speculation::checked;
 use core::ops::Range;
 use nestedsgx_abi::snp::{PAGE, PageSize};
 use nestedsgx_svsm_core::machine::{Access, Failure, Fault, Machine, NoSuchVcpu};
@@ -65,7 +66,7 @@ impl Machine for Cpu {
     #[inline(always)]
     fn read(&self, from: u64, to: &mut [u8]) -> Result<(), Fault> {
         // SAFETY: the source is the guest's, and the slice has that length.
-        unsafe { guarded_copy(to.as_mut_ptr() as u64, direct(from), to.len()) }
+        unsafe { guarded_copy(to.as_mut_ptr() as u64, checked(from), to.len()) }
             .value()
             .map(drop)
     }
@@ -73,7 +74,7 @@ impl Machine for Cpu {
     #[inline(always)]
     fn write(&self, to: u64, from: &[u8]) -> Result<(), Fault> {
         // SAFETY: the destination is the guest's, and the slice has that length.
-        unsafe { guarded_copy(direct(to), from.as_ptr() as u64, from.len()) }
+        unsafe { guarded_copy(checked(to), from.as_ptr() as u64, from.len()) }
             .value()
             .map(drop)
     }
@@ -100,7 +101,7 @@ impl Machine for Cpu {
     #[inline(always)]
     fn compare_exchange(&self, at: u64, old: u64, new: u64) -> Result<u64, Fault> {
         // SAFETY: the word is the guest's.
-        unsafe { guarded_exchange(direct(at), old, new) }
+        unsafe { guarded_exchange(checked(at), old, new) }
     }
 
     #[inline(always)]

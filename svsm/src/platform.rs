@@ -35,7 +35,7 @@ fn with_guest_page(
         .with_page(
             page,
             #[inline(always)]
-            || copy(paging::direct(page)),
+            || copy(speculation::checked(page)),
         )
         .or(Err(NotGuestMemory))
 }

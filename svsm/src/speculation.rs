@@ -36,7 +36,20 @@ unsafe extern "C" {
     pub safe fn wipe_stacks();
 }
 
+/// Where the guest's `address` is mapped, once the check that it is the guest's has really passed.
+///
+/// The same map holds the EPC, which a wrongly predicted check would otherwise let the caller load.
+#[inline(always)]
+pub fn checked(address: u64) -> u64 {
+    // SAFETY: it only waits for earlier instructions. No memory access moves across it.
+    unsafe { asm!("lfence", options(nostack, preserves_flags)) };
+    paging::direct(address)
+}
+
 /// Restricts speculation in both rings of this vCPU's VMPL0. The VMSA keeps the setting.
+///
+/// IBRS is set once. That guards ring 0 only where it also covers predictions from the same mode,
+/// which AMD reports as `IbrsSameMode`.
 pub fn restrict() {
     // SAFETY: it changes nothing that a program can see.
     unsafe {

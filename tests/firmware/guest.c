@@ -1,4 +1,5 @@
 /* What the firmware owes a guest, whatever the host's habits. */
+#include <stdio.h>
 #include <sys/klog.h>
 
 #include "../../examples/secret/kernel.h"
@@ -81,7 +82,7 @@ CASE(kexec_and_kdump_are_refused)
 		CHECK(syscall(SYS_kexec_load, 0, 0, NULL, for_crash) == -1 && errno == EPERM);
 }
 
-enum { IBPBS = 11, UNRESTRICTED_EXITS, VERWS, RETURN_STACK_ENTRIES, ENCLAVE_REGISTERS };
+enum { LFENCES = 5, IBPBS = 11, UNRESTRICTED_EXITS, VERWS, RETURN_STACK_ENTRIES, ENCLAVE_REGISTERS };
 
 /* How much a counter rises in ten calls into each of two enclaves, in turn. */
 static uint64_t rise_of(int counter, struct enclave *first, struct enclave *second)
@@ -117,6 +118,7 @@ CASE(the_storm_sees_buffers_cleared_the_return_stack_filled_and_no_enclave_regis
 	COMPARE(rise_of(RETURN_STACK_ENTRIES, a, b), >=, 20 * 64);
 	COMPARE(rise_of(VERWS, a, a), >=, 20 * 2);
 	CHECK_EQ(simulator_counter(ENCLAVE_REGISTERS), 0);
+	printf("LF %ld\n", (long)rise_of(LFENCES, a, a));
 }
 
 CASE(apic_ids_have_a_gap)

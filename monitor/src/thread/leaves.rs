@@ -50,7 +50,9 @@ impl<P: Platform> Thread<'_, P> {
             enclu::EREPORT => platform.with_secrets(|| self.ereport()).map(|()| None)?,
             enclu::EGETKEY => Some(platform.with_secrets(|| self.egetkey())?),
             enclu::EACCEPT => Some(self.eaccept(&mut slot.lock())?),
-            enclu::EACCEPTCOPY => Some(self.eacceptcopy(&mut slot.lock())?),
+            enclu::EACCEPTCOPY => {
+                Some(platform.with_secrets(|| self.eacceptcopy(&mut slot.lock()))?)
+            }
             enclu::EMODPE => self.emodpe(&mut slot.lock()).map(|()| None)?,
             enclu::EDECCSSA => self.edeccssa(&slot.share()).map(|()| None)?,
             pkey::ENABLE..=pkey::MPROTECT | protection::SET => {

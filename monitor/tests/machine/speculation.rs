@@ -63,3 +63,11 @@ fn egetkey_and_ereport_have_a_flush_and_a_wipe() {
         );
     }
 }
+
+#[test]
+fn eacceptcopy_has_a_flush_and_a_wipe() {
+    let (rig, id, mut cpu) = running();
+    assert_eq!(rig.op(call::EAUG, id, FREE, 0), OK);
+    let mut copy = || cpu.with_secinfo(enclu::EACCEPTCOPY, PT_REG | R, BASE + FREE, BASE + VAULT);
+    assert_eq!(barriers(&rig, || copy().unwrap()), [1, 1]);
+}

@@ -5,6 +5,7 @@ use crate::vcpu::Vcpu;
 use nestedsgx_snp_model::counters::Speculation::{
     EnclaveRegisters, Ibpbs, ReturnStackEntries, UnrestrictedExits, Verws,
 };
+use nestedsgx_snp_model::counters::Total;
 use nestedsgx_snp_model::vmsa;
 
 pub const MSR_SPEC_CTRL: u32 = 0x48;
@@ -45,6 +46,7 @@ impl Vcpu {
             [0x0f, 0x00, modrm @ ..0xc0, ..] if modrm >> 3 & 7 == 5 => {
                 COUNTERS.add_speculation(Verws, 1);
             }
+            [0x0f, 0xae, 0xe8, ..] => COUNTERS.add(Total::Lfences),
             // A call over an INT3.
             [0xe8, 1, 0, 0, 0, 0xcc] => COUNTERS.add_speculation(ReturnStackEntries, 1),
             [0xc3, ..] => {

@@ -11,14 +11,17 @@ pub enum Total {
     HvInjections,
     ImplicitConversions,
     TlbShootdowns,
+    /// `LFENCE` instructions among those that `hv-storm` steps.
+    Lfences,
 }
 
-const TOTALS: [&str; 5] = [
+const TOTALS: [&str; 6] = [
     "vmpl_switches",
     "timer_events",
     "hv_injections",
     "implicit_conversions",
     "tlb_shootdowns",
+    "lfences",
 ];
 
 /// Up to `OtherRequest` these reach the host on hardware too. The rest only cost time here.

@@ -52,9 +52,12 @@ impl Guest<'_> {
     }
 }
 
-/// The latest version above the earliest, or 0 if `wanted` is not among them.
+/// The latest version above the earliest, or 0 if `wanted` is not among them. Each protocol is served
+/// in one version, so that a driver of another release is refused at once.
 fn versions(others: &[(u32, u32)], protocol: u32, wanted: u32) -> u64 {
     let mut all = others.iter().chain(&[(CORE_PROTOCOL, CORE_VERSION)]);
-    all.find(|&&(number, latest)| number == protocol && (1..=latest).contains(&wanted))
-        .map_or(0, |&(_, latest)| (u64::from(latest) << 32) | 1)
+    match all.any(|&served| served == (protocol, wanted)) {
+        true => (u64::from(wanted) << 32) | u64::from(wanted),
+        false => 0,
+    }
 }

@@ -81,10 +81,16 @@ fn query_protocol_gives_the_range_of_versions() {
         vm.call_on(0, call::QUERY_PROTOCOL, [(protocol << 32) | version, 0, 0])
     };
     assert_eq!(query(0, 1), (0, (1 << 32) | 1));
-    assert_eq!(query(77, 2), (0, (3 << 32) | 1));
+    assert_eq!(query(77, 3), (0, (3 << 32) | 3));
     assert_eq!(
-        [query(0, 0), query(0, 2), query(77, 4), query(5, 1)],
-        [(0, 0); 4]
+        [
+            query(0, 0),
+            query(0, 2),
+            query(77, 2),
+            query(77, 4),
+            query(5, 1)
+        ],
+        [(0, 0); 5]
     );
 }
 
