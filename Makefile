@@ -61,6 +61,14 @@ $(XTASK): FORCE
 	@$(CARGO) build --locked --quiet -p xtask
 	@install -C -D $(TARGET)/debug/xtask $@
 
+# $(call ship,FOLDER,FILES) makes copies of the files a part of the product.
+ship = $(foreach file,$2,$(eval BUILD_TARGETS += $1/$(notdir $(file)))$(eval $1/$(notdir $(file)): $(file) ; $$(COPY)))
+COPY = mkdir -p $(@D) && cp --remove-destination $< $@
+COMPILE = mkdir -p $(@D) && $(CC) $(KIT_CFLAGS) -o $@
+
+RELEASE_PACKAGES := nestedsgx
+$(call ship,$(BIN),$(RELEASE)/nestedsgx)
+$(call ship,$(LIB),$(wildcard */*.service) packaging/keep-firmware.sh)
 include $(sort $(wildcard */build.mk))
 
 .PHONY: products installed test-programs slow-test-programs sparse release-packages
@@ -72,6 +80,9 @@ slow-test-programs: $(SLOW_TEST_PROGRAMS) $(EXAMPLE_PROGRAMS)
 # In one call, since Cargo builds a dependency again for each new set of features.
 release-packages:
 	$(CARGO) build --locked --release $(addprefix -p ,$(sort $(RELEASE_PACKAGES)))
+
+$(RELEASE)/%: release-packages
+	@:
 
 $(KERNEL_DIR)/release $(KERNEL_SOURCE)/Makefile: | $(XTASK)
 	$(XTASK) fetch $(notdir $(@D))

@@ -46,5 +46,4 @@ $(LIB)/bench/measure: $(BENCH)/guest/main.app
 	install -D -s $< $@
 
 $(BENCH)/migrate/probe.so: bench/migrate/probe.c $(wildcard guest-driver/include/*.h)
-	@mkdir -p $(@D)
-	$(CC) $(KIT_CFLAGS) -shared -fPIC -o $@ $<
+	$(COMPILE) -shared -fPIC $<

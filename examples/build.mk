@@ -14,40 +14,37 @@ KIT_HOST := $(addprefix $(KIT)/,load.c call.c host.h convention.h sgx.h)
 KIT_SIGNER := $(BUILD)/examples/sign
 KIT_KEY := $(BUILD)/examples/signing-key.pem
 
-LINK_ENCLAVE = $(CC) $(KIT_CFLAGS) -ffreestanding -fno-stack-protector -fPIE -fvisibility=hidden \
+LINK_ENCLAVE = $(COMPILE) -ffreestanding -fno-stack-protector -fPIE -fvisibility=hidden \
 	-fno-delete-null-pointer-checks -static-pie -nostdlib \
-	-Wl,--build-id=none,-z,noexecstack,-T,$(KIT)/enclave.lds -o $@ $(filter %.c %.S,$^) $(ENCLAVE_LIBS)
-SIGN_ENCLAVE = $(KIT_SIGNER) --key $(KIT_KEY) $(SIGN_FLAGS) -o $@ $(filter %.elf,$^)
+	-Wl,--build-id=none,-z,noexecstack,-T,$(KIT)/enclave.lds $(filter %.c %.S,$^) $(ENCLAVE_LIBS)
+SIGN_ENCLAVE = mkdir -p $(@D) && $(KIT_SIGNER) --key $(KIT_KEY) $(SIGN_FLAGS) -o $@ $(filter %.elf,$^)
 
 RELEASE_PACKAGES += nestedsgx-example-sign
-$(KIT_SIGNER): release-packages
-	install -C -D $(RELEASE)/nestedsgx-example-sign $@
+$(KIT_SIGNER): $(RELEASE)/nestedsgx-example-sign
+	$(COPY)
 
-$(KIT_KEY):
-	@mkdir -p $(@D)
-	openssl genrsa -3 -out $@ 3072
+$(BUILD)/%-key.pem:
+	mkdir -p $(@D) && openssl genrsa -3 -out $@ 3072
 
-.PRECIOUS: $(BUILD)/%.elf
+.PRECIOUS: $(BUILD)/%.elf $(BUILD)/%-key.pem
 $(BUILD)/%.elf: %.c $(KIT_ENCLAVE)
-	@mkdir -p $(@D)
 	$(LINK_ENCLAVE)
 
 $(BUILD)/%.enclave: $(BUILD)/%.elf $(KIT_SIGNER) $(KIT_KEY)
 	$(SIGN_ENCLAVE)
 
 $(BUILD)/%.app: %.c $(KIT_HOST)
-	@mkdir -p $(@D)
-	$(CC) $(KIT_CFLAGS) -pthread -o $@ $(filter %.c %.S %.o,$^) $(LDLIBS)
+	$(COMPILE) -pthread $(filter %.c %.S %.o,$^) $(LDLIBS)
 
 $(BUILD)/%: %.c
-	@mkdir -p $(@D)
-	$(CC) $(KIT_CFLAGS) -pthread -o $@ $(filter %.c,$^) $(LDLIBS)
+	$(COMPILE) -pthread $(filter %.c,$^) $(LDLIBS)
 
 # The goal example-NAME builds what `make demo-NAME` runs.
 EXAMPLES := $(BUILD)/examples
 EXAMPLE_PROGRAMS += $(addprefix example-,secret pkey provision migrate split hsm)
 TEST_PROGRAMS += example-secret
 SLOW_TEST_PROGRAMS += $(EXAMPLES)/split/64M.enclave
+$(call ship,$(LIB)/example,$(EXAMPLES)/secret/demo.app $(EXAMPLES)/secret/vault.enclave)
 PEEK := $(EXAMPLES)/secret/peek/peek.ko
 PKEY_EXAMPLE := $(addprefix $(EXAMPLES)/pkey/,host.app compartments.enclave)
 PROVISION := $(EXAMPLES)/provision
@@ -71,16 +68,17 @@ $(EXAMPLES)/%: private KIT_CFLAGS += $(addprefix -I,examples/provision guest-dri
 $(PROVISION)/holder.elf $(EXAMPLES)/hsm/counter.elf: $(addprefix examples/provision/,channel.c hardening.c)
 $(PROVISION)/holder.elf $(EXAMPLES)/hsm/counter.elf: ENCLAVE_LIBS := -l:libbearssl.a
 $(PROVISION)/server: examples/provision/channel.c $(LIB)/libnestedsgx_verify.so
-$(PROVISION)/server: private LDLIBS := -lbearssl -L$(LIB) -lnestedsgx_verify -Wl,-rpath,'$(abspath $(LIB))'
+$(PROVISION)/server: private LDLIBS := -lbearssl $(LINK_VERIFIER)
 $(PROVISION)/holder.enclave: SIGN_FLAGS := --product 1 --svn 1
 $(EXAMPLES)/migrate/store.enclave: SIGN_FLAGS := --threads 4 --heap 8M
 
 $(EXAMPLES)/split/%M.enclave: $(EXAMPLES)/split/book.elf $(KIT_SIGNER) $(KIT_KEY)
 	$(SIGN_ENCLAVE) --threads 2 --heap $*M
 
-# Kbuild writes beside its sources, so it gets a copy.
-$(PEEK): examples/secret/peek/peek.c examples/secret/peek/Kbuild $(KERNEL_DIR)/release
-	@mkdir -p $(@D)
-	cp examples/secret/peek/peek.c examples/secret/peek/Kbuild $(@D)
+# A kernel module of one source file, in a folder of its own. Kbuild writes beside its sources, so it gets copies.
+$(PEEK): examples/secret/peek/peek.c
+$(BUILD)/%.ko: $(KERNEL_DIR)/release
+	mkdir -p $(@D) && cp $(filter %.c %.h,$^) $(@D)
+	printf 'obj-m := $(@F:.ko=.o)\nccflags-y := -Werror\n' >$(@D)/Kbuild
 	$(MAKE) -s -C '$(KERNEL_HEADERS)' M='$(abspath $(@D))' CONFIG_DEBUG_INFO_BTF_MODULES= $(SPARSE) modules
 	@touch $@

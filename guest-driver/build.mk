@@ -9,10 +9,8 @@ KBUILD = mkdir -p $(addprefix $(BUILD)/,$(sort $(dir $(DRIVER_SOURCES)))) \
 	$(MAKE) -s -C '$(KERNEL_HEADERS)' M='$(abspath $(DRIVER_BUILD))' CONFIG_DEBUG_INFO_BTF_MODULES=
 
 $(LIB)/nestedsgx.ko: $(DRIVER_SOURCES) $(KERNEL_DIR)/release
-	@echo 'Building $@'
 	@+$(KBUILD) modules
-	@mkdir -p $(@D)
-	strip --strip-debug -o $@ $(DRIVER_BUILD)/nestedsgx.ko
+	mkdir -p $(@D) && strip --strip-debug -o $@ $(DRIVER_BUILD)/nestedsgx.ko
 
 .PHONY: sparse-driver
 sparse: sparse-driver

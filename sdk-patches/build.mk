@@ -1,28 +1,18 @@
 # Add-ons for SGX runtimes. What is built with Intel's SDK is in tests/compat/compat.mk.
 
-DCAP_LIBRARIES := $(LIB)/dcap/libsgx_dcap_ql.so.1 $(LIB)/dcap/libsgx_dcap_quoteverify.so.1
-BUILD_TARGETS += $(LIB)/nestedsgx-aesm $(DCAP_LIBRARIES) $(LIB)/include/enclave_pkey.h \
-	$(LIB)/occlum-hotcalls.list $(LIB)/intel-vendor.so
-
 RELEASE_PACKAGES += nestedsgx-aesm nestedsgx-dcap-ql nestedsgx-dcap-quoteprov nestedsgx-dcap-quoteverify
+$(call ship,$(LIB),$(RELEASE)/nestedsgx-aesm)
+$(call ship,$(LIB)/dcap,$(RELEASE)/libdcap_quoteprov.so)
+$(call ship,$(LIB)/include,sdk-patches/pkey/enclave_pkey.h sdk-patches/protection/enclave_protection.h)
+DCAP_LIBRARIES := $(LIB)/dcap/libsgx_dcap_ql.so.1 $(LIB)/dcap/libsgx_dcap_quoteverify.so.1
+BUILD_TARGETS += $(DCAP_LIBRARIES) $(LIB)/occlum-hotcalls.list $(LIB)/intel-vendor.so
 
-$(LIB)/nestedsgx-aesm $(DCAP_LIBRARIES) &: release-packages
-	install -C -D $(RELEASE)/nestedsgx-aesm $(LIB)/nestedsgx-aesm
-	for name in libsgx_dcap_ql.so libsgx_dcap_quoteverify.so; do \
-		install -C -D $(RELEASE)/$$name $(LIB)/dcap/$$name.1 && ln -sf $$name.1 $(LIB)/dcap/$$name || exit; \
-	done
-
-BUILD_TARGETS += $(LIB)/dcap/libdcap_quoteprov.so
-$(LIB)/dcap/libdcap_quoteprov.so: release-packages
-	install -C -D $(RELEASE)/$(@F) $@
-
-$(LIB)/include/enclave_pkey.h: sdk-patches/pkey/enclave_pkey.h
+$(DCAP_LIBRARIES): $(LIB)/dcap/%.1: $(RELEASE)/%
+	$(COPY) && ln -sf $(@F) $(@D)/$*
 $(LIB)/occlum-hotcalls.list: occlum-patches/hotcalls.list
-$(LIB)/include/enclave_pkey.h $(LIB)/occlum-hotcalls.list:
-	install -D -m 644 $< $@
-
+	$(COPY)
 $(LIB)/intel-vendor.so: sdk-patches/vendor/intel_vendor.c
-	mkdir -p $(@D) && $(CC) -O2 -Wall -Wextra -Werror -shared -fPIC -o $@ $<
+	$(COMPILE) -g0 -shared -fPIC $<
 
 ADDONS := $(BUILD)/sdk-patches/tests
 KIT_SDK := sdk-patches/tests/kit-sdk

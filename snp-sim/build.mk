@@ -5,12 +5,10 @@ TEST_PROGRAMS += $(BUILD)/snp-sim/conformance $(BUILD)/snp-sim/write-igvm
 
 $(LIB)/snp-sim: FORCE
 	$(CARGO) build $(SIM_CARGO) --release -p nestedsgx-snp-sim
-	mkdir -p $(@D)
-	objcopy -O binary snp-sim/target/release/snp-sim $@
+	mkdir -p $(@D) && objcopy -O binary snp-sim/target/release/snp-sim $@
 
 $(BUILD)/snp-sim/conformance: $(wildcard snp-sim/conformance/*.[chS] snp-sim/conformance/*.ld)
-	mkdir -p $(@D)
-	$(CC) -Wall -Wextra -Werror -O1 -ffreestanding -fno-pic -fno-stack-protector \
+	mkdir -p $(@D) && $(CC) -Wall -Wextra -Werror -O1 -ffreestanding -fno-pic -fno-stack-protector \
 		-fcf-protection=none -mgeneral-regs-only -mno-red-zone --param=min-pagesize=0 \
 		-nostdlib -static -Wl,--build-id=none,--oformat=binary -T $(filter %.ld,$^) \
 		$(filter %.S %.c,$^) -o $@

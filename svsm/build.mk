@@ -14,8 +14,7 @@ $(SVSM_TARGET)/firmware/svsm $(SVSM_TARGET)/firmware/stub: FORCE
 	$(SVSM_IMAGE) nestedsgx-$(@F)
 
 $(LIB)/svsm.bin $(LIB)/stub.bin: $(LIB)/%.bin: $(SVSM_TARGET)/firmware/%
-	@mkdir -p $(@D)
-	objcopy -O binary --set-section-flags .data=alloc,load,contents $< $@
+	mkdir -p $(@D) && objcopy -O binary --set-section-flags .data=alloc,load,contents $< $@
 	@chmod -x $@
 
 $(SVSM_TARGET)/debug/nestedsgx-igvm: FORCE

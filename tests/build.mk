@@ -26,7 +26,7 @@ $(filter $(TESTS)/hostile/%,$(CASE_APPS)): tests/hostile/powers.c
 $(filter $(TESTS)/keys/%,$(CASE_APPS)): tests/keys/verify.c
 $(TESTS)/hostile/guest.app: tests/hostile/stage.c
 $(TESTS)/sgx/firmware.app: tests/firmware/guest.c $(KIT_HOST)
-	mkdir -p $(@D) && $(CC) $(KIT_CFLAGS) -pthread -o $@ $(filter %.c,$^)
+	$(COMPILE) -pthread $(filter %.c,$^)
 
 # Three enclaves, each signed in several shapes. The newer holder is also another build.
 PROBES := $(patsubst %,$(IMAGES)/%.enclave,probe small measured sparse kss large crowd peer heap-100M heap-1G)
@@ -49,14 +49,12 @@ $(TESTS)/keys/newer.enclave: SIGN_FLAGS := --product 1 --svn 2 --heap 4K
 $(TESTS)/keys/debug.enclave: SIGN_FLAGS := --product 1 --svn 1 --debug
 $(TESTS)/keys/other-product.enclave: SIGN_FLAGS := --product 2 --svn 1
 $(TESTS)/keys/other-signer.enclave: SIGN_FLAGS := --product 1 --svn 1
-$(TESTS)/keys/other-signer.enclave: private KIT_KEY := $(TESTS)/other-signer.pem
+$(TESTS)/keys/other-signer.enclave: private KIT_KEY := $(TESTS)/other-key.pem
 $(PROBES): $(IMAGES)/probe.elf
 $(BARES): $(IMAGES)/bare.elf
-$(HOLDERS): $(PROVISION)/holder.elf $(TESTS)/other-signer.pem
+$(HOLDERS): $(PROVISION)/holder.elf $(TESTS)/other-key.pem
 $(PROBES) $(BARES) $(HOLDERS): $(KIT_SIGNER) $(KIT_KEY)
-	mkdir -p $(@D) && $(SIGN_ENCLAVE)
-$(TESTS)/other-signer.pem:
-	mkdir -p $(@D) && openssl genrsa -3 -out $@ 3072
+	$(SIGN_ENCLAVE)
 
 $(IMAGES)/probe.elf: tests/enclaves/probe.h
 $(IMAGES)/probe.elf: KIT_CFLAGS += -mgeneral-regs-only
@@ -64,27 +62,22 @@ $(IMAGES)/bare.elf $(IMAGES)/low.elf: KIT_CFLAGS += -DPADDING=$(if $(filter low.
 $(IMAGES)/bare.elf $(IMAGES)/low.elf: tests/enclaves/bare.S tests/enclaves/bare.h
 $(IMAGES)/accomplice.elf: tests/hostile/accomplice.S
 $(IMAGES)/bare.elf $(IMAGES)/low.elf $(IMAGES)/accomplice.elf: $(KIT)/enclave.lds
-	mkdir -p $(@D) && $(LINK_ENCLAVE)
+	$(LINK_ENCLAVE)
 
 $(TESTS)/firmware/ovmf.fd: tests/firmware/ovmf.S
 	mkdir -p $(@D) && $(CC) -c -o $@.o $< && objcopy -O binary -j .text $@.o $@
 
-# Kbuild writes beside its sources, so it gets copies.
 TEST_MODULES := $(TESTS)/sgx/core_calls/core_calls.ko $(TESTS)/hostile/raw_calls/raw_calls.ko
 $(filter %/core_calls.ko,$(TEST_MODULES)): tests/firmware/core_calls.c tests/firmware/addresses.h
 $(filter %/raw_calls.ko,$(TEST_MODULES)): tests/hostile/raw_calls.c
-$(TEST_MODULES): tests/hostile/try_call.h tests/hostile/raw_calls.h $(KERNEL_DIR)/release
-	mkdir -p $(@D) && cp $(filter %.c %.h,$^) $(@D)
-	printf 'obj-m := $(@F:.ko=.o)\nccflags-y := -Werror\n' >$(@D)/Kbuild
-	$(MAKE) -s -C '$(KERNEL_HEADERS)' M='$(abspath $(@D))' CONFIG_DEBUG_INFO_BTF_MODULES= $(SPARSE) modules
-	@touch $@
+$(TEST_MODULES): tests/hostile/try_call.h tests/hostile/raw_calls.h
 
 # The kernel's own selftests, unchanged.
 $(TESTS)/selftests/test_sgx: | $(KERNEL_SOURCE)/Makefile
 	mkdir -p $(@D) && env -u MAKEFLAGS make -s -C '$(KERNEL_SOURCE)/tools/testing/selftests/sgx' OUTPUT='$(abspath $(@D))'
 
 TEST_PROGRAMS += $(TEST_APPS) $(PROBES) $(BARES) $(HOLDERS) $(TEST_MODULES) $(PEEK) $(PKEY_EXAMPLE) $(PROVISION_FILES) \
-	$(IMAGES)/low.enclave $(IMAGES)/accomplice.enclave $(RIG_PROGRAMS) \
+	$(IMAGES)/low.enclave $(IMAGES)/accomplice.enclave $(BUILD)/cli/tests/hold.app $(RIG_PROGRAMS) \
 	$(addprefix $(TESTS)/,count-briefly firmware/ovmf.fd selftests/test_sgx)
 
 # The kernel modules of the demo and the tests, built in a folder apart from the VMs' own.

@@ -7,8 +7,7 @@ ifdef GRAMINE
 SLOW_TEST_PROGRAMS += $(COMPAT)/gramine/static.sig $(COMPAT)/gramine/edmm.sig
 
 $(COMPAT)/gramine/probe: tests/compat/probe.c
-	mkdir -p $(@D)
-	musl-gcc -O2 -Wall -Wextra -Werror -pthread -o $@ $<
+	mkdir -p $(@D) && musl-gcc -O2 -Wall -Wextra -Werror -pthread -o $@ $<
 
 $(COMPAT)/gramine/%.sig: tests/compat/probe.manifest.template $(COMPAT)/gramine/probe $(KIT_KEY)
 	cd $(@D) && $(GRAMINE)/bin/gramine-manifest -Dedmm=$(if $(filter edmm,$*),true,false) \
@@ -34,13 +33,11 @@ SDK_APP = $(CC) $(SDK_CFLAGS) -pthread -o $@ $(filter %.c,$^) -L$(SGX_SDK)/lib64
 
 $(addprefix $(COMPAT)/Calls_,t.c u.c t_hot.c u_hot.c) &: $(HOT_TESTS)/calls.list $(HOT_TESTS)/Calls.edl \
 		$(BIN)/nestedsgx
-	mkdir -p $(@D)
-	$(SGX_SDK)/bin/x64/sgx_edger8r --trusted-dir $(@D) --untrusted-dir $(@D) $(HOT_TESTS)/Calls.edl
+	mkdir -p $(@D) && $(SGX_SDK)/bin/x64/sgx_edger8r --trusted-dir $(@D) --untrusted-dir $(@D) $(HOT_TESTS)/Calls.edl
 	$(BIN)/nestedsgx hotcalls --calls $< $(@D)/Calls_t.c $(@D)/Calls_u.c
 
 $(COMPAT)/Keys_t.c $(COMPAT)/Keys_u.c &: sdk-patches/tests/pkey/Keys.edl
-	mkdir -p $(@D)
-	$(SGX_SDK)/bin/x64/sgx_edger8r --search-path $(SGX_SDK)/include --trusted-dir $(@D) --untrusted-dir $(@D) $<
+	mkdir -p $(@D) && $(SGX_SDK)/bin/x64/sgx_edger8r --search-path $(SGX_SDK)/include --trusted-dir $(@D) --untrusted-dir $(@D) $<
 
 # Those named plain are linked without HotCalls.
 $(COMPAT)/hotcalls.signed.so: $(HOT_TESTS)/enclave.c $(COMPAT)/Calls_t_hot.c

@@ -1,10 +1,10 @@
 SQLITE := $(BUILD)/tests/sqlite
-SQLITE_SOURCE := $(SQLITE)/vendor/libsqlite3-sys/sqlite3
+SQLITE_SOURCE := $(SQLITE)/source
 TEST_PROGRAMS += $(SQLITE)/sqlite.app $(SQLITE)/enclave.enclave
 
-$(SQLITE_SOURCE)/sqlite3.c: tests/sqlite/source/Cargo.lock
-	$(CARGO) vendor --quiet --locked --manifest-path tests/sqlite/source/Cargo.toml $(SQLITE)/vendor
-	touch $@
+$(SQLITE_SOURCE)/sqlite3.c: tests/sqlite/source/Cargo.toml
+	crate=$$($(CARGO) metadata --locked --format-version 1 | grep -o '[^"]*/libsqlite3-sys-[0-9.]*/Cargo.toml') && \
+		install -D -m 644 -t $(@D) "$${crate%/*}"/sqlite3/sqlite3.[ch]
 
 # Not optimised, which would take most of a minute.
 $(SQLITE)/sqlite3.o: $(SQLITE_SOURCE)/sqlite3.c
