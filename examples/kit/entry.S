@@ -1,4 +1,4 @@
-/* The enclave's only door. Nothing that the host left in a register is trusted past here. */
+/* The enclave's only entry point. Nothing that the host left in a register is trusted past here. */
 #include "convention.h"
 
 #define EEXIT 4

@@ -53,7 +53,10 @@ fn facts() -> Vec<Fact> {
             ("NESTEDSGX_SNP_REPORT_BYTES", size_of::<AttestationReport>()),
             ("NESTEDSGX_MANIFEST_BYTES", size_of::<Manifest>()),
             ("NESTEDSGX_FROZEN_BYTES", size_of::<Frozen>()),
-            ("NESTEDSGX_PETITION_BYTES", size_of::<AttestedRequest>()),
+            (
+                "NESTEDSGX_SHARE_REQUEST_BYTES",
+                size_of::<AttestedRequest>(),
+            ),
             (
                 "NESTEDSGX_GRANT_BYTES",
                 size_of::<key_service::WrappedShare>(),

@@ -8,7 +8,7 @@ use crate::migration::{OpeningStep, StepIoctl};
 
 pub const ENROLMENT: Ioctl<Enrolment> = Ioctl::new(READ, 0xc7);
 pub const OPEN_SESSION: OpeningStep = OpeningStep::new(0xc8);
-pub const PETITION: StepIoctl = StepIoctl::new(0xc9);
+pub const REQUEST_SHARE: StepIoctl = StepIoctl::new(0xc9);
 pub const UNLOCK: StepIoctl = StepIoctl::new(0xca);
 pub const ARCHIVE_KEY: StepIoctl = StepIoctl::new(0xcb);
 

@@ -24,7 +24,7 @@ pub fn enrolment(certificates: Option<&Path>) -> Result<Evidence> {
 }
 
 pub fn share_request(session: &dyn Session, certificates: Option<&Path>) -> Result<Evidence> {
-    with_certificates(&session.step(Step::Petition, &[])?, certificates)
+    with_certificates(&session.step(Step::RequestShare, &[])?, certificates)
 }
 
 pub fn unlock(session: &dyn Session, grant: &Hex) -> Result<()> {

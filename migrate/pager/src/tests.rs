@@ -298,14 +298,14 @@ fn tls_checks_both_ends_alone_and_in_a_cluster() {
 fn a_write_that_arrives_late_harms_no_newer_copy() {
     let server = Server::start("");
     let hosts = find(&[server.url("redis://")]).unwrap();
-    let mut impatient = Store::with_timeout(&hosts, "a", Duration::from_millis(200));
+    let mut hurried = Store::with_timeout(&hosts, "a", Duration::from_millis(200));
     let [first, late, newer] = [1, 2, 3].map(|version| [name(0, 5, version)]);
-    eventually(|| put(&mut impatient, &first).is_ok());
+    eventually(|| put(&mut hurried, &first).is_ok());
     server.signal(Signal::STOP);
-    assert!(failure(put(&mut impatient, &late)).ends_with("it does not answer"));
+    assert!(failure(put(&mut hurried, &late)).ends_with("it does not answer"));
     server.signal(Signal::CONT);
 
-    eventually(|| put(&mut impatient, &newer).is_ok());
+    eventually(|| put(&mut hurried, &newer).is_ok());
     let mut store = Store::new(&hosts, "a");
     put(&mut store, &late).unwrap();
     assert!(has(&mut store, &newer));

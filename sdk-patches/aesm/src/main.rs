@@ -20,7 +20,7 @@ use clap::Parser;
 
 /// Further clients wait their turn, and a silent one loses its place.
 const CLIENTS: usize = 16;
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Serve NestedSGX quotes to runtimes that ask Intel's AESM
 #[derive(Parser)]
@@ -60,8 +60,8 @@ fn bind(path: &Path) -> Result<UnixListener> {
 
 fn attend(listener: &UnixListener) -> io::Result<()> {
     let (client, _) = listener.accept()?;
-    client.set_read_timeout(Some(PATIENCE))?;
-    client.set_write_timeout(Some(PATIENCE))?;
+    client.set_read_timeout(Some(TIMEOUT))?;
+    client.set_write_timeout(Some(TIMEOUT))?;
     service::serve(client)
 }
 

@@ -59,9 +59,9 @@ static sgx_status_t nsgx_hot_attach(struct nsgx_hot_enclave *enclave)
 			spins_ns = end - middle;
 	}
 	spins_per_call = call_ns * spins / (spins_ns + 1) + 1;
-	nsgx_hot_store(&enclave->queue.caller_spins, NSGX_HOT_CALLER_PATIENCE * spins_per_call);
-	nsgx_hot_store(&enclave->queue.responder_spins, NSGX_HOT_RESPONDER_PATIENCE * spins_per_call);
-	nsgx_hot_store(&enclave->idle_ns, NSGX_HOT_RESPONDER_PATIENCE * call_ns);
+	nsgx_hot_store(&enclave->queue.caller_spins, NSGX_HOT_CALLER_SPIN_FACTOR * spins_per_call);
+	nsgx_hot_store(&enclave->queue.responder_spins, NSGX_HOT_RESPONDER_SPIN_FACTOR * spins_per_call);
+	nsgx_hot_store(&enclave->idle_ns, NSGX_HOT_RESPONDER_SPIN_FACTOR * call_ns);
 	return SGX_SUCCESS;
 }
 

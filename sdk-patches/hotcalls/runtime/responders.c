@@ -18,8 +18,8 @@
 #define NSGX_HOT_ENTRY __attribute__((weak, visibility("hidden")))
 
 /* How long to spin, in the measured time of one ordinary call. */
-#define NSGX_HOT_CALLER_PATIENCE 4
-#define NSGX_HOT_RESPONDER_PATIENCE 32
+#define NSGX_HOT_CALLER_SPIN_FACTOR 4
+#define NSGX_HOT_RESPONDER_SPIN_FACTOR 32
 /* A responder that serves fewer calls before it sleeps again cost more than it saved. */
 #define NSGX_HOT_WORTHWHILE 16
 /* The longest rest after such a waste, in the time that an idle responder spins. */

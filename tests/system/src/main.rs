@@ -45,7 +45,6 @@ fn main() -> ExitCode {
         driver::suites,
         rig::suites,
         services::suites,
-        //
     ];
     nestedsgx_rig::main(modules.into_iter().flat_map(|suites| suites()).collect())
 }

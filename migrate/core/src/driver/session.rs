@@ -23,7 +23,7 @@ pub enum Step {
     Ready,
     Commit,
     Start,
-    Petition,
+    RequestShare,
     Unlock,
     ArchiveKey,
 }
@@ -38,7 +38,7 @@ impl Step {
             Self::Ready => ioctl::READY,
             Self::Commit => ioctl::COMMIT,
             Self::Start => ioctl::START,
-            Self::Petition => key_service::PETITION,
+            Self::RequestShare => key_service::REQUEST_SHARE,
             Self::Unlock => key_service::UNLOCK,
             Self::ArchiveKey => key_service::ARCHIVE_KEY,
         }

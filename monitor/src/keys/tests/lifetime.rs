@@ -156,13 +156,13 @@ fn a_signed_upgrade_opens_older_data_and_a_downgrade_does_not_open_newer() {
         policy: LAUNCH.policy | 1 << 19,
         ..LAUNCH
     };
-    for stranger in [
+    for other_machine in [
         boot(&LAUNCH, 2, 1, 1, 1),
         boot(&LAUNCH, 1, 2, 1, 1),
         boot(&LAUNCH, 1, 1, 2, 1),
         boot(&debug, 1, 1, 1, 1),
     ] {
-        assert_ne!(key_at(&stranger, first).unwrap(), key);
+        assert_ne!(key_at(&other_machine, first).unwrap(), key);
     }
 }
 

@@ -91,10 +91,10 @@ fn main() {
         Err(Errno::AGAIN)
     );
     // A signal ends a wait.
-    let impatient = Command::new("flock")
+    let nonblocking = Command::new("flock")
         .args(["-w", "0.3", "-E", "9", "flock", "true"])
         .status();
-    assert_eq!(impatient.unwrap().code(), Some(9));
+    assert_eq!(nonblocking.unwrap().code(), Some(9));
     changing.read_exact_at(&mut [0; 3], 0).unwrap();
     assert!(!Path::new("late").exists());
 

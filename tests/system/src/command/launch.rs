@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use super::assert_fails;
-use super::desk::{Desk, HOSTILE};
+use super::workdir::{HOSTILE, Workdir};
 use crate::run::shell;
 use nestedsgx_rig::{Cases, Run, Suite, cases, root};
 
@@ -21,11 +21,11 @@ pub fn suite() -> Box<dyn Cases> {
 }
 
 fn the_command_has_what_the_firmware_and_coconut_need(_: &mut ()) {
-    let desk = Desk::new();
+    let workdir = Workdir::new();
     let owner = "00".repeat(31) + "FF";
     let options =
         "--epc 32M --cpusvn 04000000000018DB00000000AABBCCDD --publish 2222:22 --igvm first.igvm";
-    let command = desk.command(&format!("--kernel kernel --owner {owner} {options}"));
+    let command = workdir.command(&format!("--kernel kernel --owner {owner} {options}"));
     for part in [
         "kernel-irqchip=split,device-plane=2",
         "guest-vmpl,string=2",
@@ -40,34 +40,34 @@ fn the_command_has_what_the_firmware_and_coconut_need(_: &mut ()) {
         let found = command.iter().any(|word| word.ends_with(part));
         assert!(found, "{part} is not in {command:#?}");
     }
-    let measured = desk.ok("measure first.igvm");
+    let measured = workdir.ok("measure first.igvm");
     let given = command
         .iter()
         .find_map(|word| word.strip_prefix("name=opt/org.nestedsgx/measurement,string="));
     assert!(given.is_some_and(|digits| digits.len() == 96 && measured.contains(digits)));
-    let owner = desk.text("owner");
+    let owner = workdir.text("owner");
     assert_eq!(
-        desk.command("--kernel kernel --policy policy"),
-        desk.command(&format!("--kernel kernel --owner {owner}"))
+        workdir.command("--kernel kernel --policy policy"),
+        workdir.command(&format!("--kernel kernel --owner {owner}"))
     );
-    assert_eq!(desk.run("launch --print --kernel kernel").stderr, "");
+    assert_eq!(workdir.run("launch --print --kernel kernel").stderr, "");
 }
 
 fn users_text_reaches_qemu_unchanged_also_through_a_shell(_: &mut ()) {
-    let desk = Desk::new();
-    desk.write(HOSTILE, [0; 512]);
-    desk.mock_qemu(
+    let workdir = Workdir::new();
+    workdir.write(HOSTILE, [0; 512]);
+    workdir.mock_qemu(
         "sev-snp-guest igvm-cfg device-plane",
         r#"printf '%s\0' "$@""#,
     );
     let options = "--qemu ./qemu --kernel kernel --initrd @ --disk @ --kernel-arg @ --no-network";
-    let command = desk.command(options);
+    let command = workdir.command(options);
     let expected = command[1..].join("\0") + "\0";
-    assert_eq!(desk.ok(&format!("launch {options}")), expected);
+    assert_eq!(workdir.ok(&format!("launch {options}")), expected);
     let mut shell = Command::new("sh");
-    shell.args(["-c", &desk.ok(&format!("launch --print {options}"))]);
-    assert_eq!(shell.current_dir(&desk.0).run().ok(), expected);
-    assert!(!desk.0.path().join("e").exists());
+    shell.args(["-c", &workdir.ok(&format!("launch --print {options}"))]);
+    assert_eq!(shell.current_dir(&workdir.0).run().ok(), expected);
+    assert!(!workdir.0.path().join("e").exists());
 
     // Debian's QEMU opens each file, or fails, before its monitor reads `quit`.
     let mut qemu = Command::new("qemu-system-x86_64");
@@ -77,45 +77,49 @@ fn users_text_reaches_qemu_unchanged_also_through_a_shell(_: &mut ()) {
             qemu.args(pair);
         }
     }
-    let qemu = qemu.current_dir(&desk.0).start();
+    let qemu = qemu.current_dir(&workdir.0).start();
     qemu.write("quit\n").unwrap();
     qemu.wait().ok();
 }
 
 fn an_id_block_goes_inside_the_firmware_and_leaves_its_measurement(_: &mut ()) {
-    let desk = Desk::new();
-    desk.ok("measure --id-block id --key key --guest-svn 7");
+    let workdir = Workdir::new();
+    workdir.ok("measure --id-block id --key key --guest-svn 7");
     let launch = "launch --kernel kernel --id-block id";
-    assert_fails(&desk.run(&format!("{launch} --print")), 1, "--write-igvm");
-    let overwrite = desk.run(&format!("{launch} --print --write-igvm id"));
+    assert_fails(
+        &workdir.run(&format!("{launch} --print")),
+        1,
+        "--write-igvm",
+    );
+    let overwrite = workdir.run(&format!("{launch} --print --write-igvm id"));
     assert_fails(&overwrite, 1, "is an input");
-    let printed = desk.ok(&format!("{launch} --print --write-igvm signed"));
+    let printed = workdir.ok(&format!("{launch} --print --write-igvm signed"));
     assert!(printed.contains("/signed"), "{printed}");
-    assert_eq!(desk.ok("measure signed"), desk.ok("measure"));
+    assert_eq!(workdir.ok("measure signed"), workdir.ok("measure"));
 
     // The IGVM directive has the ID block but for its policy, two algorithms, and the signature.
-    let (id, signed) = (desk.read("id"), desk.read("signed"));
+    let (id, signed) = (workdir.read("id"), workdir.read("signed"));
     let directive = [&id[..0x58], &id[0x60..0x68], &id[0xa0..0xa0 + 144]].concat();
     assert!(signed.windows(directive.len()).any(|at| at == directive));
 
     let script = r#"for word; do case $word in igvm-cfg,*) cmp "${word#*file=}" signed && echo same; esac; done"#;
-    desk.mock_qemu("sev-snp-guest igvm-cfg device-plane", script);
-    assert_eq!(desk.ok(&format!("{launch} --qemu ./qemu")), "same");
+    workdir.mock_qemu("sev-snp-guest igvm-cfg device-plane", script);
+    assert_eq!(workdir.ok(&format!("{launch} --qemu ./qemu")), "same");
 
-    desk.write("id", [&[!id[0]], &id[1..]].concat());
-    let other = desk.run(&format!("{launch} --qemu ./qemu"));
+    workdir.write("id", [&[!id[0]], &id[1..]].concat());
+    let other = workdir.run(&format!("{launch} --qemu ./qemu"));
     assert_fails(&other, 1, "for other firmware");
 }
 
 fn a_launch_that_cannot_work_is_refused_with_its_cause(_: &mut ()) {
-    let desk = Desk::new();
-    desk.mock_qemu("sev-snp-guest igvm-cfg", "echo started");
+    let workdir = Workdir::new();
+    workdir.mock_qemu("sev-snp-guest igvm-cfg", "echo started");
     let mut old = vec![0; 0x400];
     old[0x202..0x206].copy_from_slice(b"HdrS");
     old[0x20f] = 1;
     old[0x300..0x306].copy_from_slice(b"6.1.0-");
-    desk.write("old", old);
-    desk.write("cloud.img", b"QFI\xfb");
+    workdir.write("old", old);
+    workdir.write("cloud.img", b"QFI\xfb");
     for (options, cause) in [
         ("old", "it is Linux 6.1,"),
         ("policy", "not a bzImage"),
@@ -130,17 +134,17 @@ fn a_launch_that_cannot_work_is_refused_with_its_cause(_: &mut ()) {
         ("kernel --epc 3G --memory 4G", "in one piece"),
         ("kernel", "no `device-plane`"),
     ] {
-        let output = desk.run(&format!("launch --qemu ./qemu --kernel {options}"));
+        let output = workdir.run(&format!("launch --qemu ./qemu --kernel {options}"));
         assert_fails(&output, 1, cause);
         assert_eq!(output.stdout, "");
     }
 }
 
 fn a_guest_loads_its_policy_and_names_what_an_operator_must_mend(_: &mut ()) {
-    let desk = Desk::new();
-    desk.ok("policy keygen other");
-    desk.ok("policy sign policy.toml --key other -o foreign");
-    let owner = desk.text("owner");
+    let workdir = Workdir::new();
+    workdir.ok("policy keygen other");
+    workdir.ok("policy sign policy.toml --key other -o foreign");
+    let owner = workdir.text("owner");
     let script = r#"exec 2>&1
         mkdir -p /etc/nestedsgx /keys; cp policy /etc/nestedsgx/
         nestedsgx doctor
@@ -153,11 +157,11 @@ fn a_guest_loads_its_policy_and_names_what_an_operator_must_mend(_: &mut ()) {
         echo Y >/sys/module/kvm_amd/parameters/sev_snp
         nestedsgx doctor --snp-host --qemu ./qemu
         nestedsgx launch --qemu ./qemu --kernel kernel --igvm first.igvm --state /machine; echo "status $?""#;
-    desk.mock_qemu("sev-snp-guest igvm-cfg device-plane", "echo started");
+    workdir.mock_qemu("sev-snp-guest igvm-cfg device-plane", "echo started");
     let host_data = format!("host-data={}", owner.trim());
     let options = ["--sim", &host_data, "--cpusvn", &"0".repeat(32)];
     let mut guest = shell(&options, script);
-    let output = guest.current_dir(&desk.0).run().ok();
+    let output = guest.current_dir(&workdir.0).run().ok();
     let mut rest = output.as_str();
     for words in [
         "warning cpusvn",

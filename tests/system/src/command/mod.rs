@@ -1,6 +1,5 @@
 //! The commands for operators: `doctor`, `list`, `init`, `launch`, and installing and upgrading.
 
-mod desk;
 mod doctor;
 mod init;
 mod install;
@@ -8,6 +7,7 @@ mod launch;
 mod list;
 mod upgrades;
 mod version_1;
+mod workdir;
 
 use nestedsgx_rig::{Cases, Output, Run, Status, built};
 use std::path::{Path, PathBuf};

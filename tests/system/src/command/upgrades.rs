@@ -5,7 +5,7 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use super::desk::Desk;
+use super::workdir::Workdir;
 use super::{assert_fails, installation_without};
 use nestedsgx_rig::{Cases, Output, Run, Suite, cases, root};
 
@@ -24,45 +24,45 @@ pub fn suite() -> Box<dyn Cases> {
 const LAUNCH: &str = "launch --kernel kernel --disk disk";
 const LIBRARY: &str = "prefix/lib/nestedsgx";
 
-/// A desk with a disk, and an installation of its own that has `first.igvm`.
-fn host() -> Desk {
-    let mut desk = Desk::new();
-    desk.1 = installation_without(&desk.0.path().join("prefix"), "svsm.igvm");
-    desk.write("disk", [0; 512]);
-    put_in_place(&desk, "first.igvm");
-    desk
+/// A folder with a disk, and an installation of its own that has `first.igvm`.
+fn host() -> Workdir {
+    let mut workdir = Workdir::new();
+    workdir.1 = installation_without(&workdir.0.path().join("prefix"), "svsm.igvm");
+    workdir.write("disk", [0; 512]);
+    put_in_place(&workdir, "first.igvm");
+    workdir
 }
 
-fn put_in_place(desk: &Desk, firmware: &str) {
-    desk.write(&format!("{LIBRARY}/svsm.igvm"), desk.read(firmware));
+fn put_in_place(workdir: &Workdir, firmware: &str) {
+    workdir.write(&format!("{LIBRARY}/svsm.igvm"), workdir.read(firmware));
 }
 
-fn make(desk: &Desk, target: &str) {
+fn make(workdir: &Workdir, target: &str) {
     let mut make = Command::new("make");
     make.args(["--assume-old=all", target]).current_dir(root());
-    make.arg(format!("PREFIX={}/prefix", desk.0.path().display()));
+    make.arg(format!("PREFIX={}/prefix", workdir.0.path().display()));
     make.run().ok();
 }
 
-fn measurement(desk: &Desk, firmware: &str) -> Value {
-    desk.json(&format!("measure {firmware}"))["measurement"].take()
+fn measurement(workdir: &Workdir, firmware: &str) -> Value {
+    workdir.json(&format!("measure {firmware}"))["measurement"].take()
 }
 
 /// Holds that the file that QEMU is given measures as `firmware` does.
 #[track_caller]
-fn assert_launches(desk: &Desk, options: &str, firmware: &str) {
-    let report = desk.json(&format!("{LAUNCH}{options}"));
+fn assert_launches(workdir: &Workdir, options: &str, firmware: &str) {
+    let report = workdir.json(&format!("{LAUNCH}{options}"));
     let mut words = report["command"].as_array().unwrap().iter();
     let file = words.find_map(|word| word.as_str()?.strip_prefix("igvm-cfg,id=igvm,file="));
     assert_eq!(
-        measurement(desk, file.unwrap()),
-        measurement(desk, firmware)
+        measurement(workdir, file.unwrap()),
+        measurement(workdir, firmware)
     );
-    assert_eq!(report["measurement"], measurement(desk, firmware));
+    assert_eq!(report["measurement"], measurement(workdir, firmware));
 }
 
-fn try_launch(desk: &Desk, options: &str) -> Output {
-    desk.run(&format!("{LAUNCH} --print{options}"))
+fn try_launch(workdir: &Workdir, options: &str) -> Output {
+    workdir.run(&format!("{LAUNCH} --print{options}"))
 }
 
 /// The option that a message proposes, with a space before it.
@@ -74,25 +74,25 @@ fn giving_up(output: &Output) -> String {
 }
 
 fn a_machine_without_an_id_block_stays_on_its_firmware_until_its_keys_are_given_up(_: &mut ()) {
-    let desk = host();
-    assert_launches(&desk, "", "first.igvm");
-    put_in_place(&desk, "next.igvm");
-    assert_launches(&desk, "", "first.igvm");
-    let give_up = giving_up(&try_launch(&desk, ""));
-    assert_launches(&desk, " --give-up-keys 00000000", "first.igvm");
-    assert_launches(&desk, &give_up, "next.igvm");
+    let workdir = host();
+    assert_launches(&workdir, "", "first.igvm");
+    put_in_place(&workdir, "next.igvm");
+    assert_launches(&workdir, "", "first.igvm");
+    let give_up = giving_up(&try_launch(&workdir, ""));
+    assert_launches(&workdir, " --give-up-keys 00000000", "first.igvm");
+    assert_launches(&workdir, &give_up, "next.igvm");
     // Left in a script, the option does not lose the next keys too.
-    put_in_place(&desk, "first.igvm");
-    assert_launches(&desk, &give_up, "next.igvm");
-    assert_launches(&desk, " --state another", "first.igvm");
+    put_in_place(&workdir, "first.igvm");
+    assert_launches(&workdir, &give_up, "next.igvm");
+    assert_launches(&workdir, " --state another", "first.igvm");
 }
 
 fn each_change_that_would_lose_keys_is_refused(_: &mut ()) {
-    let desk = host();
-    desk.ok("policy keygen other");
-    desk.ok("measure --id-block 1.id --key key --guest-svn 1");
-    desk.ok("measure --id-block other.id --key other --guest-svn 1");
-    desk.ok("measure --id-block image.id --key key --guest-svn 1 --image-id 01");
+    let workdir = host();
+    workdir.ok("policy keygen other");
+    workdir.ok("measure --id-block 1.id --key key --guest-svn 1");
+    workdir.ok("measure --id-block other.id --key other --guest-svn 1");
+    workdir.ok("measure --id-block image.id --key key --guest-svn 1 --image-id 01");
     let ways = [
         "",
         " --igvm next.igvm",
@@ -102,9 +102,9 @@ fn each_change_that_would_lose_keys_is_refused(_: &mut ()) {
         " --write-igvm out --id-block image.id",
     ];
     for (first, way) in ways.iter().enumerate() {
-        let launch = |way: &str| try_launch(&desk, &format!(" --state {first}{way}"));
+        let launch = |way: &str| try_launch(&workdir, &format!(" --state {first}{way}"));
         launch(way).ok();
-        let record = desk.read(&format!("{first}/launch.json"));
+        let record = workdir.read(&format!("{first}/launch.json"));
         // With no option, the second machine would get the firmware that it has.
         for other in ways
             .iter()
@@ -112,35 +112,39 @@ fn each_change_that_would_lose_keys_is_refused(_: &mut ()) {
         {
             assert_fails(&launch(other), 1, "would lose the keys");
         }
-        assert_eq!(desk.read(&format!("{first}/launch.json")), record);
+        assert_eq!(workdir.read(&format!("{first}/launch.json")), record);
     }
-    let give_up = giving_up(&try_launch(&desk, " --state 0 --policy policy"));
-    try_launch(&desk, &format!(" --state 0 --policy policy{give_up}")).ok();
-    assert_fails(&try_launch(&desk, " --state 0"), 1, "its owner is");
+    let give_up = giving_up(&try_launch(&workdir, " --state 0 --policy policy"));
+    try_launch(&workdir, &format!(" --state 0 --policy policy{give_up}")).ok();
+    assert_fails(&try_launch(&workdir, " --state 0"), 1, "its owner is");
 }
 
 fn a_machine_with_an_id_block_runs_the_firmware_that_it_names(_: &mut ()) {
-    let desk = host();
-    desk.ok("measure --id-block 1.id --key key --guest-svn 1");
-    assert_launches(&desk, " --write-igvm 1.igvm --id-block 1.id", "first.igvm");
-    put_in_place(&desk, "next.igvm");
-    assert_launches(&desk, " --write-igvm out --id-block 1.id", "first.igvm");
-    desk.ok("measure --id-block 2.id --key key --guest-svn 2");
-    assert_launches(&desk, " --write-igvm out --id-block 2.id", "next.igvm");
+    let workdir = host();
+    workdir.ok("measure --id-block 1.id --key key --guest-svn 1");
+    assert_launches(
+        &workdir,
+        " --write-igvm 1.igvm --id-block 1.id",
+        "first.igvm",
+    );
+    put_in_place(&workdir, "next.igvm");
+    assert_launches(&workdir, " --write-igvm out --id-block 1.id", "first.igvm");
+    workdir.ok("measure --id-block 2.id --key key --guest-svn 2");
+    assert_launches(&workdir, " --write-igvm out --id-block 2.id", "next.igvm");
     // The same keys, from an ID block that is inside the file.
-    assert_launches(&desk, " --igvm 1.igvm", "first.igvm");
+    assert_launches(&workdir, " --igvm 1.igvm", "first.igvm");
 }
 
 fn a_refused_launch_binds_nothing_and_a_damaged_record_is_kept(_: &mut ()) {
-    let desk = host();
+    let workdir = host();
     assert_fails(
-        &try_launch(&desk, " --policy policy --epc 2G"),
+        &try_launch(&workdir, " --policy policy --epc 2G"),
         1,
         "--memory",
     );
-    try_launch(&desk, "").ok();
+    try_launch(&workdir, "").ok();
     let name = "disk.nestedsgx/launch.json";
-    let record = desk.text(name);
+    let record = workdir.text(name);
     for (content, cause) in [
         (record[..50].into(), "it is damaged"),
         (
@@ -148,60 +152,64 @@ fn a_refused_launch_binds_nothing_and_a_damaged_record_is_kept(_: &mut ()) {
             "its version",
         ),
     ] {
-        desk.write(name, &content);
-        assert_fails(&try_launch(&desk, ""), 1, cause);
-        assert_eq!(desk.text(name), content);
+        workdir.write(name, &content);
+        assert_fails(&try_launch(&workdir, ""), 1, cause);
+        assert_eq!(workdir.text(name), content);
     }
-    desk.write(name, format!("\u{feff}{}", record.replace('\n', "\r\n")));
-    try_launch(&desk, "").ok();
-    fs::remove_file(desk.0.path().join(name)).unwrap();
-    assert_fails(&try_launch(&desk, ""), 1, "it is missing");
+    workdir.write(name, format!("\u{feff}{}", record.replace('\n', "\r\n")));
+    try_launch(&workdir, "").ok();
+    fs::remove_file(workdir.0.path().join(name)).unwrap();
+    assert_fails(&try_launch(&workdir, ""), 1, "it is missing");
 }
 
 fn installing_keeps_each_firmware_and_a_machine_without_a_record_gets_the_replaced_one(_: &mut ()) {
-    let desk = host();
-    let library = desk.0.path().join(LIBRARY);
+    let workdir = host();
+    let library = workdir.0.path().join(LIBRARY);
     let kept = || {
         let files = fs::read_dir(library.with_file_name("nestedsgx-firmware")).unwrap();
         let files = files.map(|file| fs::read(file.unwrap().path()).unwrap());
         files.collect::<Vec<_>>()
     };
     // As 21e5c3b left it.
-    put_in_place(&desk, "next.igvm");
+    put_in_place(&workdir, "next.igvm");
     fs::remove_file(library.join("keep-firmware.sh")).unwrap();
-    make(&desk, "install");
-    make(&desk, "install");
+    make(&workdir, "install");
+    make(&workdir, "install");
 
-    let give_up = giving_up(&try_launch(&desk, ""));
-    assert_launches(&desk, "", "next.igvm");
-    assert_launches(&desk, &format!(" --state new{give_up}"), "first.igvm");
+    let give_up = giving_up(&try_launch(&workdir, ""));
+    assert_launches(&workdir, "", "next.igvm");
+    assert_launches(&workdir, &format!(" --state new{give_up}"), "first.igvm");
 
     // `run` names its guess before it refuses the size.
-    fs::create_dir(desk.0.path().join("old")).unwrap();
-    desk.write("old/version", "nestedsgx-state 1");
-    desk.write("old/chip", [7; 32]);
-    desk.write("old/cpusvn", "0".repeat(32));
-    let notice = desk
+    fs::create_dir(workdir.0.path().join("old")).unwrap();
+    workdir.write("old/version", "nestedsgx-state 1");
+    workdir.write("old/chip", [7; 32]);
+    workdir.write("old/cpusvn", "0".repeat(32));
+    let notice = workdir
         .run("run --state old --epc 2G --memory 1G -- true")
         .stderr;
     assert!(
-        notice.contains(measurement(&desk, "next.igvm").as_str().unwrap()),
+        notice.contains(measurement(&workdir, "next.igvm").as_str().unwrap()),
         "{notice}"
     );
 
-    put_in_place(&desk, "policy");
-    make(&desk, "uninstall");
+    put_in_place(&workdir, "policy");
+    make(&workdir, "uninstall");
     assert!(!library.exists());
     for name in ["first.igvm", "next.igvm", "policy"] {
-        assert!(kept().contains(&desk.read(name)), "{name}");
+        assert!(kept().contains(&workdir.read(name)), "{name}");
     }
 }
 
 fn a_machine_that_sealed_before_it_had_a_record_needs_its_firmware(_: &mut ()) {
-    let desk = host();
-    put_in_place(&desk, "next.igvm");
+    let workdir = host();
+    put_in_place(&workdir, "next.igvm");
     let options = format!(" --cpusvn {}", "0".repeat(32));
-    assert_fails(&try_launch(&desk, &options), 1, "measurement 39ea76e6");
-    assert_launches(&desk, &format!("{options} --igvm first.igvm"), "first.igvm");
-    assert_launches(&desk, &options, "first.igvm");
+    assert_fails(&try_launch(&workdir, &options), 1, "measurement 39ea76e6");
+    assert_launches(
+        &workdir,
+        &format!("{options} --igvm first.igvm"),
+        "first.igvm",
+    );
+    assert_launches(&workdir, &options, "first.igvm");
 }

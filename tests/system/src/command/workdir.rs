@@ -14,23 +14,23 @@ pub const HOSTILE: &str = "a b,file=c'd\"$(touch e)`f`;\n*";
 
 /// A folder with a kernel, two builds of the firmware, an owner's key and a policy, and the command
 /// to run there.
-pub struct Desk(pub TempDir, pub PathBuf);
+pub struct Workdir(pub TempDir, pub PathBuf);
 
-impl Desk {
+impl Workdir {
     pub fn new() -> Self {
-        let desk = Self(tempfile::tempdir().unwrap(), built("bin/nestedsgx"));
+        let workdir = Self(tempfile::tempdir().unwrap(), built("bin/nestedsgx"));
         let kernel = built("lib/nestedsgx/vmlinuz");
-        symlink(kernel, desk.0.path().join("kernel")).unwrap();
+        symlink(kernel, workdir.0.path().join("kernel")).unwrap();
         let mut firmware = fs::read(built("lib/nestedsgx/svsm.igvm")).unwrap();
-        desk.write("first.igvm", &firmware);
+        workdir.write("first.igvm", &firmware);
         let message = b"must be a decimal number";
         let at = firmware.windows(message.len()).position(|it| it == message);
         firmware[at.unwrap()] = b'M';
-        desk.write("next.igvm", firmware);
-        desk.write("owner", desk.ok("policy keygen key") + "\n");
-        desk.write("policy.toml", desk.ok("policy new"));
-        desk.ok("policy sign policy.toml --key key -o policy");
-        desk
+        workdir.write("next.igvm", firmware);
+        workdir.write("owner", workdir.ok("policy keygen key") + "\n");
+        workdir.write("policy.toml", workdir.ok("policy new"));
+        workdir.ok("policy sign policy.toml --key key -o policy");
+        workdir
     }
 
     pub fn write(&self, name: &str, bytes: impl AsRef<[u8]>) {
