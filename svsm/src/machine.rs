@@ -89,7 +89,7 @@ impl Machine for Cpu {
     #[inline(always)]
     fn load(&self, at: u64) -> Result<u64, Fault> {
         // SAFETY: the word is the guest's.
-        unsafe { guarded_load(field(at)) }
+        unsafe { guarded_load(checked(at)) }
     }
 
     #[inline(always)]

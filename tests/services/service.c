@@ -121,6 +121,8 @@ static long answer(const char *word, const char *argument)
 	ON("flock") return flock(file, LOCK_EX | LOCK_NB);
 	ON("lockf") return lockf(file, F_TLOCK, 0);
 	ON("deleted") return -posix_fallocate(file = open("/srv", O_TMPFILE | O_RDWR, 0600), 0, number << 20);
+	ON("unnamed") return open(argument, O_TMPFILE | O_RDWR, 0600) < 0 ? -1 : 0;
+	ON("append") return (file = open(argument, O_WRONLY | O_APPEND | O_CREAT, 0600)) < 0 ? -1 : 0;
 	ON("watch") return inotify_add_watch(watch = inotify_init(), argument, IN_CREATE) < 0 ? -1 : 0;
 	ON("events") return await_events(watch, 1);
 	ON("connect") return connect_to(argument);

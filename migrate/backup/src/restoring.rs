@@ -37,6 +37,7 @@ impl RestoreOptions {
         if self.destination_clocks {
             needs.clocks = Clocks::Destination;
         }
+        needs.files.iter_mut().for_each(FileState::let_log_grow);
         if self.allow_changed_files {
             needs.files.iter_mut().for_each(FileState::ignore_content);
         }
@@ -139,9 +140,7 @@ fn unpack(
             Part::Manifest | Part::End => {}
             Part::SealKeys => drop(session.take_roots(fleet, &bytes, options.join, false)?),
             Part::Needs(needs) => {
-                let mut needs = options.apply(needs);
-                // A file that the program writes counts as it was in the pause.
-                needs.files.retain(|file| !file.is_written);
+                let needs = options.apply(needs);
                 journal
                     .machine
                     .criu

@@ -105,7 +105,9 @@ pub fn save(
     let (enclaves, mut pause_ms) = (survey.enclaves.len(), 0);
     if let Some(root) = root {
         let processor = machine.criu.describe_processor(&work.journal.folder)?;
-        archive.add(&Part::Needs(needs), &processor)?;
+        // Files count as they are in the pause. One that changes until then could meet only one list.
+        let files = Vec::new();
+        archive.add(&Part::Needs(Needs { files, ..needs }), &processor)?;
         let mut snapshot = Snapshot {
             archive: &mut archive,
             batch: Batch::default(),

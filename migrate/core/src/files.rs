@@ -116,7 +116,7 @@ pub struct FileState {
     #[serde(default)]
     digest: Option<Hex>,
     #[serde(default)]
-    pub is_written: bool,
+    is_written: bool,
 }
 
 impl FileState {
@@ -145,6 +145,13 @@ impl FileState {
             }
         );
         Ok(())
+    }
+
+    /// Lets a file that the program only appends to have any size, as a log has after a backup.
+    pub fn let_log_grow(&mut self) {
+        if self.is_written && self.digest.is_none() {
+            self.size = None;
+        }
     }
 
     /// Lets the content differ. CRIU still insists on the size.

@@ -177,6 +177,19 @@ fn a_file_of_the_same_size_with_other_content_is_refused(site: &mut Site) {
     assert_eq!(tell(side, "get"), 7);
 }
 
+fn a_log_that_has_grown_since_the_backup_keeps_its_lines(site: &mut Site) {
+    let side = site.start(0, "", &["append /srv/log", "put 1"]);
+    site.back_up(0, "").ok();
+    assert_eq!(tell(side, "put 2"), 0);
+    site.restore(0, "").ok();
+    assert_eq!(tell(side, "put 3"), 0);
+    assert_eq!(
+        side.sh("od -An -td8 -w64 /srv/log | xargs; rm /srv/log")
+            .ok(),
+        "1 2 3"
+    );
+}
+
 fn a_lock_in_a_shared_folder_is_refused_unless_it_may_be_dropped(site: &mut Site) {
     let open = format!("open {}", site.keys.path("locked").display());
     for lock in ["flock", "lockf"] {
@@ -195,6 +208,7 @@ fn what_cannot_move_is_named_before_anything_stops(site: &mut Site) {
             "is connected to the server at /run/systemd",
         ),
         ("", "io_uring", "has [io_uring] as descriptor"),
+        ("", "unnamed /tmp", "with no name in the shared folder /tmp"),
         ("", "semaphore", "as a named semaphore does"),
         ("", "sysv", "System V shared memory"),
         ("unshare --mount", "timer", "has mounts of its own"),
@@ -234,6 +248,7 @@ pub fn suites() -> Vec<Box<dyn Cases>> {
         memory_in_a_deleted_file_moves_and_is_backed_up,
         an_enclave_that_reads_the_kernels_clock_page_runs_on,
         a_file_of_the_same_size_with_other_content_is_refused,
+        a_log_that_has_grown_since_the_backup_keeps_its_lines,
         a_lock_in_a_shared_folder_is_refused_unless_it_may_be_dropped,
         what_cannot_move_is_named_before_anything_stops,
         killing_the_commands_whole_service_after_the_commit_loses_nothing,

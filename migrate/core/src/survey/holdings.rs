@@ -73,6 +73,10 @@ impl Survey {
                           start it with `unshare --ipc`";
             return self.refuse(process, reason.into());
         }
+        // FUSE gives a file of O_TMPFILE its folder's name, under which CRIU cannot make it again.
+        if let Some(folder) = text.strip_suffix("// (deleted)") {
+            return self.refuse(process, format!("holds a file with no name in the shared folder {folder}: start it with TMPDIR=/dev/shm, or have it close that file"));
+        }
         if !self.unnamed.insert((file.dev(), file.ino())) {
             return;
         }
