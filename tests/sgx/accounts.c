@@ -68,6 +68,22 @@ int add_zeros(int fd, uint64_t offset, uint64_t length, uint64_t *count)
 	return status;
 }
 
+void add_page_by_page(int fd, struct sgx_enclave_add_pages all)
+{
+	void *buffer = new_memory(SGX_PAGE, MAP_PRIVATE);
+
+	for (uint64_t at = 0; at < all.length; at += SGX_PAGE) {
+		struct sgx_enclave_add_pages one = { (uintptr_t)buffer, all.offset + at, SGX_PAGE,
+						     all.secinfo, all.flags, 0 };
+
+		if (all.src)
+			memcpy(buffer, (void *)(all.src + at), SGX_PAGE);
+		CHECK(!ioctl(fd, SGX_IOC_ENCLAVE_ADD_PAGES, &one));
+		CHECK_EQ(one.count, SGX_PAGE);
+	}
+	munmap(buffer, SGX_PAGE);
+}
+
 int create_empty(uint64_t size)
 {
 	struct sgx_secs secs = { size, 1ul << 45, 1, .attributes = { SGX_MODE64BIT, 3 } };

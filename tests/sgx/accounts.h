@@ -22,6 +22,9 @@ uint64_t vmpl_switches(void);
 
 /* Adds zeros that are not measured. Returns as ioctl() does, with the bytes added in `count`. */
 int add_zeros(int fd, uint64_t offset, uint64_t length, uint64_t *count);
+/* Adds the pages as Intel's loader does: an ioctl for each, all from one buffer. A
+ * `src` of 0 stands for zeros. */
+void add_page_by_page(int fd, struct sgx_enclave_add_pages);
 /* A descriptor for an empty enclave, or -1. */
 int create_empty(uint64_t size);
 

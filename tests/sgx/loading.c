@@ -153,6 +153,73 @@ CASE(a_round_trip_adds_and_measures_at_least_512_pages)
 	load_with(add_and_count);
 }
 
+/* Each page passes through one buffer, so a copy that was taken too late would change MRENCLAVE. */
+static struct enclave *built_page_by_page(const char *name)
+{
+	struct enclave *e = open_image(name);
+
+	CHECK(!enclave_create(e));
+	for (size_t i = 0; i < e->image->segment_count; i++) {
+		struct segment *s = &e->image->segments[i];
+		struct sgx_secinfo secinfo = { .flags = s->flags };
+		uintptr_t source = s->file_offset ? (uintptr_t)e->image + s->file_offset : 0;
+
+		add_page_by_page(e->fd, (struct sgx_enclave_add_pages){
+			source, s->offset, s->size, (uintptr_t)&secinfo,
+			s->measured ? SGX_PAGE_MEASURE : 0, 0 });
+	}
+	return e;
+}
+
+CASE(pages_that_come_one_by_one_share_round_trips_and_give_the_same_mrenclave)
+{
+	uint64_t before = vmpl_switches();
+	struct enclave *e = built_page_by_page("measured");
+	uint64_t round_trips = (vmpl_switches() - before) / 2;
+
+	CHECK(!enclave_init(e) && !enclave_map(e));
+	CHECK_EQ(run(e, READ, heap_of(e) + MIB), 0);
+	COMPARE(enclave_info(e).pages / round_trips, >=, 64);
+}
+
+CASE(pages_that_wait_for_a_batch_are_counted_and_hide_no_error)
+{
+	struct nestedsgx_machine_info before = idle_machine();
+	struct sgx_secinfo data = { .flags = SGX_REG | SGX_R }, tcs = { .flags = SGX_TCS };
+	void *ones = memset(new_memory(SGX_PAGE, MAP_PRIVATE), 0xff, SGX_PAGE);
+	struct sgx_enclave_add_pages add = { (uintptr_t)ones, 3 * SGX_PAGE, SGX_PAGE, (uintptr_t)&data, 0, 0 };
+	struct enclave e = { .fd = create_empty(MIB) };
+	uint64_t count;
+
+	add_page_by_page(e.fd, (struct sgx_enclave_add_pages){ .length = 4 * SGX_PAGE, .secinfo = add.secinfo });
+	CHECK_EQ(machine_info().epc_free, before.epc_free - 4);
+	CHECK_ERRNO(ioctl(e.fd, SGX_IOC_ENCLAVE_ADD_PAGES, &add), EBUSY);
+	add.offset += SGX_PAGE;
+	add.src = SGX_PAGE;
+	CHECK_ERRNO(ioctl(e.fd, SGX_IOC_ENCLAVE_ADD_PAGES, &add), EFAULT);
+	add.src = (uintptr_t)ones;
+	add.secinfo = (uintptr_t)&tcs;
+	CHECK_ERRNO(ioctl(e.fd, SGX_IOC_ENCLAVE_ADD_PAGES, &add), EIO);
+	CHECK_EQ(add.count, 0);
+
+	CHECK(!add_zeros(e.fd, add.offset, SGX_PAGE, &count));
+	CHECK_EQ(enclave_info(&e).resident, 5);
+	CHECK(!add_zeros(e.fd, add.offset + SGX_PAGE, SGX_PAGE, &count));
+	close(e.fd);
+	check_all_returned(before);
+}
+
+CASE(a_loader_that_stops_halfway_gives_up_its_epc_and_loses_no_page)
+{
+	struct enclave *e = built_page_by_page("probe");
+	uint64_t count;
+
+	CHECK(!add_zeros(create_empty(1ul << 30), 0, 2 * machine_info().epc_pages * SGX_PAGE, &count));
+	CHECK_EQ(enclave_info(e).resident, 0);
+	CHECK(!enclave_init(e) && !enclave_map(e));
+	CHECK_EQ(run(e, READ, heap_of(e)), 0);
+}
+
 static void ignore(int signal, siginfo_t *info, void *context)
 {
 	(void)signal, (void)info, (void)context;

@@ -82,3 +82,22 @@ SLOW_CASE(monitor_memory_grows_linearly_to_1_gib, 900)
 	COMPARE(large, >, 0);
 	COMPARE(large, <=, small);
 }
+
+SLOW_CASE(a_load_page_by_page_takes_a_round_trip_for_each_mib, 900)
+{
+	const uint64_t mib = 256;
+	struct sgx_secinfo secinfo = { .flags = SGX_REG | SGX_R | SGX_W };
+	struct enclave e = { .fd = create_empty(mib * MIB) };
+	uint64_t switches = vmpl_switches();
+	double start = now();
+
+	add_page_by_page(e.fd, (struct sgx_enclave_add_pages){ .length = mib * MIB,
+							       .secinfo = (uintptr_t)&secinfo });
+	CHECK_EQ(enclave_info(&e).pages, mib * MIB / SGX_PAGE);
+
+	uint64_t round_trips = (vmpl_switches() - switches) / 2;
+
+	printf("%lu MiB page by page: %.2f s and %lu round trips\n", mib, now() - start, round_trips);
+	/* Linux makes some of its own, when it first uses memory. */
+	COMPARE(round_trips, <=, mib + mib / 4);
+}

@@ -93,6 +93,7 @@ static void destroy(struct nsgx_enclave *enclave)
 	} while (status == NSGX_STATUS_INCOMPLETE);
 	WARN(status, "enclave %llu was not destroyed: status %#x\n", enclave->id, status);
 
+	nsgx_gather_free(enclave);
 	nsgx_epc_release(enclave, enclave->resident);
 	spin_lock(&nsgx_enclaves_lock);
 	list_del(&enclave->link);

@@ -25,6 +25,9 @@ enum nsgx_enclave_flag {
 	NSGX_UNCLAIMED,
 };
 
+/* The monitor describes an enclave with a tree of tables, each a page of this many entries. */
+#define NSGX_TABLE_ENTRIES 512
+
 /* Marks the entries of nsgx_enclave.pages that are in the EPC. */
 #define NSGX_RESIDENT XA_MARK_0
 
@@ -98,6 +101,9 @@ struct nsgx_enclave {
 	/* The next page that the reclaimer looks at, and how many more in this turn. */
 	unsigned long clock_hand;
 	unsigned long turn_left;
+	/* Resident pages that the monitor has yet to get: see gather.c. */
+	struct nsgx_gathered *gathered;
+	int gather_error;
 
 	/* Under nsgx_enclaves_lock. @charged is @resident plus what is reserved. */
 	struct list_head link;
@@ -205,6 +211,13 @@ bool nsgx_range_is_valid(const struct nsgx_enclave *enclave, u64 offset, u64 len
 int nsgx_page_insert(struct nsgx_enclave *enclave, pgoff_t index, u8 type, u8 max_access);
 void nsgx_page_erase(struct nsgx_enclave *enclave, pgoff_t index);
 void nsgx_page_set_resident(struct nsgx_enclave *enclave, pgoff_t index, bool resident);
+
+/* gather.c. Those that take a live enclave need its lock. */
+bool nsgx_gather(struct nsgx_enclave *enclave, const struct nsgx_page_op *op, struct page *source);
+int nsgx_gather_flush(struct nsgx_enclave *enclave);
+void nsgx_gather_free(struct nsgx_enclave *enclave);
+int nsgx_gather_end(struct nsgx_enclave *enclave);
+unsigned long nsgx_gathered_pages(void);
 
 /* enclave.c */
 struct nsgx_enclave *nsgx_enclave_alloc(struct inode *inode);

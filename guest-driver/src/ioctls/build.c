@@ -4,6 +4,7 @@
 #include <linux/file.h>
 #include <linux/sched/signal.h>
 #include <linux/shmem_fs.h>
+#include <linux/sizes.h>
 #include <linux/slab.h>
 #include <linux/uaccess.h>
 #include <uapi/asm/sgx.h>
@@ -13,6 +14,8 @@
 
 #define ALL_CHUNKS	0xffff
 #define VENDOR_INTEL	0x8086
+/* A longer request is worth a round trip of its own, which spares the copy. */
+#define MOST_TO_GATHER	SZ_64K
 
 /* The three encodings of read, write and execute are used as one. */
 static_assert(SGX_SECINFO_R == VM_READ && SGX_SECINFO_W == VM_WRITE && SGX_SECINFO_X == VM_EXEC);
@@ -105,38 +108,50 @@ static long get_source(unsigned long source, unsigned long count, struct page **
 	return got;
 }
 
+static int record_page(struct nsgx_enclave *enclave, const struct nsgx_page_op *op)
+{
+	u8 type = op->flags >> 8;
+	u8 access = type == SGX_PAGE_TYPE_TCS ? VM_READ | VM_WRITE : op->flags & VM_ACCESS_FLAGS;
+
+	return nsgx_page_insert(enclave, PHYS_PFN(op->offset), type, access);
+}
+
 /* Adds the first @count pages of @batch, and says in @done how many went in. */
 static int add_batch(struct nsgx_enclave *enclave, struct nsgx_batch *batch, unsigned int count,
-		     const struct nsgx_page_op *first, unsigned int *done)
+		     struct nsgx_page_op next, bool may_gather, unsigned int *done)
 {
-	u8 type = first->flags >> 8;
-	u8 access = type == SGX_PAGE_TYPE_TCS ? VM_READ | VM_WRITE : first->flags & VM_ACCESS_FLAGS;
-	pgoff_t index = PHYS_PFN(first->offset);
-	unsigned int recorded, i;
-	int err = 0;
-	u32 status;
+	unsigned int queued = 0, added = 0, i;
+	int err = 0, refusal;
 
 	guard(mutex)(&enclave->lock);
 
-	for (recorded = 0; recorded < count; recorded++) {
-		err = nsgx_page_insert(enclave, index + recorded, type, access);
+	for (i = 0; i < count; i++, next.offset += PAGE_SIZE) {
+		err = record_page(enclave, &next);
 		if (err)
 			break;
-		batch->ops[recorded] = *first;
-		batch->ops[recorded].offset += PFN_PHYS(recorded);
-		batch->ops[recorded].address = PFN_PHYS(page_to_pfn(batch->pages[recorded]));
+		/* The order of the pages is part of the measurement. */
+		if (may_gather && !queued && nsgx_gather(enclave, &next, batch->pages[i])) {
+			++*done;
+			continue;
+		}
+		next.address = PFN_PHYS(page_to_pfn(batch->pages[i]));
+		batch->ops[queued++] = next;
 	}
+	if (!queued)
+		return enclave->gather_error ?: err;
 
-	status = nsgx_call_batch(NSGX_CALL_EADD, enclave->id, batch->ops, recorded, done);
-
-	for (i = 0; i < *done; i++)
-		nsgx_page_set_resident(enclave, index + i, true);
-	for (; i < recorded; i++)
-		nsgx_page_erase(enclave, index + i);
-	return nsgx_errno(status) ?: err;
+	refusal = nsgx_gather_flush(enclave) ?:
+		  nsgx_errno(nsgx_call_batch(NSGX_CALL_EADD, enclave->id, batch->ops, queued,
+					     &added));
+	for (i = 0; i < added; i++)
+		nsgx_page_set_resident(enclave, PHYS_PFN(batch->ops[i].offset), true);
+	for (; i < queued; i++)
+		nsgx_page_erase(enclave, PHYS_PFN(batch->ops[i].offset));
+	*done += added;
+	return refusal ?: err;
 }
 
-/* One round trip's worth of @request, from its count on. */
+/* One batch's worth of @request, from its count on. */
 static int add_some(struct nsgx_enclave *enclave, struct sgx_enclave_add_pages *request,
 		    u64 secinfo_flags, struct nsgx_batch *batch)
 {
@@ -158,7 +173,8 @@ static int add_some(struct nsgx_enclave *enclave, struct sgx_enclave_add_pages *
 	if (got < 0) {
 		err = got;
 	} else {
-		err = add_batch(enclave, batch, got, &first, &done);
+		err = add_batch(enclave, batch, got, first, request->length <= MOST_TO_GATHER,
+				&done);
 		release_pages(batch->pages, got);
 	}
 
@@ -205,6 +221,7 @@ static int init(struct nsgx_enclave *enclave, const struct sgx_sigstruct *sigstr
 	const struct sgx_sigstruct_body *body = &sigstruct->body;
 	u64 allowed = SGX_ATTR_UNPRIV_MASK | (enclave->may_provision ? SGX_ATTR_PROVISIONKEY : 0);
 	u32 status;
+	int err;
 
 	if (sigstruct->header.vendor && sigstruct->header.vendor != VENDOR_INTEL)
 		return -EINVAL;
@@ -216,6 +233,10 @@ static int init(struct nsgx_enclave *enclave, const struct sgx_sigstruct *sigstr
 	    body->miscselect & body->misc_mask & ~nsgx_machine.miscselect)
 		return -EINVAL;
 
+	scoped_guard(mutex, &enclave->lock)
+		err = nsgx_gather_end(enclave);
+	if (err)
+		return err;
 	status = nsgx_call(NSGX_CALL_EINIT, &(struct nsgx_args){ enclave->id, __pa(sigstruct) });
 	WRITE_ONCE(enclave->einit_error, nsgx_sgx_error(status));
 	if (status)

@@ -18,7 +18,7 @@ long nsgx_ioctl_machine_info(void __user *argument)
 	if (err)
 		return err;
 	answer.epc_pages = info.epc_pages;
-	answer.epc_free = info.epc_free;
+	answer.epc_free = info.epc_free - min(info.epc_free, nsgx_gathered_pages());
 	answer.table_pages = info.table_pages;
 	answer.table_free = info.table_free;
 	answer.enclaves = info.enclaves;
@@ -36,6 +36,10 @@ long nsgx_ioctl_enclave_info(struct nsgx_enclave *enclave, void __user *argument
 		return -ENOMEM;
 	if (!nsgx_is(enclave, NSGX_CREATED))
 		return -EINVAL;
+	if (!nsgx_is(enclave, NSGX_INITIALIZED)) {
+		guard(mutex)(&enclave->lock);
+		nsgx_gather_flush(enclave);
+	}
 	status = nsgx_call(NSGX_CALL_ENCLAVE_INFO, &(struct nsgx_args){ enclave->id, __pa(info) });
 	if (status)
 		return nsgx_errno(status);

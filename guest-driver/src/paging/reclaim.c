@@ -64,6 +64,7 @@ static unsigned int sweep_enclave(struct nsgx_enclave *enclave, unsigned int lim
 
 	guard(mutex)(&enclave->lock);
 
+	nsgx_gather_end(enclave);
 	if (pick_pages(enclave, limit, only_idle, &count, seen)) {
 		enclave->turn_left = 0;
 		spin_lock(&nsgx_enclaves_lock);

@@ -152,6 +152,8 @@ static int enclave_access(struct vm_area_struct *vma, unsigned long address, voi
 	if (!bytes)
 		return -ENOMEM;
 
+	scoped_guard(mutex, &enclave->lock)
+		nsgx_gather_flush(enclave);
 	err = debug_call(enclave, write ? NSGX_CALL_EDBGWR : NSGX_CALL_EDBGRD,
 			 address - enclave->base, bytes, length);
 	if (err)
