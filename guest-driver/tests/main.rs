@@ -4,6 +4,7 @@ mod client;
 mod facts;
 mod header;
 mod layers;
+mod mainline;
 mod objects;
 
 use std::path::Path;

@@ -1,4 +1,8 @@
 /* An enclave's mapping as its own process finds it. The driver steps over each write. */
+#include <linux/sched.h>
+#include <linux/userfaultfd.h>
+#include <poll.h>
+#include <sys/syscall.h>
 #include <sys/ucontext.h>
 
 #include "accounts.h"
@@ -42,6 +46,83 @@ CASE(no_thread_or_process_sees_anothers_write)
 	CHECK(!pthread_join(reader, NULL));
 	if (child)
 		check_child_passes(child);
+}
+
+/* What a newcomer read back after its write, or 0. */
+static volatile uint64_t *read_back;
+
+/* The new thread or process uses no stack: it writes, reads, reports and exits. */
+static void *start_newcomer(void *arguments)
+{
+	long result = SYS_clone3;
+
+	__asm__ volatile("syscall; test %%rax, %%rax; jnz 1f\n"
+			 "movq $5, (%[target]); mov (%[target]), %%rax; mov %%rax, (%[report])\n"
+			 "mov %[exit], %%eax; xor %%edi, %%edi; syscall; 1:"
+			 : "+a"(result)
+			 : "D"(arguments), "S"(sizeof(struct clone_args)), [target] "r"(target),
+			   [report] "r"(read_back), [exit] "i"(SYS_exit)
+			 : "rcx", "r11", "memory");
+	COMPARE(result, >, 0);
+	return NULL;
+}
+
+/* Whoever touches the page stalls until it is supplied. */
+static void stall_at(int faults, void *page)
+{
+	struct uffdio_register range = { { (uintptr_t)page, SGX_PAGE }, UFFDIO_REGISTER_MODE_MISSING, 0 };
+
+	CHECK(mmap(page, SGX_PAGE, READ_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == page);
+	CHECK(!ioctl(faults, UFFDIO_REGISTER, &range));
+}
+
+static void supply_later(int faults, void *page, void *content)
+{
+	struct uffdio_copy copy = { (uintptr_t)page, (uintptr_t)content, SGX_PAGE, 0, 0 };
+
+	usleep(400000);
+	CHECK(!ioctl(faults, UFFDIO_COPY, &copy));
+}
+
+/* A write begins while clone() is stalled, and is itself stalled until clone() has ended. */
+static void check_newcomer(uint64_t flags)
+{
+	struct clone_args *content = new_memory(SGX_PAGE, MAP_PRIVATE);
+	int faults = syscall(SYS_userfaultfd, O_NONBLOCK);
+	uint8_t *heap = heap_of(load("probe")), *beyond = heap + SGX_PAGE;
+	void *arguments = new_memory(SGX_PAGE, MAP_PRIVATE);
+	pthread_t parent;
+
+	target = (uint64_t *)heap;
+	read_back = new_memory(SGX_PAGE, MAP_SHARED);
+	content->flags = flags;
+	CHECK(!ioctl(faults, UFFDIO_API, &(struct uffdio_api){ .api = UFFD_API }));
+	stall_at(faults, arguments);
+	stall_at(faults, beyond);
+	CHECK(!pthread_create(&parent, NULL, start_newcomer, arguments));
+	CHECK_EQ(poll(&(struct pollfd){ faults, POLLIN, 0 }, 1, -1), 1);
+
+	pid_t supplier = fork();
+
+	if (!supplier) {
+		supply_later(faults, arguments, content);
+		supply_later(faults, beyond, content);
+		_exit(0);
+	}
+	*(volatile uint64_t *)(beyond - 4) = 0;
+	check_child_passes(supplier);
+	AWAIT(*read_back);
+	CHECK_EQ(*read_back, -1);
+}
+
+CASE(nor_does_a_thread_that_starts_during_the_write)
+{
+	check_newcomer(CLONE_VM | CLONE_SIGHAND | CLONE_THREAD);
+}
+
+CASE(nor_does_a_process_that_is_forked_during_the_write)
+{
+	check_newcomer(0);
 }
 
 static volatile int signals;

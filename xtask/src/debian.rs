@@ -129,6 +129,25 @@ pub fn kernel_source(project: &Project) -> Result<PathBuf> {
     })
 }
 
+/// The source files of the kernel that Debian has patched. Its archive dates those by the package,
+/// and all others by the upstream release.
+pub fn kernel_patched(project: &Project) -> Result<PathBuf> {
+    project.cached("kernel-patched", |sh, _| {
+        let name = format!("linux-source-{SERIES}");
+        Apt::new(sh, &[])?.unpack(std::slice::from_ref(&name), "root")?;
+        let archive = format!("root/usr/src/{name}.tar.xz");
+        cmd!(sh, "tar -xf {archive} --occurrence {name}/COPYING")
+            .quiet()
+            .run()?;
+        let upstream: u64 = cmd!(sh, "stat -c %Y {name}/COPYING").read()?.parse()?;
+        let later = format!("--newer-mtime=@{}", upstream + 1);
+        sh.create_dir("out")?;
+        let options = ["--no-same-owner", "--strip-components=1", "--wildcards"];
+        let tar = cmd!(sh, "tar -xf {archive} -C out {later} {options...} *.[chS]");
+        Ok(tar.quiet().run()?)
+    })
+}
+
 /// OVMF, shim, GRUB and BusyBox. Debian 13's OVMF is too old: see docs/firmware.md.
 pub fn uefi(project: &Project) -> Result<PathBuf> {
     project.cached("uefi", |sh, _| {

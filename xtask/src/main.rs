@@ -62,7 +62,7 @@ xflags::xflags! {
         cmd mutants {
             repeated part: String
         }
-        /// Puts kernel, kernel-source, uefi or sgx-detect into the cache, and prints its folder.
+        /// Puts kernel, kernel-source, kernel-patched, uefi or sgx-detect into the cache, and prints its folder.
         cmd fetch {
             required name: String
         }
@@ -107,9 +107,12 @@ fn run(command: XtaskCmd) -> Result<()> {
 fn fetch(project: &Project, name: &str) -> Result<PathBuf> {
     match name {
         "kernel" => debian::kernel(project),
+        "kernel-patched" => debian::kernel_patched(project),
         "kernel-source" => debian::kernel_source(project),
         "uefi" => debian::uefi(project),
         "sgx-detect" => tools::sgx_detect(project),
-        _ => anyhow::bail!("cannot fetch {name}: name kernel, kernel-source, uefi or sgx-detect"),
+        _ => anyhow::bail!(
+            "cannot fetch {name}: name kernel, kernel-source, kernel-patched, uefi or sgx-detect"
+        ),
     }
 }

@@ -27,6 +27,7 @@ pub fn run(project: &Project, all: bool, filter: Option<&str>) -> Result<()> {
     ])?;
     build::all(project)?;
     debian::kernel_source(project)?;
+    debian::kernel_patched(project)?;
     build::compile(project, "the tests", &["test-programs"])?;
     let slow = all || filter.is_some();
     if slow {

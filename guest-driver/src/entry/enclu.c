@@ -11,10 +11,10 @@
 #include <linux/module.h>
 #include <linux/sched/task_stack.h>
 #include <linux/slab.h>
-#include <linux/task_work.h>
 #include <linux/uaccess.h>
 #include <asm/trapnr.h>
 
+#include "base/thread_work.h"
 #include "entry/entry.h"
 
 /* The flags that an enclave can change. */
@@ -116,9 +116,9 @@ static int on_trap(struct notifier_block *block, unsigned long event, void *data
 
 	/* Without the work, the thread runs the instruction again and comes back here. */
 	work = kmalloc(sizeof(*work), GFP_ATOMIC | __GFP_NOWARN);
-	if (work)
-		init_task_work(work, readable ? run_enclu : run_if_enclu);
-	if (!work || task_work_add(current, work, TWA_RESUME))
+	if (work && !nsgx_thread_work_add(current, work, readable ? run_enclu : run_if_enclu))
+		nsgx_thread_work_notify(current);
+	else
 		finish(work);
 	return NOTIFY_STOP;
 }

@@ -9,7 +9,7 @@
  * the instruction has run, it just faults again.
  *
  * The writer's other threads share its page tables, so they are kept out of
- * user mode for that one instruction.
+ * user mode for that one instruction: see siblings.c.
  */
 
 #include <linux/kdebug.h>
@@ -17,13 +17,10 @@
 #include <linux/sched/signal.h>
 #include <linux/sched/task_stack.h>
 #include <linux/slab.h>
-#include <linux/task_work.h>
 #include <asm/debugreg.h>
 
+#include "base/thread_work.h"
 #include "process/mapping.h"
-
-/* The instruction may itself be waiting for a thread that we hold, through userfaultfd. */
-#define LONGEST_HOLD (10 * HZ)
 
 /* A thread's loan of a scratch page. */
 struct loan {
@@ -31,19 +28,14 @@ struct loan {
 	struct list_head link;
 	struct task_struct *task;
 	struct nsgx_enclave *enclave;
-	struct mm_struct *mm;
-	u64 serial;
 	/* For one instruction, not for a system call. */
 	bool stepping;
 	bool set_trap_flag;
+	struct nsgx_step step;
 };
 
 static LIST_HEAD(loans);
 static DEFINE_SPINLOCK(loans_lock);
-static u64 last_serial;
-static DECLARE_WAIT_QUEUE_HEAD(loan_ended);
-/* The task work of each thread that has yet to reach hold(), by its task. */
-static DEFINE_XARRAY(holds);
 static struct page *ones;
 
 struct page *nsgx_alloc_ones(gfp_t gfp)
@@ -64,72 +56,6 @@ void nsgx_abort_page_unmap(struct nsgx_enclave *enclave)
 		memset(page_address(enclave->scratch), 0xff, PAGE_SIZE);
 }
 
-/* The serial of a step that another thread is taking in our process or in @enclave, or 0. */
-static u64 rival_step_locked(const struct nsgx_enclave *enclave)
-{
-	struct loan *loan;
-
-	list_for_each_entry(loan, &loans, link) {
-		if (loan->stepping && loan->task != current &&
-		    (loan->mm == current->mm || loan->enclave == enclave))
-			return loan->serial;
-	}
-	return 0;
-}
-
-static u64 sibling_step(void)
-{
-	u64 serial;
-
-	spin_lock(&loans_lock);
-	serial = rival_step_locked(NULL);
-	spin_unlock(&loans_lock);
-	return serial;
-}
-
-static void hold(struct callback_head *work)
-{
-	u64 step;
-
-	kfree(xa_erase(&holds, (unsigned long)current));
-	while ((step = sibling_step()) &&
-	       wait_event_killable_timeout(loan_ended, sibling_step() != step, LONGEST_HOLD) > 0)
-		;
-	module_put(THIS_MODULE);
-}
-
-static void ask_to_hold(struct task_struct *thread)
-{
-	struct callback_head *work = kmalloc(sizeof(*work), GFP_ATOMIC);
-
-	if (!work || xa_insert(&holds, (unsigned long)thread, work, GFP_ATOMIC)) {
-		kfree(work);
-		return;
-	}
-	__module_get(THIS_MODULE);
-	init_task_work(work, hold);
-	if (task_work_add(thread, work, TWA_RESUME)) {
-		kfree(xa_erase(&holds, (unsigned long)thread));
-		module_put(THIS_MODULE);
-	}
-}
-
-static void hold_siblings(void)
-{
-	struct task_struct *thread;
-
-	if (thread_group_empty(current))
-		return;
-	rcu_read_lock();
-	for_each_thread(current, thread) {
-		if (thread != current)
-			ask_to_hold(thread);
-	}
-	rcu_read_unlock();
-	/* Those that were in user mode have now left it. */
-	kick_all_cpus_sync();
-}
-
 static void end_loan(struct callback_head *work)
 {
 	struct loan *loan = container_of(work, struct loan, work);
@@ -141,56 +67,80 @@ static void end_loan(struct callback_head *work)
 	spin_lock(&loans_lock);
 	list_del(&loan->link);
 	spin_unlock(&loans_lock);
-	wake_up_all(&loan_ended);
+	if (loan->stepping)
+		nsgx_step_end(&loan->step);
 
 	nsgx_enclave_put(loan->enclave);
 	kfree(loan);
 	module_put(THIS_MODULE);
 }
 
-/* -EBUSY while another thread is stepping. */
-static int begin_loan(struct nsgx_enclave *enclave, bool stepping)
+/* An instruction or a system call may fault more than once. */
+static struct loan *find_loan(const struct nsgx_enclave *enclave, bool stepping)
+{
+	struct loan *loan;
+
+	guard(spinlock)(&loans_lock);
+	list_for_each_entry(loan, &loans, link) {
+		if (loan->task == current && loan->enclave == enclave && loan->stepping == stepping)
+			return loan;
+	}
+	return NULL;
+}
+
+static struct loan *begin_loan(struct nsgx_enclave *enclave, bool stepping)
 {
 	struct loan *loan = kzalloc(sizeof(*loan), GFP_KERNEL_ACCOUNT);
 	struct pt_regs *regs = task_pt_regs(current);
-	int err = -EBUSY;
+	int err;
 
 	if (!loan)
-		return -ENOMEM;
-	init_task_work(&loan->work, end_loan);
-	loan->task = current;
-	loan->enclave = enclave;
-	loan->mm = current->mm;
-	loan->stepping = stepping;
-	loan->set_trap_flag = stepping && !(regs->flags & X86_EFLAGS_TF);
-
-	spin_lock(&loans_lock);
-	/* An instruction has yet to run, so it is left to the debug trap to set the work off. */
-	if (!rival_step_locked(enclave))
-		err = task_work_add(current, &loan->work, stepping ? TWA_NONE : TWA_RESUME);
+		return ERR_PTR(-ENOMEM);
+	err = stepping ? nsgx_step_begin(&loan->step, enclave) : 0;
 	if (!err) {
-		loan->serial = ++last_serial;
-		list_add(&loan->link, &loans);
+		err = nsgx_thread_work_add(current, &loan->work, end_loan);
+		if (err && stepping)
+			nsgx_step_end(&loan->step);
 	}
-	spin_unlock(&loans_lock);
 	if (err) {
 		kfree(loan);
-		return err;
+		return ERR_PTR(err);
 	}
 
 	__module_get(THIS_MODULE);
 	kref_get(&enclave->ref);
-	if (stepping) {
+	loan->task = current;
+	loan->enclave = enclave;
+	loan->stepping = stepping;
+	loan->set_trap_flag = stepping && !(regs->flags & X86_EFLAGS_TF);
+	scoped_guard(spinlock, &loans_lock)
+		list_add(&loan->link, &loans);
+	/* An instruction has yet to run, so it is left to the debug trap to set the work off. */
+	if (stepping)
 		regs->flags |= X86_EFLAGS_TF;
-		hold_siblings();
-	}
-	return 0;
+	else
+		nsgx_thread_work_notify(current);
+	return loan;
+}
+
+/* Has Linux repeat the fault after a pause, in which the thread holds no lock if it can. */
+static vm_fault_t fault_again(struct vm_fault *vmf, bool stay_in_kernel)
+{
+	bool unlock = stay_in_kernel && vmf->flags & FAULT_FLAG_ALLOW_RETRY &&
+		      !(vmf->flags & FAULT_FLAG_RETRY_NOWAIT);
+
+	if (unlock)
+		release_fault_lock(vmf);
+	schedule_timeout_killable(1);
+	/* Without VM_FAULT_NOPAGE, the caller of pfn_mkwrite would make the ones writable. */
+	return VM_FAULT_NOPAGE | (unlock ? VM_FAULT_RETRY : 0);
 }
 
 vm_fault_t nsgx_abort_page_map(struct nsgx_enclave *enclave, struct vm_fault *vmf)
 {
 	struct vm_area_struct *vma = vmf->vma;
-	int err;
+	bool stepping = vmf->flags & FAULT_FLAG_USER;
+	struct loan *loan;
 
 	/* The mapping has pfn_mkwrite, so its default protection is read-only. */
 	if (!(vmf->flags & FAULT_FLAG_WRITE)) {
@@ -200,13 +150,15 @@ vm_fault_t nsgx_abort_page_map(struct nsgx_enclave *enclave, struct vm_fault *vm
 	if (current->flags & PF_KTHREAD || vma->vm_mm != current->mm)
 		return VM_FAULT_SIGBUS;
 
-	err = begin_loan(enclave, vmf->flags & FAULT_FLAG_USER);
-	if (err == -EBUSY) {
-		schedule_timeout_killable(1);
-		return VM_FAULT_NOPAGE;
-	}
-	if (err)
-		return vmf_error(err);
+	/* The way through user mode takes this thread to where it waits for a sibling's step. */
+	if (nsgx_other_step(enclave))
+		return fault_again(vmf, false);
+	loan = find_loan(enclave, stepping) ?: begin_loan(enclave, stepping);
+	if (IS_ERR(loan))
+		return loan == ERR_PTR(-EBUSY) ? fault_again(vmf, false) : vmf_error(PTR_ERR(loan));
+	/* That way could end the loan, and so let the siblings start over. */
+	if (stepping && !nsgx_hold_siblings() && time_before(jiffies, loan->step.deadline))
+		return fault_again(vmf, true);
 
 	guard(mutex)(&enclave->scratch_lock);
 	if (!enclave->scratch)
@@ -230,7 +182,7 @@ static int on_debug_trap(struct notifier_block *block, unsigned long event, void
 	list_for_each_entry(loan, &loans, link) {
 		if (loan->task != current)
 			continue;
-		set_thread_flag(TIF_NOTIFY_RESUME);
+		nsgx_thread_work_notify(current);
 		/* Our step raises no signal. A watchpoint that it hit still does. */
 		if (loan->set_trap_flag) {
 			*(unsigned long *)trap->err &= ~DR_STEP;

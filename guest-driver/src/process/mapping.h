@@ -29,6 +29,20 @@ struct nsgx_lookup {
 	long unmappings;
 };
 
+/* The instruction may itself be waiting for a thread that is held, through userfaultfd. */
+#define NSGX_LONGEST_STEP (10 * HZ)
+
+/* One instruction that a thread runs while no other thread of its process does. */
+struct nsgx_step {
+	struct list_head link;
+	struct task_struct *task;
+	struct mm_struct *mm;
+	const struct nsgx_enclave *enclave;
+	u64 serial;
+	/* From then on it does without the others being held. */
+	unsigned long deadline;
+};
+
 /* lookups.c */
 long nsgx_unmappings(void);
 bool nsgx_lookup_take(struct nsgx_lookup *lookup, unsigned long address);
@@ -55,6 +69,12 @@ void nsgx_stand_in_end(struct nsgx_enclave *enclave);
 int nsgx_stand_in_access(struct vm_area_struct *vma, unsigned long address, void *buffer,
 			 int length, int write);
 vm_fault_t nsgx_stand_in_map(struct vm_fault *vmf);
+
+/* siblings.c */
+u64 nsgx_other_step(const struct nsgx_enclave *enclave);
+int nsgx_step_begin(struct nsgx_step *step, const struct nsgx_enclave *enclave);
+void nsgx_step_end(struct nsgx_step *step);
+bool nsgx_hold_siblings(void);
 
 /* abort_page.c */
 struct page *nsgx_alloc_ones(gfp_t gfp);
