@@ -117,8 +117,9 @@ static void eremove(long count)
 void measure_leaves(void)
 {
 	measure("ecreate", 10, ecreate);
-	measure("eadd", 100, eadd);
-	measure("eextend", 100, eextend);
+	/* The driver gathers such pages, and has added them all at the end of each 2 MiB. */
+	measure("eadd", 512, eadd);
+	measure("eextend", 512, eextend);
 	measure("einit", 4, einit);
 	measure("eremove", 100, eremove);
 	measure("eaug", 100, eaug);
