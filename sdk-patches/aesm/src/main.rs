@@ -2,6 +2,7 @@
 //!
 //! It is as untrusted as the AESM: it only carries reports to the monitor, and quotes back.
 
+mod connections;
 mod messages;
 mod service;
 
@@ -18,8 +19,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use clap::Parser;
 
-/// Further clients wait their turn, and a silent one loses its place.
-const CLIENTS: usize = 16;
+use crate::connections::{Connection, Connections};
+
+/// After this long, a silent client loses its place.
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Serve NestedSGX quotes to runtimes that ask Intel's AESM
@@ -58,11 +60,27 @@ fn bind(path: &Path) -> Result<UnixListener> {
     Ok(listener)
 }
 
-fn attend(listener: &UnixListener) -> io::Result<()> {
-    let (client, _) = listener.accept()?;
-    client.set_read_timeout(Some(TIMEOUT))?;
-    client.set_write_timeout(Some(TIMEOUT))?;
-    service::serve(client)
+/// Accepts one client, and starts a thread that serves it.
+fn accept(listener: &UnixListener, connections: &'static Connections) -> io::Result<()> {
+    let (stream, _) = listener.accept()?;
+    stream.set_read_timeout(Some(TIMEOUT))?;
+    stream.set_write_timeout(Some(TIMEOUT))?;
+    let user = rustix::net::sockopt::socket_peercred(&stream)?.uid.as_raw();
+    // Not logged, or that user could flood the log.
+    let Some(connection) = connections.admit(Connection { user, stream }) else {
+        return Ok(());
+    };
+    let served = connection.clone();
+    let thread = thread::Builder::new().spawn(move || {
+        connections.await_turn(&served);
+        if let Err(error) = service::serve(&served.stream) {
+            log(error);
+        }
+        connections.remove(&served);
+    });
+    thread
+        .map(drop)
+        .inspect_err(|_| connections.remove(&connection))
 }
 
 fn main() -> Result<()> {
@@ -79,17 +97,11 @@ fn main() -> Result<()> {
         .local_addr()
         .context("--listen-fd is not a Unix socket")?;
     listener.set_nonblocking(false)?;
-    thread::scope(|scope| {
-        for _ in 0..CLIENTS {
-            scope.spawn(|| {
-                loop {
-                    if let Err(error) = attend(listener) {
-                        log(error);
-                        thread::sleep(Duration::from_millis(100));
-                    }
-                }
-            });
+    let connections = Box::leak(Box::default());
+    loop {
+        if let Err(error) = accept(listener, connections) {
+            log(error);
+            thread::sleep(Duration::from_millis(100));
         }
-    });
-    Ok(())
+    }
 }

@@ -214,6 +214,15 @@ CASE(the_aesm_socket_refuses_epid_and_launch_requests_in_their_own_fields)
 	}
 }
 
+CASE(one_users_silent_connections_keep_no_other_user_waiting)
+{
+	CHECK(!seteuid(65534));
+	for (int i = 0; i < 300; i++)
+		connect_aesm();
+	CHECK(!seteuid(0));
+	ask_for_quote(3, BYTES("\x08\x03"));
+}
+
 CASE(the_aesm_socket_outlasts_bad_clients)
 {
 	const char *const bad[] = { "\xff\xff\xff\xff....", "\x04\0\0\0\xff\xff\xff\xff" };
