@@ -8,7 +8,6 @@
 
 #include "device.h"
 #include "entry/entry.h"
-#include "paging/paging.h"
 
 static int __init nestedsgx_init(void)
 {
@@ -22,12 +21,9 @@ static int __init nestedsgx_init(void)
 		goto no_limits;
 	}
 
-	err = nsgx_reclaim_init();
-	if (err)
-		goto no_limits;
 	err = nsgx_entry_init();
 	if (err)
-		goto no_reclaim;
+		goto no_limits;
 	err = nsgx_abort_page_init();
 	if (err)
 		goto no_entry;
@@ -43,8 +39,6 @@ no_abort_page:
 	nsgx_abort_page_exit();
 no_entry:
 	nsgx_entry_exit();
-no_reclaim:
-	nsgx_reclaim_exit();
 no_limits:
 	nsgx_limits_exit();
 	return err;
@@ -60,7 +54,6 @@ static void __exit nestedsgx_exit(void)
 	synchronize_rcu_tasks();
 	nsgx_abort_page_exit();
 	nsgx_entry_exit();
-	nsgx_reclaim_exit();
 	nsgx_limits_exit();
 }
 module_exit(nestedsgx_exit);

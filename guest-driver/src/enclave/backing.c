@@ -2,25 +2,47 @@
 /* The shmem file in which an enclave's evicted pages rest, sealed. */
 
 #include <linux/highmem.h>
+#include <linux/memcontrol.h>
 #include <linux/pagemap.h>
 #include <linux/sched/mm.h>
 #include <linux/shmem_fs.h>
 
 #include "enclave/enclave.h"
 
-/*
- * The enclave's owner pays for the page, whoever evicts it. A shortage is an
- * error here: the OOM killer could not tell whose memory this is.
- */
-struct page *nsgx_backing_get(struct nsgx_enclave *enclave, pgoff_t index)
+/* A shortage is an error here: the OOM killer could not tell whose memory this is. */
+static struct page *get_charged_to(struct nsgx_enclave *enclave, pgoff_t index,
+				   struct mem_cgroup *memcg)
 {
 	struct address_space *mapping = enclave->backing->f_mapping;
 	gfp_t gfp = mapping_gfp_mask(mapping) | __GFP_RETRY_MAYFAIL | __GFP_NOWARN;
-	struct mem_cgroup *previous = set_active_memcg(enclave->owner.memcg);
+	struct mem_cgroup *previous = set_active_memcg(memcg);
 	struct page *page = shmem_read_mapping_page_gfp(mapping, index, gfp);
 
 	set_active_memcg(previous);
 	return page;
+}
+
+/* The enclave's owner pays for the page. */
+struct page *nsgx_backing_get(struct nsgx_enclave *enclave, pgoff_t index)
+{
+	return get_charged_to(enclave, index, enclave->owner.memcg);
+}
+
+/*
+ * The same, for a page that goes to make room for @requester. A full cgroup is not
+ * charged for a neighbour's need. If the charge failed, it would keep the EPC for
+ * ever, and if not, its processes would be killed for the neighbour.
+ */
+struct page *nsgx_backing_get_for(struct nsgx_enclave *enclave, pgoff_t index,
+				  const struct nsgx_enclave *requester)
+{
+	struct mem_cgroup *memcg = enclave->owner.memcg;
+
+	if (memcg != requester->owner.memcg && nsgx_full_memcg(enclave)) {
+		while (parent_mem_cgroup(memcg))
+			memcg = parent_mem_cgroup(memcg);
+	}
+	return get_charged_to(enclave, index, memcg);
 }
 
 void nsgx_backing_drop(struct nsgx_enclave *enclave, pgoff_t first, unsigned long count)

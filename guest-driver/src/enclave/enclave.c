@@ -18,6 +18,8 @@ struct nsgx_enclave *nsgx_enclave_alloc(struct inode *inode)
 	mutex_init(&enclave->lock);
 	mutex_init(&enclave->scratch_lock);
 	xa_init_flags(&enclave->pages, XA_FLAGS_ACCOUNT);
+	xa_init_flags(&enclave->tables, XA_FLAGS_ACCOUNT);
+	INIT_LIST_HEAD(&enclave->views);
 	address_space_init_once(&enclave->mapping);
 	enclave->mapping.host = inode;
 	enclave->mapping.a_ops = inode->i_mapping->a_ops;
@@ -29,6 +31,7 @@ static struct nsgx_owner get_current_owner(void)
 	struct nsgx_owner owner = {
 		.pid = get_pid(task_tgid(current)),
 		.uid = current_euid(),
+		.user = nsgx_get_current_user(),
 		.memcg = get_mem_cgroup_from_mm(current->mm),
 	};
 
@@ -44,6 +47,7 @@ static void put_owner(const struct nsgx_owner *owner)
 {
 	if (!owner->pid)
 		return;
+	nsgx_user_put(owner->user);
 	mem_cgroup_put(owner->memcg);
 	cgroup_put(owner->cgroup);
 	put_pid(owner->pid);
@@ -62,14 +66,40 @@ void nsgx_enclave_claim(struct nsgx_enclave *enclave)
 	spin_lock(&nsgx_enclaves_lock);
 	enclave->former_owner = enclave->owner;
 	enclave->owner = owner;
+	for (int i = 0; i < NSGX_RESOURCES; i++) {
+		enclave->former_owner.user->held[i] -= enclave->held[i];
+		owner.user->held[i] += enclave->held[i];
+	}
 	spin_unlock(&nsgx_enclaves_lock);
 }
 
-/* The caller becomes its owner. */
-void nsgx_enclave_publish(struct nsgx_enclave *enclave)
+/* Gives back all that the enclave is charged with. */
+void nsgx_enclave_disown(struct nsgx_enclave *enclave)
+{
+	if (!enclave->owner.user)
+		return;
+	scoped_guard(spinlock, &nsgx_enclaves_lock) {
+		for (int i = 0; i < NSGX_RESOURCES; i++)
+			nsgx_account(enclave, i, -enclave->held[i]);
+	}
+	put_owner(&enclave->owner);
+	put_owner(&enclave->former_owner);
+	enclave->owner = (struct nsgx_owner){};
+}
+
+/* Before the monitor makes it, the caller becomes its owner, and pays for its root and a view. */
+int nsgx_enclave_own(struct nsgx_enclave *enclave)
 {
 	enclave->owner = get_current_owner();
+	if (!nsgx_charge(enclave, NSGX_SLOTS, 1) &&
+	    !nsgx_charge(enclave, NSGX_TABLES, 1 + NSGX_VIEW_PAGES))
+		return 0;
+	nsgx_enclave_disown(enclave);
+	return -ENOMEM;
+}
 
+void nsgx_enclave_publish(struct nsgx_enclave *enclave)
+{
 	spin_lock(&nsgx_enclaves_lock);
 	list_add_tail(&enclave->link, &nsgx_enclaves);
 	spin_unlock(&nsgx_enclaves_lock);
@@ -104,9 +134,8 @@ static void destroy(struct nsgx_enclave *enclave)
 		cond_resched();
 	}
 	xa_destroy(&enclave->pages);
+	nsgx_forget_tables(enclave);
 	fput(enclave->backing);
-	put_owner(&enclave->owner);
-	put_owner(&enclave->former_owner);
 }
 
 static void release(struct kref *ref)
@@ -115,6 +144,7 @@ static void release(struct kref *ref)
 
 	if (nsgx_is(enclave, NSGX_CREATED))
 		destroy(enclave);
+	nsgx_enclave_disown(enclave);
 	if (enclave->scratch)
 		__free_page(enclave->scratch);
 	if (enclave->arrival_hooks)

@@ -2,8 +2,11 @@
 /*
  * An enclave, as the guest keeps track of it.
  *
- * Locks nest in this order: mmap_lock, the reclaimer's, an enclave's, and
+ * Locks nest in this order: mmap_lock, a user's reclaim_lock, an enclave's, and
  * nsgx_enclaves_lock. So nobody asks for EPC pages with an enclave locked.
+ *
+ * Other users may need an enclave's lock, and the EPC that is reserved for it. So
+ * nobody touches user memory while holding either: that can stall for any time.
  */
 #ifndef NSGX_ENCLAVE_H
 #define NSGX_ENCLAVE_H
@@ -27,6 +30,12 @@ enum nsgx_enclave_flag {
 
 /* The monitor describes an enclave with a tree of tables, each a page of this many entries. */
 #define NSGX_TABLE_ENTRIES 512
+
+/* What it takes of those pages for one process's view of an enclave. */
+#define NSGX_VIEW_PAGES 2
+
+/* For what grows with an enclave. The OOM killer could not tell whose memory this is. */
+#define NSGX_GFP_RECORD (GFP_KERNEL_ACCOUNT | __GFP_RETRY_MAYFAIL | __GFP_NOWARN)
 
 /* Marks the entries of nsgx_enclave.pages that are in the EPC. */
 #define NSGX_RESIDENT XA_MARK_0
@@ -58,10 +67,34 @@ struct nsgx_page {
 	u8 want;
 };
 
+/* What all users share. All but the first are counted in pages. */
+enum nsgx_resource {
+	NSGX_SLOTS,
+	/* The monitor's, for EPCMs and views. */
+	NSGX_TABLES,
+	/* An enclave's pages, each of which is in the EPC or in the backing file. */
+	NSGX_MEMORY,
+	/* EPC frames that are promised, but hold no page that could be evicted. */
+	NSGX_RESERVATIONS,
+	NSGX_RESOURCES,
+};
+
+/* A user who owns an enclave. */
+struct nsgx_user {
+	kuid_t uid;
+	/* Held while evicting for this user, whose threads would else all evict at once. */
+	struct mutex reclaim_lock;
+	/* Under nsgx_enclaves_lock. */
+	struct list_head link;
+	unsigned long references;
+	unsigned long held[NSGX_RESOURCES];
+};
+
 /* Whom an enclave is listed under, and counted against. */
 struct nsgx_owner {
 	struct pid *pid;
 	kuid_t uid;
+	struct nsgx_user *user;
 	struct cgroup *cgroup;
 	struct mem_cgroup *memcg;
 };
@@ -98,6 +131,8 @@ struct nsgx_enclave {
 	/* Each struct nsgx_page, by its number within the enclave. */
 	struct xarray pages;
 	unsigned long resident;
+	/* The monitor's tables that it has been charged for: see tables.c. */
+	struct xarray tables;
 	/* The next page that the reclaimer looks at, and how many more in this turn. */
 	unsigned long clock_hand;
 	unsigned long turn_left;
@@ -108,6 +143,8 @@ struct nsgx_enclave {
 	/* Under nsgx_enclaves_lock. @charged is @resident plus what is reserved. */
 	struct list_head link;
 	unsigned long charged;
+	unsigned long held[NSGX_RESOURCES];
+	struct list_head views;
 
 	/* What processes see of it: see abort_page.c. */
 	struct address_space mapping;
@@ -192,15 +229,35 @@ static inline void nsgx_copy_forget(struct nsgx_enclave *enclave, pgoff_t index)
 struct nsgx_enclave *nsgx_enclave_find(u64 id);
 struct nsgx_enclave *nsgx_enclave_next(u64 after, bool of_all_users);
 
+/* users.c */
+struct nsgx_user *nsgx_get_current_user(void);
+void nsgx_user_put(struct nsgx_user *user);
+long nsgx_share_left(const struct nsgx_enclave *enclave, enum nsgx_resource resource);
+void nsgx_account(struct nsgx_enclave *enclave, enum nsgx_resource resource, long amount);
+int nsgx_charge(struct nsgx_enclave *enclave, enum nsgx_resource resource, unsigned long amount);
+void nsgx_uncharge(struct nsgx_enclave *enclave, enum nsgx_resource resource, unsigned long amount);
+int nsgx_shortage(const struct nsgx_enclave *enclave, enum nsgx_resource resource);
+int nsgx_memory_shortage(const struct nsgx_enclave *enclave);
+struct mem_cgroup *nsgx_full_memcg(const struct nsgx_enclave *enclave);
+
+/* tables.c */
+int nsgx_charge_tables(struct nsgx_enclave *enclave, pgoff_t index);
+int nsgx_charge_view(struct nsgx_enclave *enclave, u64 space);
+void nsgx_forget_views(u64 space);
+void nsgx_forget_tables(struct nsgx_enclave *enclave);
+
 /* epc.c */
 bool nsgx_scope_covers(const struct nsgx_scope *scope, const struct nsgx_enclave *enclave);
 long nsgx_epc_try_reserve(struct nsgx_enclave *enclave, long pages, bool settle,
 			  struct nsgx_scope *scope);
+void nsgx_epc_unreserve(struct nsgx_enclave *enclave, unsigned long reserved, unsigned long used);
 void nsgx_epc_release(struct nsgx_enclave *enclave, unsigned long pages);
 void nsgx_limits_exit(void);
 
 /* backing.c */
 struct page *nsgx_backing_get(struct nsgx_enclave *enclave, pgoff_t index);
+struct page *nsgx_backing_get_for(struct nsgx_enclave *enclave, pgoff_t index,
+				  const struct nsgx_enclave *requester);
 void nsgx_backing_drop(struct nsgx_enclave *enclave, pgoff_t first, unsigned long count);
 void nsgx_backing_drop_later(struct nsgx_enclave *enclave, struct nsgx_run *run, pgoff_t index);
 int nsgx_backing_read(struct nsgx_enclave *enclave, pgoff_t index, struct page *to);
@@ -221,6 +278,8 @@ unsigned long nsgx_gathered_pages(void);
 
 /* enclave.c */
 struct nsgx_enclave *nsgx_enclave_alloc(struct inode *inode);
+int nsgx_enclave_own(struct nsgx_enclave *enclave);
+void nsgx_enclave_disown(struct nsgx_enclave *enclave);
 void nsgx_enclave_publish(struct nsgx_enclave *enclave);
 void nsgx_enclave_claim(struct nsgx_enclave *enclave);
 void nsgx_enclave_put(struct nsgx_enclave *enclave);

@@ -66,13 +66,18 @@ static void narrow_scope(struct nsgx_scope *scope, const struct nsgx_enclave *en
 /*
  * Reserves @pages, or as much as one eviction would free, or with @settle
  * whatever there is. Leaves the tightest of the enclave's scopes in @scope.
+ * -EAGAIN while the user's other threads have all that the user may reserve.
  */
 long nsgx_epc_try_reserve(struct nsgx_enclave *enclave, long pages, bool settle,
 			  struct nsgx_scope *scope)
 {
 	long room;
 
-	spin_lock(&nsgx_enclaves_lock);
+	guard(spinlock)(&nsgx_enclaves_lock);
+
+	pages = min(pages, nsgx_share_left(enclave, NSGX_RESERVATIONS));
+	if (pages <= 0)
+		return -EAGAIN;
 	*scope = (struct nsgx_scope){ .limit = nsgx_machine.epc_free, .used = charged };
 	narrow_scope(scope, enclave);
 	room = max(room_in(scope), 0);
@@ -80,10 +85,20 @@ long nsgx_epc_try_reserve(struct nsgx_enclave *enclave, long pages, bool settle,
 		pages = settle || room >= scope->limit / NSGX_EVICTION_SHARE ? room : 0;
 	enclave->charged += pages;
 	charged += pages;
-	spin_unlock(&nsgx_enclaves_lock);
+	nsgx_account(enclave, NSGX_RESERVATIONS, pages);
 	return pages;
 }
 
+/* Ends a reservation, of which @used pages have become resident. */
+void nsgx_epc_unreserve(struct nsgx_enclave *enclave, unsigned long reserved, unsigned long used)
+{
+	guard(spinlock)(&nsgx_enclaves_lock);
+	nsgx_account(enclave, NSGX_RESERVATIONS, -reserved);
+	enclave->charged -= reserved - used;
+	charged -= reserved - used;
+}
+
+/* Gives back the frames of pages that were resident. */
 void nsgx_epc_release(struct nsgx_enclave *enclave, unsigned long pages)
 {
 	spin_lock(&nsgx_enclaves_lock);

@@ -11,22 +11,38 @@ bool nsgx_range_is_valid(const struct nsgx_enclave *enclave, u64 offset, u64 len
 	       offset < enclave->size && length <= enclave->size - offset;
 }
 
-/* Records a page that is not yet resident. -EBUSY if there is one already. */
+/* A split enclave's pages rest on other machines, and are not charged. */
+static void uncharge_page(struct nsgx_enclave *enclave)
+{
+	if (!enclave->pager)
+		nsgx_uncharge(enclave, NSGX_MEMORY, 1);
+}
+
+/* Records and charges a page that is not yet resident. -EBUSY if there is one already. */
 int nsgx_page_insert(struct nsgx_enclave *enclave, pgoff_t index, u8 type, u8 max_access)
 {
-	gfp_t gfp = GFP_KERNEL_ACCOUNT | __GFP_RETRY_MAYFAIL | __GFP_NOWARN;
-	struct nsgx_page *page = kzalloc(sizeof(*page), gfp);
+	struct nsgx_page *page;
 	int err;
 
 	lockdep_assert_held(&enclave->lock);
-	if (!page)
-		return -ENOMEM;
-	page->type = type;
-	page->max_access = max_access;
-	err = xa_insert(&enclave->pages, index, page, gfp);
+	if (xa_load(&enclave->pages, index))
+		return -EBUSY;
+	err = nsgx_charge_tables(enclave, index);
+	if (!err && !enclave->pager)
+		err = nsgx_charge(enclave, NSGX_MEMORY, 1);
 	if (err)
-		kfree(page);
-	return err;
+		return err;
+
+	page = kzalloc(sizeof(*page), NSGX_GFP_RECORD);
+	if (page) {
+		page->type = type;
+		page->max_access = max_access;
+		if (!xa_insert(&enclave->pages, index, page, NSGX_GFP_RECORD))
+			return 0;
+	}
+	kfree(page);
+	uncharge_page(enclave);
+	return nsgx_memory_shortage(enclave);
 }
 
 void nsgx_page_erase(struct nsgx_enclave *enclave, pgoff_t index)
@@ -37,6 +53,8 @@ void nsgx_page_erase(struct nsgx_enclave *enclave, pgoff_t index)
 	if (xa_get_mark(&enclave->pages, index, NSGX_RESIDENT))
 		nsgx_page_set_resident(enclave, index, false);
 	page = xa_erase(&enclave->pages, index);
+	if (page)
+		uncharge_page(enclave);
 	if (page && page->state == NSGX_PAGE_MISSING)
 		enclave->arrival_hooks->missing_page_erased(enclave);
 	kfree(page);

@@ -122,9 +122,6 @@ static enum nsgx_outcome supply_enclave_page(struct nsgx_enclave *enclave,
 	pgoff_t index = nsgx_index(enclave, fault->address);
 	int err = nsgx_page_augment(enclave, index, true);
 
-	/* Waiting will not find room for a new page, as it will for one that exists. */
-	if (err == -ENOMEM)
-		return refuse(fault, SIGBUS, BUS_ADRERR);
 	return outcome_of(err ?: nsgx_page_load(enclave, index), fault);
 }
 

@@ -32,8 +32,9 @@ static int create(struct nsgx_enclave *enclave, const struct sgx_secs *secs)
 	if (IS_ERR(backing))
 		return PTR_ERR(backing);
 
-	err = nsgx_errno(nsgx_call(NSGX_CALL_ECREATE, &args));
+	err = nsgx_enclave_own(enclave) ?: nsgx_errno(nsgx_call(NSGX_CALL_ECREATE, &args));
 	if (err) {
+		nsgx_enclave_disown(enclave);
 		fput(backing);
 		return err;
 	}
@@ -116,9 +117,10 @@ static int record_page(struct nsgx_enclave *enclave, const struct nsgx_page_op *
 	return nsgx_page_insert(enclave, PHYS_PFN(op->offset), type, access);
 }
 
-/* Adds the first @count pages of @batch, and says in @done how many went in. */
-static int add_batch(struct nsgx_enclave *enclave, struct nsgx_batch *batch, unsigned int count,
-		     struct nsgx_page_op next, bool may_gather, unsigned int *done)
+/* Adds the @count pages of @sources from @next on, and says in @done how many went in. */
+static int add_batch(struct nsgx_enclave *enclave, struct nsgx_page_op *ops, struct page **sources,
+		     unsigned int count, struct nsgx_page_op next, bool may_gather,
+		     unsigned int *done)
 {
 	unsigned int queued = 0, added = 0, i;
 	int err = 0, refusal;
@@ -130,23 +132,22 @@ static int add_batch(struct nsgx_enclave *enclave, struct nsgx_batch *batch, uns
 		if (err)
 			break;
 		/* The order of the pages is part of the measurement. */
-		if (may_gather && !queued && nsgx_gather(enclave, &next, batch->pages[i])) {
+		if (may_gather && !queued && nsgx_gather(enclave, &next, sources[i])) {
 			++*done;
 			continue;
 		}
-		next.address = PFN_PHYS(page_to_pfn(batch->pages[i]));
-		batch->ops[queued++] = next;
+		next.address = PFN_PHYS(page_to_pfn(sources[i]));
+		ops[queued++] = next;
 	}
 	if (!queued)
 		return enclave->gather_error ?: err;
 
 	refusal = nsgx_gather_flush(enclave) ?:
-		  nsgx_errno(nsgx_call_batch(NSGX_CALL_EADD, enclave->id, batch->ops, queued,
-					     &added));
+		  nsgx_errno(nsgx_call_batch(NSGX_CALL_EADD, enclave->id, ops, queued, &added));
 	for (i = 0; i < added; i++)
-		nsgx_page_set_resident(enclave, PHYS_PFN(batch->ops[i].offset), true);
+		nsgx_page_set_resident(enclave, PHYS_PFN(ops[i].offset), true);
 	for (; i < queued; i++)
-		nsgx_page_erase(enclave, PHYS_PFN(batch->ops[i].offset));
+		nsgx_page_erase(enclave, PHYS_PFN(ops[i].offset));
 	*done += added;
 	return refusal ?: err;
 }
@@ -155,32 +156,38 @@ static int add_batch(struct nsgx_enclave *enclave, struct nsgx_batch *batch, uns
 static int add_some(struct nsgx_enclave *enclave, struct sgx_enclave_add_pages *request,
 		    u64 secinfo_flags, struct nsgx_batch *batch)
 {
-	struct nsgx_page_op first = {
-		.offset = request->offset + request->count,
+	struct nsgx_page_op next = {
 		.flags = secinfo_flags,
 		.chunks = request->flags & SGX_PAGE_MEASURE ? ALL_CHUNKS : 0,
 	};
 	unsigned long left = PHYS_PFN(request->length - request->count);
-	unsigned int done = 0;
-	long reserved, got;
-	int err;
+	/* This comes before any reservation: the source may be a file whose server never answers. */
+	long got = get_source(request->src + request->count, min(left, batch->capacity),
+			      batch->pages);
+	unsigned int added = 0;
+	int err = 0;
 
-	reserved = nsgx_epc_reserve(enclave, min(left, batch->capacity), NSGX_TO_GROW);
-	if (reserved < 0)
-		return reserved;
+	if (got < 0)
+		return got;
+	while (!err && added < got) {
+		long reserved = nsgx_epc_reserve(enclave, got - added, NSGX_TO_GROW);
+		unsigned int done = 0;
 
-	got = get_source(request->src + request->count, reserved, batch->pages);
-	if (got < 0) {
-		err = got;
-	} else {
-		err = add_batch(enclave, batch, got, first, request->length <= MOST_TO_GATHER,
-				&done);
-		release_pages(batch->pages, got);
+		if (reserved < 0) {
+			err = reserved;
+			break;
+		}
+		next.offset = request->offset + request->count;
+		err = add_batch(enclave, batch->ops, batch->pages + added, reserved, next,
+				request->length <= MOST_TO_GATHER, &done);
+		nsgx_epc_unreserve(enclave, reserved, done);
+		added += done;
+		request->count += PFN_PHYS(done);
+		cond_resched();
 	}
-
-	nsgx_epc_release(enclave, reserved - done);
-	request->count += PFN_PHYS(done);
-	return err;
+	release_pages(batch->pages, got);
+	/* Loaders know only Linux's error. */
+	return err == -EDQUOT ? -ENOMEM : err;
 }
 
 long nsgx_ioctl_add_pages(struct nsgx_enclave *enclave, void __user *argument)
@@ -204,10 +211,8 @@ long nsgx_ioctl_add_pages(struct nsgx_enclave *enclave, void __user *argument)
 
 	request.count = 0;
 	err = nsgx_batch_alloc(&batch, PHYS_PFN(request.length));
-	while (!err && request.count < request.length && !signal_pending(current)) {
+	while (!err && request.count < request.length && !signal_pending(current))
 		err = add_some(enclave, &request, secinfo.flags, &batch);
-		cond_resched();
-	}
 	nsgx_batch_free(&batch);
 
 	/* A signal gives a short count, as it does in write(2). */

@@ -34,7 +34,11 @@ static long open_mapped(void __user *argument)
 	if (!mm)
 		return -ESRCH;
 
-	mmap_read_lock(mm);
+	/* The process can keep its own lock for any time. */
+	if (mmap_read_lock_killable(mm)) {
+		mmput(mm);
+		return -EINTR;
+	}
 	vma = vma_lookup(mm, request.address);
 	if (nsgx_enclave_of(vma))
 		file = get_file(vma->vm_file);

@@ -172,7 +172,7 @@ static int adopt(struct session *session, struct step *step, struct file **membe
 	if (!info || IS_ERR(file) || IS_ERR(backing))
 		return PTR_ERR_OR_ZERO(file) ?: -ENOMEM;
 	enclave = file->private_data;
-	err = nsgx_arrival_attach(enclave) ?: call(step);
+	err = nsgx_arrival_attach(enclave) ?: nsgx_enclave_own(enclave) ?: call(step);
 	if (err)
 		return err;
 	*member = member_with(session, step->args.rcx);

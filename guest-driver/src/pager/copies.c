@@ -175,7 +175,7 @@ int nsgx_pager_supply(struct nsgx_enclave *enclave, struct nsgx_transfer *transf
 		err = nsgx_batch_alloc(&batch, reserved) ?:
 		      recall_some(enclave, transfer, &batch, &next, &done);
 		nsgx_batch_free(&batch);
-		nsgx_epc_release(enclave, reserved - done);
+		nsgx_epc_unreserve(enclave, reserved, done);
 		left -= done;
 		cond_resched();
 	}

@@ -259,6 +259,7 @@ static int attach(struct nsgx_enclave *enclave)
 	init_waitqueue_head(&pager->for_wants);
 	init_waitqueue_head(&pager->for_backlog);
 	init_waitqueue_head(&pager->for_progress);
+	nsgx_uncharge(enclave, NSGX_MEMORY, enclave->held[NSGX_MEMORY]);
 	enclave->pager = pager;
 	/* Pairs with nsgx_pager_hooks(). */
 	smp_store_release(&enclave->pager_hooks, &hooks);

@@ -101,7 +101,7 @@ static int load(struct nsgx_enclave *enclave, pgoff_t index, unsigned int wanted
 	if (!err)
 		err = load_run(enclave, index, &batch, batch.capacity, done);
 	nsgx_batch_free(&batch);
-	nsgx_epc_release(enclave, reserved - *done);
+	nsgx_epc_unreserve(enclave, reserved, *done);
 	return err;
 }
 
@@ -174,13 +174,16 @@ static int augment(struct nsgx_enclave *enclave, pgoff_t index, struct nsgx_page
 	err = nsgx_errno(nsgx_call_batch(NSGX_CALL_EAUG, enclave->id, op, 1, done));
 	if (err) {
 		nsgx_page_erase(enclave, index);
-		return err;
+		return err == -ENOMEM ? nsgx_shortage(enclave, NSGX_TABLES) : err;
 	}
 	nsgx_page_set_resident(enclave, index, true);
 	return 0;
 }
 
-/* Adds a page at @index unless there is one. Without @await_store, a full backlog gives -EAGAIN. */
+/*
+ * Adds a page at @index unless there is one. Without @await_store, a full backlog gives
+ * -EAGAIN. -ENOMEM is a shortage that may pass, and -EDQUOT one of the owner's own making.
+ */
 int nsgx_page_augment(struct nsgx_enclave *enclave, pgoff_t index, bool await_store)
 {
 	struct nsgx_batch batch;
@@ -199,6 +202,6 @@ int nsgx_page_augment(struct nsgx_enclave *enclave, pgoff_t index, bool await_st
 
 	err = nsgx_batch_alloc(&batch, 1) ?: augment(enclave, index, batch.ops, &done);
 	nsgx_batch_free(&batch);
-	nsgx_epc_release(enclave, 1 - done);
+	nsgx_epc_unreserve(enclave, 1, done);
 	return err;
 }

@@ -18,8 +18,6 @@ unsigned int nsgx_pages_evict(struct nsgx_enclave *enclave, struct nsgx_batch *b
 
 /* reclaim.c */
 long nsgx_epc_reserve(struct nsgx_enclave *enclave, unsigned long pages, enum nsgx_purpose purpose);
-int nsgx_reclaim_init(void);
-void nsgx_reclaim_exit(void);
 
 /* load.c */
 bool nsgx_is_evicted(struct nsgx_enclave *enclave, pgoff_t index);

@@ -19,22 +19,30 @@
 /* The share of RAM that growing enclaves leave for everything else. */
 #define SPARE_MEMORY_SHARE	16
 
-static DEFINE_MUTEX(reclaim_lock);
-static struct nsgx_batch victims;
+/* One attempt to make room. */
+struct sweep {
+	/* Whom the room is for, and the enclaves among which it is made. */
+	const struct nsgx_enclave *requester;
+	const struct nsgx_scope *scope;
+	struct nsgx_batch batch;
+	/* How many pages the clock's hand has passed. */
+	unsigned long seen;
+	bool only_idle;
+};
 
 /*
- * Lists up to @limit pages from the clock's hand on. True if the enclave's turn
+ * Fills the batch with pages from the clock's hand on. True if the enclave's turn
  * is over, as it must be even for one that keeps adding pages ahead of the hand.
  */
-static bool pick_pages(struct nsgx_enclave *enclave, unsigned int limit, bool only_idle,
-		       unsigned int *count, unsigned long *seen)
+static bool pick_pages(struct sweep *sweep, struct nsgx_enclave *enclave, unsigned int *count)
 {
 	struct page *backing;
 	unsigned long index;
 
 	if (!enclave->turn_left)
 		enclave->turn_left = enclave->resident;
-	for (*count = 0; *count < limit && enclave->turn_left; enclave->turn_left--, ++*seen) {
+	for (*count = 0; *count < sweep->batch.capacity && enclave->turn_left;
+	     enclave->turn_left--, sweep->seen++) {
 		index = enclave->clock_hand;
 		if (!xa_find(&enclave->pages, &index, ULONG_MAX, NSGX_RESIDENT)) {
 			enclave->clock_hand = 0;
@@ -42,36 +50,52 @@ static bool pick_pages(struct nsgx_enclave *enclave, unsigned int limit, bool on
 		}
 		enclave->clock_hand = index + 1;
 
-		backing = nsgx_backing_get(enclave, index);
+		backing = nsgx_backing_get_for(enclave, index, sweep->requester);
 		if (IS_ERR(backing)) {
-			*seen += enclave->resident;
+			sweep->seen += enclave->resident;
 			return true;
 		}
-		victims.pages[*count] = backing;
-		victims.ops[(*count)++] = (struct nsgx_page_op){
+		sweep->batch.pages[*count] = backing;
+		sweep->batch.ops[(*count)++] = (struct nsgx_page_op){
 			.offset = PFN_PHYS(index),
 			.address = PFN_PHYS(page_to_pfn(backing)),
-			.flags = only_idle ? NSGX_PAGE_FLAG_ONLY_IDLE : 0,
+			.flags = sweep->only_idle ? NSGX_PAGE_FLAG_ONLY_IDLE : 0,
 		};
 	}
 	return !enclave->turn_left;
 }
 
-static unsigned int sweep_enclave(struct nsgx_enclave *enclave, unsigned int limit,
-				  bool only_idle, unsigned long *seen)
+static void end_turn(struct nsgx_enclave *enclave)
+{
+	guard(spinlock)(&nsgx_enclaves_lock);
+	list_move_tail(&enclave->link, &nsgx_enclaves);
+}
+
+/* Another user's thread may be slow to let go of its lock, so that is awaited only at the last. */
+static bool lock_victim(const struct sweep *sweep, struct nsgx_enclave *enclave)
+{
+	if (sweep->only_idle && enclave->owner.user != sweep->requester->owner.user)
+		return mutex_trylock(&enclave->lock);
+	return !mutex_lock_killable(&enclave->lock);
+}
+
+static unsigned int sweep_enclave(struct sweep *sweep, struct nsgx_enclave *enclave)
 {
 	unsigned int count;
 
-	guard(mutex)(&enclave->lock);
-
-	nsgx_gather_end(enclave);
-	if (pick_pages(enclave, limit, only_idle, &count, seen)) {
-		enclave->turn_left = 0;
-		spin_lock(&nsgx_enclaves_lock);
-		list_move_tail(&enclave->link, &nsgx_enclaves);
-		spin_unlock(&nsgx_enclaves_lock);
+	if (!lock_victim(sweep, enclave)) {
+		sweep->seen += min(READ_ONCE(enclave->resident), EVICTION_BATCH);
+		end_turn(enclave);
+		return 0;
 	}
-	return nsgx_pages_evict(enclave, &victims, count);
+	nsgx_gather_end(enclave);
+	if (pick_pages(sweep, enclave, &count)) {
+		enclave->turn_left = 0;
+		end_turn(enclave);
+	}
+	count = nsgx_pages_evict(enclave, &sweep->batch, count);
+	mutex_unlock(&enclave->lock);
+	return count;
 }
 
 static struct nsgx_enclave *get_victim(const struct nsgx_scope *scope)
@@ -91,24 +115,29 @@ static struct nsgx_enclave *get_victim(const struct nsgx_scope *scope)
 }
 
 /* Tries to evict @goal pages of @scope, and returns how many it did. */
-static unsigned long sweep(const struct nsgx_scope *scope, unsigned long goal)
+static unsigned long make_room(const struct nsgx_enclave *requester, const struct nsgx_scope *scope,
+			       unsigned long goal)
 {
-	unsigned long evicted = 0, seen = 0;
+	struct sweep sweep = { requester, scope };
 	struct nsgx_enclave *enclave;
+	unsigned long evicted = 0;
 
+	if (nsgx_batch_alloc(&sweep.batch, goal))
+		return 0;
 	while (evicted < goal && !fatal_signal_pending(current)) {
-		bool only_idle = seen < IDLE_ONLY_TURNS * scope->used;
-
+		sweep.only_idle = sweep.seen < IDLE_ONLY_TURNS * scope->used;
 		/* Pages in use go only when there are no others. */
-		if (!only_idle && (evicted || seen > (IDLE_ONLY_TURNS + 1) * scope->used))
+		if (!sweep.only_idle &&
+		    (evicted || sweep.seen > (IDLE_ONLY_TURNS + 1) * scope->used))
 			break;
 		enclave = get_victim(scope);
 		if (!enclave)
 			break;
-		evicted += sweep_enclave(enclave, min(goal, victims.capacity), only_idle, &seen);
+		evicted += sweep_enclave(&sweep, enclave);
 		nsgx_enclave_put(enclave);
 		cond_resched();
 	}
+	nsgx_batch_free(&sweep.batch);
 	return evicted;
 }
 
@@ -118,54 +147,64 @@ static bool memory_is_short(void)
 	return si_mem_available() + get_nr_swap_pages() < totalram_pages() / SPARE_MEMORY_SHARE;
 }
 
-/* Returns how many pages it reserved, from 1 to @pages, or -ENOMEM or -EINTR. */
-long nsgx_epc_reserve(struct nsgx_enclave *enclave, unsigned long pages, enum nsgx_purpose purpose)
+static int refuse_growth(const struct nsgx_enclave *enclave)
 {
-	unsigned long deadline = jiffies + RESERVE_TIMEOUT;
-	struct nsgx_scope scope;
+	/* `nestedsgx run` looks for these words. */
+	pr_err_ratelimited("no memory is left for evicted pages, so enclaves cannot grow\n");
+	return nsgx_shortage(enclave, NSGX_MEMORY);
+}
+
+/* As nsgx_epc_try_reserve(), after evicting if that is still needed. */
+static long evict_and_reserve(struct nsgx_enclave *enclave, unsigned long pages,
+			      struct nsgx_scope *scope, unsigned long *evicted)
+{
+	unsigned long goal = min(max(pages, EVICTION_BATCH),
+				 DIV_ROUND_UP(scope->limit, NSGX_EVICTION_SHARE));
+	struct mutex *lock = &enclave->owner.user->reclaim_lock;
 	long reserved;
 
-	while (!(reserved = nsgx_epc_try_reserve(enclave, pages, false, &scope))) {
-		unsigned long goal = min(max(pages, EVICTION_BATCH),
-					 DIV_ROUND_UP(scope.limit, NSGX_EVICTION_SHARE));
-		unsigned long evicted = 0;
-
-		if (purpose == NSGX_TO_PREFETCH || (purpose == NSGX_TO_GROW && memory_is_short())) {
-			reserved = nsgx_epc_try_reserve(enclave, pages, true, &scope);
-			/* `nestedsgx run` looks for these words. */
-			if (!reserved && purpose == NSGX_TO_GROW)
-				pr_err_ratelimited("no memory is left for evicted pages, so enclaves cannot grow\n");
-			return reserved ?: -ENOMEM;
-		}
-		if (fatal_signal_pending(current) || mutex_lock_killable(&reclaim_lock))
-			return -EINTR;
-		/* Whoever held the lock may have made room for us too. */
-		reserved = nsgx_epc_try_reserve(enclave, pages, false, &scope);
-		if (!reserved) {
-			evicted = sweep(&scope, goal);
-			reserved = nsgx_epc_try_reserve(enclave, pages, true, &scope);
-		}
-		mutex_unlock(&reclaim_lock);
-
-		if (reserved)
-			break;
-		if (evicted) {
-			deadline = jiffies + RESERVE_TIMEOUT;
-			continue;
-		}
-		if (time_after(jiffies, deadline))
-			return -ENOMEM;
-		schedule_timeout_killable(1);
+	if (mutex_lock_killable(lock))
+		return -EINTR;
+	/* Whoever held the lock may have made room for us too. */
+	reserved = nsgx_epc_try_reserve(enclave, pages, false, scope);
+	if (!reserved) {
+		*evicted = make_room(enclave, scope, goal);
+		reserved = nsgx_epc_try_reserve(enclave, pages, true, scope);
 	}
+	mutex_unlock(lock);
 	return reserved;
 }
 
-int __init nsgx_reclaim_init(void)
+/*
+ * Returns how many pages it reserved, from 1 to @pages, or -EINTR or -ENOMEM. Only
+ * growth can get -EDQUOT. nsgx_epc_unreserve() must follow a reservation.
+ */
+long nsgx_epc_reserve(struct nsgx_enclave *enclave, unsigned long pages, enum nsgx_purpose purpose)
 {
-	return nsgx_batch_alloc(&victims, NSGX_MAX_BATCH);
-}
+	unsigned long deadline = jiffies + RESERVE_TIMEOUT;
+	bool is_growth = purpose == NSGX_TO_GROW;
+	struct nsgx_scope scope;
 
-void nsgx_reclaim_exit(void)
-{
-	nsgx_batch_free(&victims);
+	while (!fatal_signal_pending(current)) {
+		long reserved = nsgx_epc_try_reserve(enclave, pages, false, &scope);
+		unsigned long evicted = 0;
+
+		if (!reserved && (purpose == NSGX_TO_PREFETCH || (is_growth && memory_is_short()))) {
+			reserved = nsgx_epc_try_reserve(enclave, pages, true, &scope);
+			if (!reserved)
+				return is_growth ? refuse_growth(enclave) : -ENOMEM;
+		} else if (!reserved) {
+			reserved = evict_and_reserve(enclave, pages, &scope, &evicted);
+		}
+		if (reserved && reserved != -EAGAIN)
+			return reserved;
+
+		if (evicted || reserved == -EAGAIN)
+			deadline = jiffies + RESERVE_TIMEOUT;
+		else if (time_after(jiffies, deadline))
+			return is_growth ? nsgx_memory_shortage(enclave) : -ENOMEM;
+		if (!evicted)
+			schedule_timeout_killable(1);
+	}
+	return -EINTR;
 }

@@ -124,7 +124,7 @@ static struct loan *begin_loan(struct nsgx_enclave *enclave, bool stepping)
 }
 
 /* Has Linux repeat the fault after a pause, in which the thread holds no lock if it can. */
-static vm_fault_t fault_again(struct vm_fault *vmf, bool stay_in_kernel)
+vm_fault_t nsgx_fault_again(struct vm_fault *vmf, bool stay_in_kernel)
 {
 	bool unlock = stay_in_kernel && vmf->flags & FAULT_FLAG_ALLOW_RETRY &&
 		      !(vmf->flags & FAULT_FLAG_RETRY_NOWAIT);
@@ -152,13 +152,14 @@ vm_fault_t nsgx_abort_page_map(struct nsgx_enclave *enclave, struct vm_fault *vm
 
 	/* The way through user mode takes this thread to where it waits for a sibling's step. */
 	if (nsgx_other_step(enclave))
-		return fault_again(vmf, false);
+		return nsgx_fault_again(vmf, false);
 	loan = find_loan(enclave, stepping) ?: begin_loan(enclave, stepping);
 	if (IS_ERR(loan))
-		return loan == ERR_PTR(-EBUSY) ? fault_again(vmf, false) : vmf_error(PTR_ERR(loan));
+		return loan == ERR_PTR(-EBUSY) ? nsgx_fault_again(vmf, false) :
+						 vmf_error(PTR_ERR(loan));
 	/* That way could end the loan, and so let the siblings start over. */
 	if (stepping && !nsgx_hold_siblings() && time_before(jiffies, loan->step.deadline))
-		return fault_again(vmf, true);
+		return nsgx_fault_again(vmf, true);
 
 	guard(mutex)(&enclave->scratch_lock);
 	if (!enclave->scratch)

@@ -64,7 +64,8 @@ int nsgx_grant(struct nsgx_space *space, struct vm_area_struct *vma, unsigned lo
 	unsigned long span;
 
 	mmap_assert_locked(vma->vm_mm);
-	if (!grant)
+	/* A process that finds no room for its view waits for another to end. */
+	if (!grant || nsgx_charge_view(enclave, space->name))
 		return -ENOMEM;
 
 	for (span = GRANT_SPAN;; span /= 2) {
@@ -110,8 +111,8 @@ static vm_fault_t enclave_fault(struct vm_fault *vmf)
 		return VM_FAULT_SIGBUS;
 	/* We hold mmap_lock, and a sub-host may stall for any time. */
 	err = nsgx_page_augment(enclave, nsgx_index(enclave, vmf->address), false);
-	if (err == -EAGAIN && !schedule_timeout_killable(1))
-		return VM_FAULT_NOPAGE;
+	if (err == -EAGAIN || err == -ENOMEM)
+		return nsgx_fault_again(vmf, true);
 	if (err ||
 	    !pages_allow(enclave, vmf->address, vmf->address + PAGE_SIZE, vmf->vma->vm_flags))
 		return VM_FAULT_SIGBUS;

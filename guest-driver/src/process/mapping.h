@@ -78,6 +78,7 @@ bool nsgx_hold_siblings(void);
 
 /* abort_page.c */
 struct page *nsgx_alloc_ones(gfp_t gfp);
+vm_fault_t nsgx_fault_again(struct vm_fault *vmf, bool stay_in_kernel);
 vm_fault_t nsgx_abort_page_map(struct nsgx_enclave *enclave, struct vm_fault *vmf);
 void nsgx_abort_page_unmap(struct nsgx_enclave *enclave);
 int nsgx_abort_page_init(void);

@@ -80,6 +80,7 @@ void nsgx_withdraw_grants(struct mm_struct *mm, unsigned long start, unsigned lo
 static void release(struct mmu_notifier *notifier, struct mm_struct *mm)
 {
 	nsgx_call(NSGX_CALL_RELEASE, &(struct nsgx_args){ space_of(notifier)->name });
+	nsgx_forget_views(space_of(notifier)->name);
 	xa_erase(&spaces, (unsigned long)mm);
 	mmu_notifier_put(notifier);
 }

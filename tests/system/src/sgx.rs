@@ -18,7 +18,14 @@ const BASIC: [&str; 12] = [
     "errors",
     "lifetime",
 ];
-const UNDER_PRESSURE: [&str; 5] = ["threads", "paging", "outside", "reclaim", "trap"];
+const UNDER_PRESSURE: [&str; 6] = [
+    "threads",
+    "paging",
+    "outside",
+    "reclaim",
+    "trap",
+    "neighbours",
+];
 
 pub fn suites() -> Vec<Box<dyn Cases>> {
     let basic = programs("sgx::basic", ["--epc", "32M"], &BASIC);

@@ -1,0 +1,215 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+/*
+ * What each user holds of the things that all users share, and how much a user may.
+ *
+ * A user who has reached their share gets -EDQUOT, which is final. Any other
+ * shortage gives -ENOMEM, which a running enclave waits out. Root has no limit.
+ */
+
+#include <linux/cred.h>
+#include <linux/memcontrol.h>
+#include <linux/moduleparam.h>
+#include <linux/slab.h>
+#include <linux/swap.h>
+#include <linux/user_namespace.h>
+
+#include "enclave/enclave.h"
+
+/* The last eighth of a resource is for those who hold less than a sixty-fourth. */
+#define KEPT_PART	8
+#define SMALL_PART	64
+
+static const char *const names[NSGX_RESOURCES] = {
+	[NSGX_SLOTS] = "enclave slots",
+	[NSGX_TABLES] = "monitor's tables",
+	[NSGX_MEMORY] = "memory for enclave pages",
+	[NSGX_RESERVATIONS] = "EPC",
+};
+
+/* In percent. */
+static unsigned int user_share = 50;
+
+/* These are under nsgx_enclaves_lock. */
+static LIST_HEAD(users);
+static unsigned long total[NSGX_RESOURCES];
+static long most_free_swap;
+
+static int set_user_share(const char *text, const struct kernel_param *parameter)
+{
+	int err = param_set_uint_minmax(text, parameter, 1, 100);
+
+	if (err)
+		pr_err("a user's share is a percentage from 1 to 100, such as 50\n");
+	return err;
+}
+
+static const struct kernel_param_ops user_share_operations = {
+	.set = set_user_share,
+	.get = param_get_uint,
+};
+module_param_cb(user_share, &user_share_operations, &user_share, 0644);
+MODULE_PARM_DESC(user_share, "The percentage of enclave slots, tables and memory that each user but root may hold (50)");
+
+/* A user's subordinate ids, as in a rootless container, count as that user. */
+static kuid_t current_payer(void)
+{
+	kuid_t uid = current_euid();
+
+	for (struct user_namespace *ns = current_user_ns(); ns->parent; ns = ns->parent) {
+		if (!uid_eq(ns->owner, GLOBAL_ROOT_UID))
+			uid = ns->owner;
+	}
+	return uid;
+}
+
+struct nsgx_user *nsgx_get_current_user(void)
+{
+	/* Taking over an enclave must not fail, and a user has only one of these. */
+	struct nsgx_user *spare __free(kfree) = kzalloc(sizeof(*spare), GFP_KERNEL | __GFP_NOFAIL);
+	kuid_t uid = current_payer();
+	struct nsgx_user *user;
+
+	guard(spinlock)(&nsgx_enclaves_lock);
+	list_for_each_entry(user, &users, link) {
+		if (uid_eq(user->uid, uid)) {
+			user->references++;
+			return user;
+		}
+	}
+	user = no_free_ptr(spare);
+	user->uid = uid;
+	user->references = 1;
+	mutex_init(&user->reclaim_lock);
+	list_add(&user->link, &users);
+	return user;
+}
+
+void nsgx_user_put(struct nsgx_user *user)
+{
+	guard(spinlock)(&nsgx_enclaves_lock);
+	if (--user->references)
+		return;
+	list_del(&user->link);
+	kfree(user);
+}
+
+static unsigned long capacity_of(enum nsgx_resource resource)
+{
+	switch (resource) {
+	case NSGX_SLOTS:
+		return nsgx_machine.max_enclaves;
+	case NSGX_TABLES:
+		/* The other half holds shadow tables, which the monitor takes back by itself. */
+		return nsgx_machine.table_pages / 2;
+	case NSGX_MEMORY:
+		/* Modules see only the swap that is free, and a share must not shrink with use. */
+		most_free_swap = max(most_free_swap, get_nr_swap_pages());
+		return nsgx_machine.epc_free + totalram_pages() + most_free_swap;
+	default:
+		return nsgx_machine.epc_free;
+	}
+}
+
+static bool is_root(const struct nsgx_user *user)
+{
+	return uid_eq(user->uid, GLOBAL_ROOT_UID);
+}
+
+/* How much more of @resource the enclave's user may take. */
+long nsgx_share_left(const struct nsgx_enclave *enclave, enum nsgx_resource resource)
+{
+	const struct nsgx_user *user = enclave->owner.user;
+
+	lockdep_assert_held(&nsgx_enclaves_lock);
+	if (is_root(user))
+		return LONG_MAX;
+	return DIV_ROUND_UP(capacity_of(resource) * READ_ONCE(user_share), 100) -
+	       user->held[resource];
+}
+
+/* Records that the enclave holds @amount more of @resource, or less, whatever the limits. */
+void nsgx_account(struct nsgx_enclave *enclave, enum nsgx_resource resource, long amount)
+{
+	lockdep_assert_held(&nsgx_enclaves_lock);
+	enclave->held[resource] += amount;
+	enclave->owner.user->held[resource] += amount;
+	total[resource] += amount;
+}
+
+/* The machine has no more of @resource. That is final only for one who has used it up alone. */
+int nsgx_shortage(const struct nsgx_enclave *enclave, enum nsgx_resource resource)
+{
+	unsigned long capacity, own, others;
+
+	scoped_guard(spinlock, &nsgx_enclaves_lock) {
+		capacity = capacity_of(resource);
+		own = enclave->owner.user->held[resource];
+		others = total[resource] - own;
+	}
+	pr_warn_ratelimited("the machine has run out of the %s, of which user %u holds %lu%% and other users %lu%%: `nestedsgx list` shows their enclaves\n",
+			    names[resource], __kuid_val(enclave->owner.user->uid),
+			    100 * own / capacity, 100 * others / capacity);
+	return own >= capacity / 2 && others <= capacity / SMALL_PART ? -EDQUOT : -ENOMEM;
+}
+
+static int try_charge(struct nsgx_enclave *enclave, enum nsgx_resource resource, long amount)
+{
+	const struct nsgx_user *user;
+	unsigned long capacity;
+
+	guard(spinlock)(&nsgx_enclaves_lock);
+
+	user = enclave->owner.user;
+	if (!is_root(user)) {
+		capacity = capacity_of(resource);
+		if (amount > nsgx_share_left(enclave, resource))
+			return -EDQUOT;
+		/* A share of all there is means that nothing is kept for others. */
+		if (total[resource] + amount > capacity - capacity / KEPT_PART &&
+		    user->held[resource] + amount > capacity / SMALL_PART &&
+		    READ_ONCE(user_share) < 100)
+			return -ENOMEM;
+	}
+	nsgx_account(enclave, resource, amount);
+	return 0;
+}
+
+int nsgx_charge(struct nsgx_enclave *enclave, enum nsgx_resource resource, unsigned long amount)
+{
+	int err = try_charge(enclave, resource, amount);
+
+	if (err == -EDQUOT)
+		pr_warn_ratelimited("user %u has used up their share of the %s: root can raise /sys/module/nestedsgx/parameters/user_share\n",
+				    __kuid_val(enclave->owner.user->uid), names[resource]);
+	return err == -ENOMEM ? nsgx_shortage(enclave, resource) : err;
+}
+
+void nsgx_uncharge(struct nsgx_enclave *enclave, enum nsgx_resource resource, unsigned long amount)
+{
+	guard(spinlock)(&nsgx_enclaves_lock);
+	nsgx_account(enclave, resource, -amount);
+}
+
+/* The owner's memory cgroup, or the nearest above it, that is within an eighth of its limit. */
+struct mem_cgroup *nsgx_full_memcg(const struct nsgx_enclave *enclave)
+{
+	struct mem_cgroup *memcg = enclave->owner.memcg;
+
+	for (; memcg; memcg = parent_mem_cgroup(memcg)) {
+		unsigned long limit = READ_ONCE(memcg->memory.max);
+
+		if (page_counter_read(&memcg->memory) >= limit - limit / KEPT_PART)
+			break;
+	}
+	return memcg;
+}
+
+/* As nsgx_shortage(), for memory, which the owner's own cgroup may be what lacks. */
+int nsgx_memory_shortage(const struct nsgx_enclave *enclave)
+{
+	struct mem_cgroup *full = nsgx_full_memcg(enclave);
+
+	if (full && page_counter_read(&enclave->owner.memcg->memory) >= full->memory.max / 2)
+		return -EDQUOT;
+	return nsgx_shortage(enclave, NSGX_MEMORY);
+}
