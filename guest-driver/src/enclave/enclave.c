@@ -78,10 +78,10 @@ void nsgx_enclave_disown(struct nsgx_enclave *enclave)
 {
 	if (!enclave->owner.user)
 		return;
-	scoped_guard(spinlock, &nsgx_enclaves_lock) {
-		for (int i = 0; i < NSGX_RESOURCES; i++)
-			nsgx_account(enclave, i, -enclave->held[i]);
-	}
+	spin_lock(&nsgx_enclaves_lock);
+	for (int i = 0; i < NSGX_RESOURCES; i++)
+		nsgx_account(enclave, i, -enclave->held[i]);
+	spin_unlock(&nsgx_enclaves_lock);
 	put_owner(&enclave->owner);
 	put_owner(&enclave->former_owner);
 	enclave->owner = (struct nsgx_owner){};

@@ -73,11 +73,12 @@ long nsgx_epc_try_reserve(struct nsgx_enclave *enclave, long pages, bool settle,
 {
 	long room;
 
-	guard(spinlock)(&nsgx_enclaves_lock);
-
+	spin_lock(&nsgx_enclaves_lock);
 	pages = min(pages, nsgx_share_left(enclave, NSGX_RESERVATIONS));
-	if (pages <= 0)
+	if (pages <= 0) {
+		spin_unlock(&nsgx_enclaves_lock);
 		return -EAGAIN;
+	}
 	*scope = (struct nsgx_scope){ .limit = nsgx_machine.epc_free, .used = charged };
 	narrow_scope(scope, enclave);
 	room = max(room_in(scope), 0);
@@ -86,16 +87,18 @@ long nsgx_epc_try_reserve(struct nsgx_enclave *enclave, long pages, bool settle,
 	enclave->charged += pages;
 	charged += pages;
 	nsgx_account(enclave, NSGX_RESERVATIONS, pages);
+	spin_unlock(&nsgx_enclaves_lock);
 	return pages;
 }
 
 /* Ends a reservation, of which @used pages have become resident. */
 void nsgx_epc_unreserve(struct nsgx_enclave *enclave, unsigned long reserved, unsigned long used)
 {
-	guard(spinlock)(&nsgx_enclaves_lock);
+	spin_lock(&nsgx_enclaves_lock);
 	nsgx_account(enclave, NSGX_RESERVATIONS, -reserved);
 	enclave->charged -= reserved - used;
 	charged -= reserved - used;
+	spin_unlock(&nsgx_enclaves_lock);
 }
 
 /* Gives back the frames of pages that were resident. */

@@ -61,18 +61,20 @@ static bool has_view(const struct nsgx_enclave *enclave, u64 space)
 {
 	struct view *view;
 
-	guard(spinlock)(&nsgx_enclaves_lock);
+	spin_lock(&nsgx_enclaves_lock);
 	hash_for_each_possible(views, view, by_space, space) {
 		if (view->space == space && view->enclave == enclave)
-			return true;
+			break;
 	}
-	return false;
+	spin_unlock(&nsgx_enclaves_lock);
+	return view;
 }
 
 /* Charges for the view that the monitor will make for @space, unless there is one. */
 int nsgx_charge_view(struct nsgx_enclave *enclave, u64 space)
 {
 	struct view *view;
+	bool is_first;
 	int err;
 
 	if (has_view(enclave, space))
@@ -87,18 +89,17 @@ int nsgx_charge_view(struct nsgx_enclave *enclave, u64 space)
 	view->space = space;
 
 	/* One view came with the enclave, so that any that was created can be entered. */
-	spin_lock(&nsgx_enclaves_lock);
-	if (!list_empty(&enclave->views)) {
-		spin_unlock(&nsgx_enclaves_lock);
-		err = nsgx_charge(enclave, NSGX_TABLES, NSGX_VIEW_PAGES);
-		if (err) {
-			kfree(view);
-			return err;
-		}
-		spin_lock(&nsgx_enclaves_lock);
-		if (list_empty(&enclave->views))
-			nsgx_account(enclave, NSGX_TABLES, -NSGX_VIEW_PAGES);
+	is_first = list_empty(&enclave->views);
+	err = is_first ? 0 : nsgx_charge(enclave, NSGX_TABLES, NSGX_VIEW_PAGES);
+	if (err) {
+		kfree(view);
+		return err;
 	}
+
+	spin_lock(&nsgx_enclaves_lock);
+	/* The others may have ended meanwhile. */
+	if (!is_first && list_empty(&enclave->views))
+		nsgx_account(enclave, NSGX_TABLES, -NSGX_VIEW_PAGES);
 	hash_add(views, &view->by_space, space);
 	list_add(&view->by_enclave, &enclave->views);
 	spin_unlock(&nsgx_enclaves_lock);
@@ -120,11 +121,12 @@ void nsgx_forget_views(u64 space)
 	struct hlist_node *later;
 	struct view *view;
 
-	guard(spinlock)(&nsgx_enclaves_lock);
+	spin_lock(&nsgx_enclaves_lock);
 	hash_for_each_possible_safe(views, view, later, by_space, space) {
 		if (view->space == space)
 			remove_view(view);
 	}
+	spin_unlock(&nsgx_enclaves_lock);
 }
 
 /* The monitor has destroyed the enclave. */
@@ -133,7 +135,8 @@ void nsgx_forget_tables(struct nsgx_enclave *enclave)
 	struct view *view, *later;
 
 	xa_destroy(&enclave->tables);
-	guard(spinlock)(&nsgx_enclaves_lock);
+	spin_lock(&nsgx_enclaves_lock);
 	list_for_each_entry_safe(view, later, &enclave->views, by_enclave)
 		remove_view(view);
+	spin_unlock(&nsgx_enclaves_lock);
 }

@@ -62,6 +62,17 @@ static kuid_t current_payer(void)
 	return uid;
 }
 
+static struct nsgx_user *user_with(kuid_t uid)
+{
+	struct nsgx_user *user;
+
+	list_for_each_entry(user, &users, link) {
+		if (uid_eq(user->uid, uid))
+			return user;
+	}
+	return NULL;
+}
+
 struct nsgx_user *nsgx_get_current_user(void)
 {
 	/* Taking over an enclave must not fail, and a user has only one of these. */
@@ -69,28 +80,27 @@ struct nsgx_user *nsgx_get_current_user(void)
 	kuid_t uid = current_payer();
 	struct nsgx_user *user;
 
-	guard(spinlock)(&nsgx_enclaves_lock);
-	list_for_each_entry(user, &users, link) {
-		if (uid_eq(user->uid, uid)) {
-			user->references++;
-			return user;
-		}
+	spin_lock(&nsgx_enclaves_lock);
+	user = user_with(uid);
+	if (!user) {
+		user = no_free_ptr(spare);
+		user->uid = uid;
+		mutex_init(&user->reclaim_lock);
+		list_add(&user->link, &users);
 	}
-	user = no_free_ptr(spare);
-	user->uid = uid;
-	user->references = 1;
-	mutex_init(&user->reclaim_lock);
-	list_add(&user->link, &users);
+	user->references++;
+	spin_unlock(&nsgx_enclaves_lock);
 	return user;
 }
 
 void nsgx_user_put(struct nsgx_user *user)
 {
-	guard(spinlock)(&nsgx_enclaves_lock);
-	if (--user->references)
-		return;
-	list_del(&user->link);
-	kfree(user);
+	spin_lock(&nsgx_enclaves_lock);
+	if (!--user->references) {
+		list_del(&user->link);
+		kfree(user);
+	}
+	spin_unlock(&nsgx_enclaves_lock);
 }
 
 static unsigned long capacity_of(enum nsgx_resource resource)
@@ -141,42 +151,44 @@ int nsgx_shortage(const struct nsgx_enclave *enclave, enum nsgx_resource resourc
 {
 	unsigned long capacity, own, others;
 
-	scoped_guard(spinlock, &nsgx_enclaves_lock) {
-		capacity = capacity_of(resource);
-		own = enclave->owner.user->held[resource];
-		others = total[resource] - own;
-	}
+	spin_lock(&nsgx_enclaves_lock);
+	capacity = capacity_of(resource);
+	own = enclave->owner.user->held[resource];
+	others = total[resource] - own;
+	spin_unlock(&nsgx_enclaves_lock);
 	pr_warn_ratelimited("the machine has run out of the %s, of which user %u holds %lu%% and other users %lu%%: `nestedsgx list` shows their enclaves\n",
 			    names[resource], __kuid_val(enclave->owner.user->uid),
 			    100 * own / capacity, 100 * others / capacity);
 	return own >= capacity / 2 && others <= capacity / SMALL_PART ? -EDQUOT : -ENOMEM;
 }
 
-static int try_charge(struct nsgx_enclave *enclave, enum nsgx_resource resource, long amount)
+static int check_limits(const struct nsgx_enclave *enclave, enum nsgx_resource resource,
+			long amount)
 {
-	const struct nsgx_user *user;
+	const struct nsgx_user *user = enclave->owner.user;
 	unsigned long capacity;
 
-	guard(spinlock)(&nsgx_enclaves_lock);
-
-	user = enclave->owner.user;
-	if (!is_root(user)) {
-		capacity = capacity_of(resource);
-		if (amount > nsgx_share_left(enclave, resource))
-			return -EDQUOT;
-		/* A share of all there is means that nothing is kept for others. */
-		if (total[resource] + amount > capacity - capacity / KEPT_PART &&
-		    user->held[resource] + amount > capacity / SMALL_PART &&
-		    READ_ONCE(user_share) < 100)
-			return -ENOMEM;
-	}
-	nsgx_account(enclave, resource, amount);
+	if (amount > nsgx_share_left(enclave, resource))
+		return -EDQUOT;
+	/* A share of all there is means that nothing is kept for others. */
+	if (is_root(user) || READ_ONCE(user_share) == 100)
+		return 0;
+	capacity = capacity_of(resource);
+	if (total[resource] + amount > capacity - capacity / KEPT_PART &&
+	    user->held[resource] + amount > capacity / SMALL_PART)
+		return -ENOMEM;
 	return 0;
 }
 
 int nsgx_charge(struct nsgx_enclave *enclave, enum nsgx_resource resource, unsigned long amount)
 {
-	int err = try_charge(enclave, resource, amount);
+	int err;
+
+	spin_lock(&nsgx_enclaves_lock);
+	err = check_limits(enclave, resource, amount);
+	if (!err)
+		nsgx_account(enclave, resource, amount);
+	spin_unlock(&nsgx_enclaves_lock);
 
 	if (err == -EDQUOT)
 		pr_warn_ratelimited("user %u has used up their share of the %s: root can raise /sys/module/nestedsgx/parameters/user_share\n",
@@ -186,8 +198,9 @@ int nsgx_charge(struct nsgx_enclave *enclave, enum nsgx_resource resource, unsig
 
 void nsgx_uncharge(struct nsgx_enclave *enclave, enum nsgx_resource resource, unsigned long amount)
 {
-	guard(spinlock)(&nsgx_enclaves_lock);
+	spin_lock(&nsgx_enclaves_lock);
 	nsgx_account(enclave, resource, -amount);
+	spin_unlock(&nsgx_enclaves_lock);
 }
 
 /* The owner's memory cgroup, or the nearest above it, that is within an eighth of its limit. */

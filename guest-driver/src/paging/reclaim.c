@@ -67,8 +67,9 @@ static bool pick_pages(struct sweep *sweep, struct nsgx_enclave *enclave, unsign
 
 static void end_turn(struct nsgx_enclave *enclave)
 {
-	guard(spinlock)(&nsgx_enclaves_lock);
+	spin_lock(&nsgx_enclaves_lock);
 	list_move_tail(&enclave->link, &nsgx_enclaves);
+	spin_unlock(&nsgx_enclaves_lock);
 }
 
 /* Another user's thread may be slow to let go of its lock, so that is awaited only at the last. */
@@ -189,7 +190,7 @@ long nsgx_epc_reserve(struct nsgx_enclave *enclave, unsigned long pages, enum ns
 		long reserved = nsgx_epc_try_reserve(enclave, pages, false, &scope);
 		unsigned long evicted = 0;
 
-		if (!reserved && (purpose == NSGX_TO_PREFETCH || (is_growth && memory_is_short()))) {
+		if (!reserved && (is_growth ? memory_is_short() : purpose == NSGX_TO_PREFETCH)) {
 			reserved = nsgx_epc_try_reserve(enclave, pages, true, &scope);
 			if (!reserved)
 				return is_growth ? refuse_growth(enclave) : -ENOMEM;

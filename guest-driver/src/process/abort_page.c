@@ -78,14 +78,15 @@ static void end_loan(struct callback_head *work)
 /* An instruction or a system call may fault more than once. */
 static struct loan *find_loan(const struct nsgx_enclave *enclave, bool stepping)
 {
-	struct loan *loan;
+	struct loan *loan, *found = NULL;
 
-	guard(spinlock)(&loans_lock);
+	spin_lock(&loans_lock);
 	list_for_each_entry(loan, &loans, link) {
 		if (loan->task == current && loan->enclave == enclave && loan->stepping == stepping)
-			return loan;
+			found = loan;
 	}
-	return NULL;
+	spin_unlock(&loans_lock);
+	return found;
 }
 
 static struct loan *begin_loan(struct nsgx_enclave *enclave, bool stepping)
@@ -113,8 +114,9 @@ static struct loan *begin_loan(struct nsgx_enclave *enclave, bool stepping)
 	loan->enclave = enclave;
 	loan->stepping = stepping;
 	loan->set_trap_flag = stepping && !(regs->flags & X86_EFLAGS_TF);
-	scoped_guard(spinlock, &loans_lock)
-		list_add(&loan->link, &loans);
+	spin_lock(&loans_lock);
+	list_add(&loan->link, &loans);
+	spin_unlock(&loans_lock);
 	/* An instruction has yet to run, so it is left to the debug trap to set the work off. */
 	if (stepping)
 		regs->flags |= X86_EFLAGS_TF;

@@ -39,32 +39,40 @@ static u64 other_step_locked(const struct nsgx_enclave *enclave)
 
 u64 nsgx_other_step(const struct nsgx_enclave *enclave)
 {
-	guard(spinlock)(&steps_lock);
-	return other_step_locked(enclave);
+	u64 serial;
+
+	spin_lock(&steps_lock);
+	serial = other_step_locked(enclave);
+	spin_unlock(&steps_lock);
+	return serial;
 }
 
 /* -EBUSY while another thread is stepping in our process or in @enclave. */
 int nsgx_step_begin(struct nsgx_step *step, const struct nsgx_enclave *enclave)
 {
-	guard(spinlock)(&steps_lock);
+	int err = -EBUSY;
 
-	if (other_step_locked(enclave))
-		return -EBUSY;
 	*step = (struct nsgx_step){
 		.task = current,
 		.mm = current->mm,
 		.enclave = enclave,
-		.serial = ++last_serial,
 		.deadline = jiffies + NSGX_LONGEST_STEP,
 	};
-	list_add(&step->link, &steps);
-	return 0;
+	spin_lock(&steps_lock);
+	if (!other_step_locked(enclave)) {
+		step->serial = ++last_serial;
+		list_add(&step->link, &steps);
+		err = 0;
+	}
+	spin_unlock(&steps_lock);
+	return err;
 }
 
 void nsgx_step_end(struct nsgx_step *step)
 {
-	scoped_guard(spinlock, &steps_lock)
-		list_del(&step->link);
+	spin_lock(&steps_lock);
+	list_del(&step->link);
+	spin_unlock(&steps_lock);
 	wake_up_all(&step_ended);
 }
 
@@ -73,10 +81,11 @@ static u64 step_to_await(bool give_up)
 {
 	u64 serial;
 
-	guard(spinlock)(&steps_lock);
+	spin_lock(&steps_lock);
 	serial = give_up ? 0 : other_step_locked(NULL);
 	if (!serial)
 		xa_erase(&held, (unsigned long)current);
+	spin_unlock(&steps_lock);
 	return serial;
 }
 
