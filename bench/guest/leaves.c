@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "nestedsgx.h"
 #include "sample.h"
 #include "subject.h"
 
@@ -45,6 +46,8 @@ static void einit(long count)
 		struct enclave *e = &enclaves[i];
 
 		MUST(!enclave_open(e, SMALL_IMAGE) && !enclave_create(e) && !enclave_add_pages(e));
+		/* Or EINIT would first add the pages that the driver has gathered. */
+		MUST(!ioctl(e->fd, NESTEDSGX_IOC_ENCLAVE_INFO, &(struct nestedsgx_enclave_info){ 0 }));
 	}
 	start();
 	for (long i = 0; i < count; i++)

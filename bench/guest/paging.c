@@ -44,8 +44,12 @@ static void ewb(long pages)
 	limit_to(ROOMY_LIMIT);
 	start();
 	blank_add(&blank, 1, false);
+
+	/* This adds that page if the driver has only gathered it, so every sample has one EADD. */
+	long left = resident(blank.fd);
+
 	stop();
-	operations_were(blank.pages - resident(blank.fd));
+	operations_were(blank.pages - left);
 	limit_to(0);
 	close(blank.fd);
 }
