@@ -1,5 +1,4 @@
 /* What the firmware owes a guest, whatever the host's habits. */
-#include <stdio.h>
 #include <sys/klog.h>
 
 #include "../../examples/secret/kernel.h"
@@ -118,7 +117,8 @@ CASE(the_storm_sees_buffers_cleared_the_return_stack_filled_and_no_enclave_regis
 	COMPARE(rise_of(RETURN_STACK_ENTRIES, a, b), >=, 20 * 64);
 	COMPARE(rise_of(VERWS, a, a), >=, 20 * 2);
 	CHECK_EQ(simulator_counter(ENCLAVE_REGISTERS), 0);
-	printf("LF %ld\n", (long)rise_of(LFENCES, a, a));
+	/* After the checks of the calling area, and of the thread's page on the way in and out. */
+	COMPARE(rise_of(LFENCES, a, a), >=, 20 * 3);
 }
 
 CASE(apic_ids_have_a_gap)

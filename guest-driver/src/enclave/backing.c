@@ -31,14 +31,15 @@ struct page *nsgx_backing_get(struct nsgx_enclave *enclave, pgoff_t index)
 /*
  * The same, for a page that goes to make room for @requester. A full cgroup is not
  * charged for a neighbour's need. If the charge failed, it would keep the EPC for
- * ever, and if not, its processes would be killed for the neighbour.
+ * ever, and if not, its processes would be killed for the neighbour. A requester in
+ * that same cgroup is no neighbour: two enclaves could lift its limit that way.
  */
 struct page *nsgx_backing_get_for(struct nsgx_enclave *enclave, pgoff_t index,
 				  const struct nsgx_enclave *requester)
 {
-	struct mem_cgroup *memcg = enclave->owner.memcg;
+	struct mem_cgroup *memcg = enclave->owner.memcg, *full = nsgx_full_memcg(enclave);
 
-	if (memcg != requester->owner.memcg && nsgx_full_memcg(enclave)) {
+	if (full && !mem_cgroup_is_descendant(requester->owner.memcg, full)) {
 		while (parent_mem_cgroup(memcg))
 			memcg = parent_mem_cgroup(memcg);
 	}
