@@ -136,6 +136,9 @@ static void load_with(void (*add_heap)(int fd, struct sgx_enclave_add_pages))
 
 static void add_and_count(int fd, struct sgx_enclave_add_pages add)
 {
+	/* This adds the pages that the driver has gathered so far, which are not to be counted. */
+	enclave_info(&(struct enclave){ .fd = fd });
+
 	uint64_t before = vmpl_switches();
 
 	CHECK(!ioctl(fd, SGX_IOC_ENCLAVE_ADD_PAGES, &add));
