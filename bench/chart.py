@@ -2,8 +2,11 @@
 
 import json
 import sys
+from collections.abc import Collection, Iterable
+from typing import Any
 
 import matplotlib
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 OPERATIONS = {
@@ -36,7 +39,12 @@ WORKLOADS = {
 BLUE, ORANGE, GREY = "#0072b2", "#e69f00", "#555555"
 
 
-def paired_bars(axes, labels, series, number_format):
+def paired_bars(
+    axes: Axes,
+    labels: Collection[str],
+    series: dict[str, list[float]],
+    number_format: str,
+) -> None:
     for offset, colour, (name, values) in zip(
         (-0.2, 0.2), (BLUE, ORANGE), series.items()
     ):
@@ -50,8 +58,8 @@ def paired_bars(axes, labels, series, number_format):
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def draw(rows):
-    def values(subjects, quantity):
+def draw(rows: dict[str, Any]) -> Figure:
+    def values(subjects: Iterable[str], quantity: str) -> list[float]:
         return [rows[f"{subject}.{quantity}"]["value"] for subject in subjects]
 
     figure = Figure(figsize=(10, 5.2), layout="constrained")
@@ -90,7 +98,7 @@ def draw(rows):
     return figure
 
 
-def main(results, chart):
+def main(results: str, chart: str) -> None:
     with open(results, encoding="utf-8") as file:
         rows = {row["name"]: row for row in json.load(file)["results"]}
     # The same figures give the same file.

@@ -119,7 +119,10 @@ pub fn steps(project: &Project) -> Result<Vec<Step>> {
     Ok(vec![
         Step::new("rustfmt", rustfmt),
         Step::new("clippy", clippy),
-        Step::new("cargo doc", on_every_package(sh, "doc", &["--no-deps"])),
+        Step::new(
+            "cargo doc",
+            on_every_package(sh, "doc", &["--no-deps", "--keep-going"]),
+        ),
         Step::new("cargo deny", deny),
         Step::new("sparse", [project.make(&["sparse"])]),
         Step::new(

@@ -43,14 +43,14 @@ pub fn hex(text: &str) -> Result<Vec<u8>, String> {
     hex::decode(digits).map_err(|error| format!("not hex: {error}"))
 }
 
-/// Exactly `N` bytes in [`hex`].
+/// Exactly `N` bytes in [`hex()`].
 pub fn hex_array<const N: usize>(text: &str) -> Result<[u8; N], String> {
     hex(text)?.try_into().map_err(|bytes: Vec<u8>| {
         format!("{} hex digits are needed, not {}", 2 * N, 2 * bytes.len())
     })
 }
 
-/// Up to `N` bytes in [`hex`], followed by zeros.
+/// Up to `N` bytes in [`hex()`], followed by zeros.
 pub fn hex_padded<const N: usize>(text: &str) -> Result<[u8; N], String> {
     let (bytes, mut padded) = (hex(text)?, [0; N]);
     match padded.get_mut(..bytes.len()) {

@@ -1,7 +1,7 @@
 //! A program's addresses and TCP connections, and moving them.
 //!
 //! Only the machine that may run the program may speak for its connections. CRIU silences them on
-//! the source. The destination restores them behind a [`fence`], which it lifts at the start.
+//! the source. The destination restores them behind a fence, which it lifts at the start.
 
 mod addresses;
 mod announcement;
