@@ -189,7 +189,10 @@ fn a_guest_loads_its_policy_and_names_what_an_operator_must_mend(_: &mut ()) {
 }
 
 fn each_subcommand_gets_a_manual_page_and_completions(_: &mut ()) {
-    let built = root().join("build/share");
+    let prefix = nestedsgx_rig::folder();
+    let mut install = Command::new(root().join("build/xtask"));
+    install.arg("install").arg(prefix.path()).run().ok();
+    let built = prefix.path().join("share");
     let page = fs::read_to_string(built.join("man/man1/nestedsgx-policy-load.1")).unwrap();
     assert!(page.contains("/etc/nestedsgx/policy"), "{page}");
     let mut bash = Command::new("bash");

@@ -39,7 +39,9 @@ fn put_in_place(workdir: &Workdir, firmware: &str) {
 
 fn make(workdir: &Workdir, target: &str) {
     let mut make = Command::new("make");
-    make.args(["--assume-old=all", target]).current_dir(root());
+    // Building would wait for Cargo's lock, which the unit tests may hold for minutes.
+    make.args(["--assume-old=all", "--assume-old=build/xtask", target])
+        .current_dir(root());
     make.arg(format!("PREFIX={}/prefix", workdir.0.path().display()));
     make.run().ok();
 }
