@@ -28,8 +28,8 @@ use crate::tree::Tree;
 
 pub struct Operations {
     tree: Mutex<Tree>,
-    /// Set by a request for a lock that is to be tried again, and not answered yet.
-    pub must_wait: AtomicBool,
+    /// Set by a request for a lock that another holds. The library calls `setlk` for `SETLKW` too.
+    pub lock_is_held: AtomicBool,
 }
 
 fn buffer(size: u32) -> Vec<u8> {
@@ -61,7 +61,7 @@ impl Operations {
     pub fn new(tree: Tree) -> Self {
         Self {
             tree: Mutex::new(tree),
-            must_wait: AtomicBool::new(false),
+            lock_is_held: AtomicBool::new(false),
         }
     }
 
@@ -546,13 +546,15 @@ impl FileSystem for Operations {
     ) -> Result<()> {
         let mut tree = self.tree();
         let file = &tree.handle(handle)?.file;
+        let note = |error: &Errno| {
+            self.lock_is_held
+                .store(*error == Errno::AGAIN, Ordering::Relaxed)
+        };
         if flags & LK_FLOCK == 0 {
-            return Ok(tree.locks.entry(node).or_default().set(
-                file.as_fd(),
-                handle,
-                owner,
-                lock,
-            )?);
+            let locks = tree.locks.entry(node).or_default();
+            return Ok(locks
+                .set(file.as_fd(), handle, owner, lock)
+                .inspect_err(note)?);
         }
         // A handle is one open file of the guest's, which is what `flock` belongs to.
         let operation = match lock.lock_type as i32 {
@@ -560,22 +562,6 @@ impl FileSystem for Operations {
             libc::F_WRLCK => FlockOperation::NonBlockingLockExclusive,
             _ => FlockOperation::Unlock,
         };
-        Ok(fs::flock(file, operation)?)
-    }
-
-    fn setlkw(
-        &self,
-        by: &Context,
-        node: u64,
-        handle: u64,
-        owner: u64,
-        lock: FileLock,
-        flags: u32,
-    ) -> Result<()> {
-        self.setlk(by, node, handle, owner, lock, flags)
-            .inspect_err(|error| {
-                self.must_wait
-                    .store(error.kind() == io::ErrorKind::WouldBlock, Ordering::Relaxed);
-            })
+        Ok(fs::flock(file, operation).inspect_err(note)?)
     }
 }

@@ -24,6 +24,7 @@ pub const LONGEST_TRANSFER: u32 = 1 << 20;
 // From Linux's include/uapi/linux/fuse.h.
 const MINOR_VERSION: u32 = 39;
 const INIT: u32 = Opcode::Init as u32;
+const SETLKW: u32 = Opcode::Setlkw as u32;
 const TMPFILE: u32 = 51;
 const DIRECT_IO_ALLOW_MMAP: u64 = 1 << 36;
 
@@ -129,8 +130,8 @@ impl Protocol {
                 let writer = Writer::VirtioFs(writer(request)?);
                 let length = self.library.handle_message(whole, writer, None, None);
                 let length = length.map_err(malformed)?;
-                let must_wait = self.operations.must_wait.swap(false, Ordering::Relaxed);
-                return Ok(match must_wait {
+                let is_held = self.operations.lock_is_held.swap(false, Ordering::Relaxed);
+                return Ok(match is_held && header.opcode == SETLKW {
                     true => Answer::Later(header),
                     false => Answer::Ready(length),
                 });

@@ -90,11 +90,11 @@ fn main() {
         fcntl_lock(&record, NonBlockingLockExclusive),
         Err(Errno::AGAIN)
     );
-    // A signal ends a wait.
-    let nonblocking = Command::new("flock")
-        .args(["-w", "0.3", "-E", "9", "flock", "true"])
+    // It waits for the host's lock, until a signal ends that.
+    let waiting = Command::new("timeout")
+        .args(["2", "flock", "flock", "true"])
         .status();
-    assert_eq!(nonblocking.unwrap().code(), Some(9));
+    assert_eq!(waiting.unwrap().code(), Some(124));
     changing.read_exact_at(&mut [0; 3], 0).unwrap();
     assert!(!Path::new("late").exists());
 
