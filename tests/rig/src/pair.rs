@@ -1,8 +1,7 @@
 //! Two machines with one owner, different chips, a cable between them and an agent on each.
 
 use crate::{GuestProcess, Launch, Machine, Run, Status, TIMEOUT};
-use crate::{folder, free_port, nestedsgx, note, quote, wait_until};
-use serde_json::Value;
+use crate::{built, folder, free_port, measurement, nestedsgx, note, quote, wait_until};
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -70,8 +69,8 @@ impl Credentials {
 
     /// The line of a policy that admits the built firmware.
     pub fn built_firmware() -> String {
-        let measured: Value = nestedsgx().args(["measure", "--json"]).run().json();
-        format!("measurements = [{}]", measured["measurement"])
+        let measured = measurement(&built("lib/nestedsgx/svsm.igvm"));
+        format!("measurements = [\"{measured}\"]")
     }
 
     /// The text of a policy that lets simulated machines migrate. `lines` name the firmware.

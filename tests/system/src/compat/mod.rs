@@ -7,8 +7,8 @@ mod open_enclave;
 mod rust;
 mod sdk;
 
-use nestedsgx_rig::nestedsgx;
-use nestedsgx_rig::{Cases, GuestProcess, Launch, Machine, Run, Status, Suite};
+use nestedsgx_rig::{Cases, GuestProcess, Launch, Machine, Status, Suite};
+use nestedsgx_rig::{built, measurement};
 use regex_lite::Regex;
 use std::cell::LazyCell;
 use std::time::{Duration, Instant};
@@ -102,6 +102,5 @@ fn switches_in<T>(machine: &Machine, work: impl FnOnce() -> T) -> i64 {
 
 /// The launch measurement of the built firmware.
 fn firmware_measurement() -> String {
-    let measured: serde_json::Value = nestedsgx().args(["measure", "--json"]).run().json();
-    measured["measurement"].as_str().unwrap().into()
+    measurement(&built("lib/nestedsgx/svsm.igvm"))
 }
