@@ -12,7 +12,7 @@
 #include "include/nestedsgx_pager.h"
 
 #define NSGX_PROTOCOL			0x80534758
-#define NSGX_VERSION			3
+#define NSGX_VERSION			4
 #define NSGX_SPACE_FIVE_LEVEL		1
 #define NSGX_MAX_BATCH			1024
 #define NSGX_XSAVE_BYTES		3584

@@ -96,7 +96,12 @@ enum Action {
 fn describe(status: &Status) -> Result<Value> {
     let current = status.current()?;
     let roots = status.roots.iter().map(|root| {
-        json!({ "cpusvn": hex::encode(root.cpusvn), "floor": root.floor, "fleet": hex::encode(root.fleet) })
+        json!({
+            "cpusvn": hex::encode(root.cpusvn),
+            "floor": root.floor,
+            "mit_vector": root.mitigations,
+            "fleet": hex::encode(root.fleet),
+        })
     });
     Ok(json!({
         "fleet": hex::encode(current.fleet),

@@ -56,7 +56,7 @@ pub mod refusal {
     pub const LOSES_KEYS: u32 = 0x8000_3203;
     /// The record would change the keys of running enclaves, or make them seal under a weaker root.
     pub const ENCLAVES_RUN: u32 = 0x8000_3204;
-    /// No root of the fleet is as strong as all the others, in versions and in floor.
+    /// No root of the fleet is as strong as all the others, in versions, mitigations and floor.
     pub const NEEDS_ROTATION: u32 = 0x8000_3205;
     /// Two different roots, or inherited keys, have one name.
     pub const NAME_TAKEN: u32 = 0x8000_3206;
@@ -92,6 +92,8 @@ pub struct FleetInfo {
     pub binding: Binding,
     /// The latest versions that the platform gives keys for, with no label.
     pub latest: [u8; 16],
+    /// This launch's mitigation vector.
+    pub mitigations: u64,
     /// The CPUSVN that the host gave at launch, if `has_launch_cpusvn` is 1. It is for the guest.
     pub launch_cpusvn: [u8; 16],
     /// 1 if the host gave a CPUSVN at launch.
@@ -118,4 +120,6 @@ pub struct RootInfo {
     pub generation: u64,
     /// 1 if it is a chip's own root, as in format version 1.
     pub is_v1: u64,
+    /// The mitigation vector of the launch that made it. It is never in force in one that lacks any.
+    pub mitigations: u64,
 }

@@ -29,7 +29,7 @@ pub use thread::{
 /// The protocol's number: "SGX", in the range that the SVSM specification leaves to vendors.
 pub const PROTOCOL: u32 = 0x8053_4758;
 /// The protocol's version, as `SVSM_CORE_QUERY_PROTOCOL` reports it.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 
 /// The bit of a space that says that its page table has five levels.
 pub const SPACE_FIVE_LEVEL: u64 = 1;

@@ -116,7 +116,7 @@ fn appraise(evidence: &Evidence<'_>, chain: &Chain, expected: &Expectations) -> 
     checks.push(Link::QuoteSignature.pass("the attestation key signed the enclave's report"));
     checks.extend(expected.check_quote_owner(&report.host_data, quote));
     checks.push(expected.check_enclave(&enclave));
-    checks.extend(expected.check_sealing(&report, chain.product, &enclave.cpusvn));
+    checks.extend(expected.check_sealing(&report, chain.product, quote));
     checks.extend(quote.is_restored().then(|| expected.check_restored()));
     checks.extend([
         expected.check_identity(&enclave),

@@ -4,9 +4,11 @@ use alloc::format;
 use alloc::string::String;
 use alloc::vec::Vec;
 
+use nestedsgx_abi::sgx::ReportBody;
 use nestedsgx_abi::snp_report::{AttestationReport, TcbVersion};
-use nestedsgx_attest_core::least_tcb::{check_levels, check_safe};
+use nestedsgx_attest_core::least_tcb::{check_levels, check_safe, missing_mitigation};
 use nestedsgx_attest_core::product::{Product, Tcb};
+use nestedsgx_attest_core::quote::Quote;
 use nestedsgx_attest_core::verify::{Cause, Chain, Check, Link};
 
 use crate::expectations::shortfall;
@@ -26,14 +28,25 @@ fn sealing_shortfall(product: Product, cpusvn: &[u8; 16], mut least: Tcb) -> Opt
     (!tcb.is_at_least(&least)).then(|| format!("the enclave seals to the TCB {tcb}, below {least}"))
 }
 
+fn cpusvn(quote: &Quote) -> [u8; 16] {
+    let enclave: ReportBody = zerocopy::transmute!(*quote.report_body());
+    enclave.cpusvn
+}
+
+/// Says how a quote's sealing root falls short of the built-in `least` or mitigations, if it does.
+fn outdated_root(product: Product, quote: &Quote, least: Tcb) -> Option<String> {
+    sealing_shortfall(product, &cpusvn(quote), least).or_else(|| {
+        let bit = missing_mitigation(product, quote.root_mitigations())?;
+        Some(format!(
+            "the enclave's sealing root was made without bit {bit} of the mitigation vector"
+        ))
+    })
+}
+
 /// Whether the chip, or the root that a quote's enclave seals to, is below the least safe TCB.
-pub fn is_outdated(
-    product: Product,
-    report: &AttestationReport,
-    cpusvn: Option<&[u8; 16]>,
-) -> bool {
+pub fn is_outdated(product: Product, report: &AttestationReport, quote: Option<&Quote>) -> bool {
     check_safe(product, report, Tcb::default()).map_or(true, |least| {
-        cpusvn.is_some_and(|cpusvn| sealing_shortfall(product, cpusvn, least).is_some())
+        quote.is_some_and(|quote| outdated_root(product, quote, least).is_some())
     })
 }
 
@@ -44,8 +57,9 @@ impl Expectations {
         &self,
         report: &AttestationReport,
         product: Product,
-        cpusvn: &[u8; 16],
+        quote: &Quote,
     ) -> Vec<Check> {
+        let cpusvn = &cpusvn(quote);
         let cure =
             |low: String| format!("{low}; run `nestedsgx fleet rotate`, and restart the enclave");
         let below = |least| sealing_shortfall(product, cpusvn, least).map(cure);
@@ -62,7 +76,7 @@ impl Expectations {
                 .and_then(below)
                 .map(|low| Link::Tcb.fail(Cause::TcbTooOld, low)),
             built_in
-                .and_then(below)
+                .and_then(|least| outdated_root(product, quote, least).map(cure))
                 .map(|low| match self.allow_outdated {
                     true => Link::Tcb.warn(low),
                     false => Link::Tcb.fail(

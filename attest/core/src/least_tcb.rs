@@ -60,6 +60,22 @@ pub fn check_levels(
     Ok(least)
 }
 
+/// The SNP firmware that mends AMD-SB-3020, its bit in the mitigation vector, and what else the host
+/// must have. AMD-SB-3015 does not list Turin.
+fn built_in(product: Product) -> Option<(u8, u8, PlatformFeatures)> {
+    match product {
+        Product::Milan | Product::Genoa => Some((0x1b, 1, PlatformFeatures::ALIAS_CHECK)),
+        Product::Turin => Some((0x04, 0, PlatformFeatures::empty())),
+        Product::Venice | Product::Simulated => None,
+    }
+}
+
+/// The built-in bit that a mitigation vector of `product` lacks, if any.
+pub fn missing_mitigation(product: Product, vector: u64) -> Option<u8> {
+    let (_, bit, _) = built_in(product)?;
+    (vector >> bit & 1 == 0).then_some(bit)
+}
+
 /// Checks a chip against the built-in levels, and gives those that it was held to.
 ///
 /// `named` can raise each level. One microcode level stands for all of a product's lines, so it lowers
@@ -70,11 +86,8 @@ pub fn check_safe(
     report: &AttestationReport,
     named: Tcb,
 ) -> Result<Tcb, Shortfall> {
-    // The firmware that mends AMD-SB-3020, and its bit. AMD-SB-3015 does not list Turin.
-    let (snp, bit, needed) = match product {
-        Product::Milan | Product::Genoa => (0x1b, 1, PlatformFeatures::ALIAS_CHECK),
-        Product::Turin => (0x04, 0, PlatformFeatures::empty()),
-        Product::Venice | Product::Simulated => return check_levels(product, report, named),
+    let Some((snp, _, needed)) = built_in(product) else {
+        return check_levels(product, report, named);
     };
     let mut least = named;
     if least.snp == 0 {
@@ -92,7 +105,8 @@ pub fn check_safe(
     if least.snp < snp {
         return Ok(least);
     }
-    if (report.launch_mit_vector & report.current_mit_vector) >> bit & 1 == 0 {
+    let vector = report.launch_mit_vector & report.current_mit_vector;
+    if let Some(bit) = missing_mitigation(product, vector) {
         return Err(Shortfall::Mitigation(bit));
     }
     if !report.platform_features().contains(needed) {

@@ -29,6 +29,8 @@ const POLICY: u16 = 1;
 /// Empty. A verifier that does not know it refuses the quote.
 const RESTORED: u16 = 2;
 const FLOORS: u16 = 3;
+/// Left out if there are none.
+const ROOT_MITIGATIONS: u16 = 4;
 /// Records from this kind up come last and are not signed, so anyone can add them.
 const FIRST_UNSIGNED: u16 = 0x8000;
 const CERTIFICATES: u16 = FIRST_UNSIGNED;
@@ -58,7 +60,8 @@ const AIK_AT: usize = offset_of!(Head, aik);
 const _: () = {
     assert!(offset_of!(Head, report_body) == 48);
     assert!(LENGTH_AT == 432);
-    assert!(HEAD_SIZE + 4 * records::OVERHEAD + policy::MAX_SIZE + size_of::<Floors>() < MAX_SIZE);
+    let values = policy::MAX_SIZE + size_of::<Floors>() + size_of::<U64>();
+    assert!(HEAD_SIZE + 5 * records::OVERHEAD + values < MAX_SIZE);
 };
 
 /// The reasons for which a quote is refused.
@@ -131,6 +134,8 @@ pub struct Contents<'a> {
     pub restored: bool,
     /// The lowest policies under which the enclave's secrets may have left.
     pub floors: Floors,
+    /// The mitigation vector under which the enclave's sealing root was made.
+    pub root_mitigations: u64,
     /// The host's certificates. Those that do not fit are left out, the root first.
     pub certificates: CertTable<'a>,
 }
@@ -164,6 +169,11 @@ pub fn encode(
     }
     let floors = contents.floors.as_bytes();
     signed_size += records::put(&mut out[signed_size..], FLOORS, floors).ok_or(Error::TooLarge)?;
+    if contents.root_mitigations != 0 {
+        let vector = contents.root_mitigations.to_le_bytes();
+        signed_size += records::put(&mut out[signed_size..], ROOT_MITIGATIONS, &vector)
+            .ok_or(Error::TooLarge)?;
+    }
     let signature: Signature = aik
         .try_sign_digest(digest(&out[..signed_size]))
         .map_err(|_| Error::Signature)?;
@@ -197,6 +207,7 @@ pub struct Quote<'a> {
     policy: Option<&'a [u8]>,
     restored: bool,
     floors: Floors,
+    root_mitigations: U64,
     certificates: CertTable<'a>,
 }
 
@@ -237,6 +248,7 @@ impl<'a> Quote<'a> {
             policy: None,
             restored: false,
             floors: Floors::default(),
+            root_mitigations: U64::ZERO,
             certificates: CertTable::default(),
         };
         let mut previous = 0;
@@ -248,6 +260,9 @@ impl<'a> Quote<'a> {
                 POLICY => quote.policy = Some(value),
                 RESTORED if value.is_empty() => quote.restored = true,
                 FLOORS => quote.floors = Floors::read_from_bytes(value).or(Err(Error::Records))?,
+                ROOT_MITIGATIONS => {
+                    quote.root_mitigations = U64::read_from_bytes(value).or(Err(Error::Records))?;
+                }
                 CERTIFICATES => quote.certificates = CertTable::parse(value)?,
                 ..FIRST_UNSIGNED => return Err(Error::UnknownRecord(kind)),
                 _ => {}
@@ -284,6 +299,11 @@ impl<'a> Quote<'a> {
     /// The quote's floors. One that has no record of them vouches for none, and gives zeros.
     pub fn floors(&self) -> Floors {
         self.floors
+    }
+
+    /// The mitigation vector under which the sealing root that the report's CPUSVN names was made.
+    pub fn root_mitigations(&self) -> u64 {
+        self.root_mitigations.get()
     }
 
     /// The certificates that came with the quote.

@@ -31,7 +31,7 @@ impl fmt::Display for Refused {
             refusal::CHANGES_KEYS => "that would change this machine's keys",
             refusal::LOSES_KEYS => "that would drop a sealing root whose keys are in use",
             refusal::ENCLAVES_RUN => "that would change the keys of the enclaves on this machine, or have them seal under a weaker root: stop them first",
-            refusal::NEEDS_ROTATION => "this machine has a sealing root of a later TCB, firmware or policy than the fleet's current one: bring a member up to date, and run `nestedsgx fleet rotate` there",
+            refusal::NEEDS_ROTATION => "this machine has a sealing root of a later TCB, firmware, policy or set of mitigations than the fleet's current one: bring a member up to date, and run `nestedsgx fleet rotate` there",
             refusal::NAME_TAKEN => "two different sealing roots have one CPUSVN, so no machine can have both: take the data out of one machine, and give it a new state folder",
             refusal::OTHER_ROOTS => "the two machines' sealing roots changed meanwhile: try again",
             MIGRATING => "a migration, a backup or a join is under way from this machine: try again once it has ended",
@@ -60,11 +60,11 @@ impl Status {
         Ok(self.roots.first().ok_or(Refused(refusal::NO_RECORD))?)
     }
 
-    /// Whether the platform has later versions than the current root.
+    /// Whether the platform has later versions or more mitigations than the current root.
     pub fn is_behind_platform(&self) -> bool {
-        self.roots
-            .first()
-            .is_some_and(|root| root.cpusvn[..12] != self.info.latest[..12])
+        self.roots.first().is_some_and(|root| {
+            root.cpusvn[..12] != self.info.latest[..12] || root.mitigations != self.info.mitigations
+        })
     }
 
     /// Whether the policy in force is later than the current root's floor.

@@ -27,6 +27,8 @@ pub struct Claims {
     pub permissions: Option<Permissions>,
     /// Absent from a bare report.
     pub floors: Option<Floors>,
+    /// The mitigation vector under which the sealing root was made. Absent from a bare report.
+    pub root_mit_vector: Option<u64>,
     /// Whether the chip lacks the built-in levels or mitigations. Known once the chain is.
     pub outdated: Option<bool>,
     /// Whether the enclave was restored from a backup, which rolls it back.
@@ -136,8 +138,8 @@ impl Claims {
             policy_number: policy.map(|policy| policy.number()),
             permissions: policy.map(|policy| policy.permissions()),
             floors: quote.map(|quote| quote.floors()),
-            outdated: product
-                .map(|one| is_outdated(one, &report, enclave.as_ref().map(|it| &it.cpusvn))),
+            root_mit_vector: quote.map(|quote| quote.root_mitigations()),
+            outdated: product.map(|one| is_outdated(one, &report, quote)),
             restored: quote.is_some_and(|quote| quote.is_restored()),
             bound: None,
         }
@@ -217,6 +219,7 @@ impl Claims {
             "policy_number": self.policy_number,
             "permissions": self.permissions.map(flag_names),
             "floors": floors,
+            "root_mit_vector": self.root_mit_vector,
             "enclave": enclave,
             "public_key": public_key,
             "claims": claims,

@@ -53,10 +53,20 @@ pub fn wrapped(
 ) -> Vec<u8> {
     let counts = [1, inherited].map(u32::to_le_bytes).concat();
     let header = [magic, &counts[..], &version, &[0; 12], &roots.to_le_bytes()].concat();
-    let mut body = body.to_vec();
+    encrypted(key, &header, body.to_vec())
+}
+
+/// A message of version 3, whose one root has its mitigations.
+pub fn mitigated_message(key: &[u8; 32], root: &[u8]) -> Vec<u8> {
+    let [version, roots] = [3, 1].map(u32::to_le_bytes);
+    let header = [&b"NSGXFLET"[..], &version, &[0; 32], &roots, &[0; 8]].concat();
+    encrypted(key, &header, [&[0; 32], root].concat())
+}
+
+fn encrypted(key: &[u8; 32], header: &[u8], mut body: Vec<u8>) -> Vec<u8> {
     let tag =
-        Aes256Gcm::new(key.into()).encrypt_in_place_detached(&[0; 12].into(), &header, &mut body);
-    [&tag.unwrap()[..], &header, &body].concat()
+        Aes256Gcm::new(key.into()).encrypt_in_place_detached(&[0; 12].into(), header, &mut body);
+    [&tag.unwrap()[..], header, &body].concat()
 }
 
 pub struct Chip {

@@ -40,7 +40,7 @@ impl Keys {
             }
             call::CPUSVN => {
                 let current = CpuSvn(self.roots()?.0.cpusvn);
-                let latest = CpuSvn::new(&self.launch(platform)?.latest.0, current.label());
+                let latest = CpuSvn::new(&self.launch(platform)?.latest.cpusvn.0, current.label());
                 Ok(platform.write_guest(buffer, [current.0, latest.0].as_bytes())?)
             }
             call::ENROLMENT => {

@@ -1,7 +1,8 @@
 //! The secrets that come from the AMD-SP, and the facts of the launch that select them.
 
-use nestedsgx_abi::protocol::fleet::Binding;
+use nestedsgx_abi::protocol::fleet::{Binding, RootInfo};
 use nestedsgx_abi::sgx::ErrorCode;
+use nestedsgx_abi::snp_report::AttestationReport;
 use nestedsgx_abi::snp_request::{GuestFields, KeySelection};
 use nestedsgx_attest_core::report_data::Purpose;
 use spin::{Mutex, Once};
@@ -16,11 +17,32 @@ type Secret = Zeroizing<[u8; 32]>;
 /// no say in it.
 const SIMULATED: &[u8; 16] = b"NOT AMD HARDWARE";
 
+/// What selects one of a chip's keys. Only a launch that reaches both parts gets that key.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct KeyVersion {
+    pub cpusvn: CpuSvn,
+    /// A mitigation vector. It is reserved, and zero, in reports before version 5.
+    pub mitigations: u64,
+}
+
+impl KeyVersion {
+    /// The latest that the launch behind `report` gets keys for.
+    pub fn latest(report: &AttestationReport) -> Self {
+        Self {
+            cpusvn: CpuSvn::latest(report),
+            mitigations: report.launch_mit_vector,
+        }
+    }
+
+    /// Whether this has each of the versions and mitigations under which `root` was made.
+    pub fn reaches(self, root: &RootInfo) -> bool {
+        !CpuSvn(root.cpusvn).is_beyond(self.cpusvn) && root.mitigations & !self.mitigations == 0
+    }
+}
+
 /// What our own report says about this launch.
 pub(crate) struct Launch {
-    pub latest: CpuSvn,
-    /// The mitigation vector at launch. It is reserved, and zero, in reports before version 5.
-    pub mitigations: u64,
+    pub latest: KeyVersion,
     pub binding: Binding,
     pub is_simulated: bool,
 }
@@ -39,8 +61,7 @@ impl Chip {
             // This report stays in the monitor, and would vouch for no key if it did not.
             let report = sp.report(&Purpose::Aik.report_data(&[]), None)?;
             Ok(Launch {
-                latest: CpuSvn::latest(&report),
-                mitigations: report.launch_mit_vector,
+                latest: KeyVersion::latest(&report),
                 is_simulated: report.report_id.starts_with(SIMULATED),
                 binding: Binding {
                     chip_id: report.chip_id,
@@ -70,7 +91,7 @@ impl Chip {
         mitigations: u64,
     ) -> Result<Secret, KeyError> {
         // An AMD-SP that knows no mitigations would not refuse the request, but never answer it.
-        let lacking = mitigations & !self.launch(sp)?.mitigations;
+        let lacking = mitigations & !self.launch(sp)?.latest.mitigations;
         require(lacking == 0, KeyError::Sgx(ErrorCode::InvalidCpuSvn))?;
         let root = self.v1_root(sp, version)?;
         let private = self.derive(sp, version, mitigations, GuestFields::IMAGE_ID)?;

@@ -1,6 +1,6 @@
 //! The keys by which a key service knows this machine. They come from its own chip, so they outlive a
-//! reboot and a signed upgrade. They change when a root is beyond the version that they have, and
-//! with the first new root, made here or brought by a peer, after the host has gained a mitigation.
+//! reboot and a signed upgrade. They change when the current root has a version or a mitigation
+//! that they lack.
 
 use nestedsgx_abi::protocol::key_service::{AttestedEnrolment, Enrolment};
 use nestedsgx_abi::snp_report::AttestationReport;

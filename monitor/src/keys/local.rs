@@ -30,7 +30,7 @@ pub(crate) struct History {
     /// The complement of the lowest policy under which it was moved or backed up: zero if it never was.
     pub not_floor: u64,
     pub root_floor: u64,
-    pub reserved: u64,
+    pub root_mitigations: u64,
 }
 
 impl History {

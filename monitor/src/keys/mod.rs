@@ -30,6 +30,7 @@ use zeroize::Zeroizing;
 
 use crate::platform::NoEntropy;
 use crate::{Platform, Refusal};
+pub(crate) use chip::KeyVersion;
 pub use cpusvn::CpuSvn;
 pub(crate) use enrolment::report_on;
 pub use fleet::Usage;
@@ -136,7 +137,7 @@ impl Keys {
         target: &TargetInfo,
         report_data: &[u8; 64],
     ) -> Result<Report, KeyError> {
-        let (cpusvn, root_floor) = self.seals_to(identity);
+        let (cpusvn, root_floor, root_mitigations) = self.seals_to(identity);
         let body = ReportBody {
             cpusvn: cpusvn.0,
             reportdata: *report_data,
@@ -144,6 +145,7 @@ impl Keys {
         };
         let history = History {
             root_floor,
+            root_mitigations,
             ..History::of(identity)
         };
         Ok(self.local(platform)?.report(body, target, history))

@@ -76,6 +76,7 @@ impl Keys {
                 root: history.root_floor.into(),
                 enclave: history.floor().into(),
             },
+            root_mitigations: history.root_mitigations,
             // A verifier can get certificates elsewhere, so a broken table does not stop a quote.
             certificates: CertTable::parse(&**certificates).unwrap_or_default(),
         };

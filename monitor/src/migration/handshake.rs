@@ -6,7 +6,7 @@ use super::secret::Secret;
 use super::share::Service;
 use super::{Session, Transfer};
 use crate::error::require;
-use crate::keys::{CpuSvn, random_key};
+use crate::keys::{CpuSvn, KeyVersion, random_key};
 use crate::platform::{GuestAddress, Platform};
 use crate::{Machine, Refusal};
 use nestedsgx_abi::protocol::migration::feature::NEEDS_SHARE;
@@ -171,10 +171,9 @@ impl<P: Platform> Machine<'_, P> {
         require(alike, Refusal::Migration(PEER_ROOT))?;
         // No root, and no enclave that has keys from it, goes to a platform below its versions, or
         // to a launch that lacks its mitigations.
-        session.peer_reaches = CpuSvn::latest(&report);
-        let downgrades = session.commit.role() == Role::Source
-            && (CpuSvn(session.root.cpusvn).is_beyond(session.peer_reaches)
-                || self.monitor.keys.root_mitigations()? & !report.launch_mit_vector != 0);
+        session.peer_reaches = KeyVersion::latest(&report);
+        let downgrades =
+            session.commit.role() == Role::Source && !session.peer_reaches.reaches(&session.root);
         require(!downgrades, Refusal::Migration(PEER_CPUSVN))?;
         session.admitted = true;
         session.advance_if_admitted();

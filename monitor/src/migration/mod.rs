@@ -13,7 +13,7 @@ mod share;
 pub(crate) mod transit;
 
 use crate::error::require;
-use crate::keys::CpuSvn;
+use crate::keys::KeyVersion;
 use crate::platform::{Arguments, GuestAddress, Platform};
 use crate::{Machine, Refusal};
 use commit::{Commit, Role, Stage};
@@ -47,8 +47,8 @@ pub(crate) struct Session {
     root: RootInfo,
     /// Whether this machine then had all of the peer's roots.
     has_roots: bool,
-    /// The latest versions that the peer's report shows, or that this platform reaches if there is none.
-    peer_reaches: CpuSvn,
+    /// What the peer's report shows that it reaches, or what this launch does if there is none.
+    peer_reaches: KeyVersion,
     /// By index, and 0 where there is none.
     enclaves: [u64; MAX_ENCLAVES],
 }

@@ -29,6 +29,7 @@ fn judge(outdated: bool, settings: &str) -> Result<QuoteResult, (Status, QuoteRe
         policy: None,
         restored: false,
         floors: Default::default(),
+        root_mitigations: chip.report.launch_mit_vector,
         certificates: Default::default(),
     };
     let mut out = [0; quote::MAX_SIZE];

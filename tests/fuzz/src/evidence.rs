@@ -198,6 +198,7 @@ fn claims(bytes: &[u8]) -> Option<bool> {
         policy: Some(policy).filter(|policy| !policy.is_empty()),
         restored: false,
         floors: Default::default(),
+        root_mitigations: chip.report.launch_mit_vector,
         certificates: CertTable::default(),
     };
     shown(&FIXED.authority.verify(contents.snp_report.as_bytes()));

@@ -24,7 +24,7 @@ fn cpusvn(status: &nestedsgx_fleet::Status) -> Option<Finding> {
     let (text, floor) = (hex::encode(root.cpusvn), root.floor);
     Some(if status.is_behind_platform() {
         Err(problem(
-            format!("the CPUSVN, {text}, is behind the platform's"),
+            format!("the CPUSVN, {text}, is behind the platform's versions or mitigations"),
             CURE,
         ))
     } else if status.is_behind_policy() {

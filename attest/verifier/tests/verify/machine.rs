@@ -18,6 +18,7 @@ pub struct Machine {
     pub host_table: Vec<u8>,
     pub restored: bool,
     pub floors: Floors,
+    pub root_mitigations: u64,
 }
 
 /// A policy and its owner.
@@ -62,6 +63,7 @@ impl Machine {
                 (ASK, &chip.intermediate()),
                 (VCEK, &chip.certificate()),
             ]),
+            root_mitigations: chip.report.launch_mit_vector,
             chip,
             enclave,
             policy: None,
@@ -87,6 +89,7 @@ impl Machine {
             policy: self.policy.as_deref(),
             restored: self.restored,
             floors: self.floors,
+            root_mitigations: self.root_mitigations,
             certificates: CertTable::parse(&self.host_table).unwrap(),
         };
         let mut out = [0xff; quote::MAX_SIZE];

@@ -43,9 +43,10 @@ fn the_layout_is_the_documented_one() {
         &3_u64.to_le_bytes(),
     ];
     assert_eq!(quote[2057..2077], floors.concat());
-    assert_eq!(quote[2077..2079], [0, 0x80]);
+    assert_eq!(quote[2077..2089], [4, 0, 8, 0, 3, 0, 0, 0, 0, 0, 0, 0]);
+    assert_eq!(quote[2089..2091], [0, 0x80]);
     let signature = p384::ecdsa::Signature::from_slice(&quote[436..532]).unwrap();
-    aik.verify(&[&quote[..432], &quote[532..2077]].concat(), &signature)
+    aik.verify(&[&quote[..432], &quote[532..2089]].concat(), &signature)
         .unwrap();
 }
 
@@ -334,7 +335,7 @@ fn later_formats_are_named_and_unknown_unsigned_records_are_skipped() {
     );
     machine.host_table.clear();
     assert_refused(
-        &machine.judge(&with_record(machine.quote(), 4), ""),
+        &machine.judge(&with_record(machine.quote(), 5), ""),
         Link::Format,
         Cause::UnsupportedVersion,
     );
@@ -474,4 +475,24 @@ fn the_version_that_an_enclave_seals_to_is_held_to_the_platforms_levels() {
         Link::Enclave,
         Cause::SvnTooOld,
     );
+}
+
+#[test]
+fn a_sealing_root_needs_the_mitigation_that_its_platform_needs() {
+    for (product, bit) in [
+        (Product::Milan, 1),
+        (Product::Genoa, 1),
+        (Product::Turin, 0),
+    ] {
+        let mut machine = Machine::new(product);
+        machine.root_mitigations = 1 << bit;
+        assert_verified(&machine.verify(""));
+        assert_eq!(machine.verify("").to_json()["root_mit_vector"], 1 << bit);
+        for vector in [0, !(1 << bit)] {
+            machine.root_mitigations = vector;
+            assert_refused(&machine.verify(""), Link::Tcb, Cause::TcbTooOld);
+            let allowed = machine.verify("allow-outdated = true");
+            assert_eq!(allowed.claims().unwrap().outdated, Some(true));
+        }
+    }
 }

@@ -11,10 +11,9 @@ use zerocopy::IntoBytes;
 use zeroize::Zeroizing;
 
 use super::roots::{Fleet, Member, Root, is_as_strong};
-use super::wrapped::KeyVersion;
 use super::{InForce, Usage, v1, wrapped};
 use crate::error::require;
-use crate::keys::{CpuSvn, Keys, expand};
+use crate::keys::{CpuSvn, KeyVersion, Keys, expand};
 use crate::platform::GuestAddress;
 use crate::{Platform, Refusal};
 
@@ -29,8 +28,8 @@ pub(crate) struct Incoming<'a> {
     pub key: &'a [u8; 32],
     /// Whether they are the keys in a backup or an escrow of format version 1.
     pub is_v1: bool,
-    /// The latest versions that the sender's platform reaches.
-    pub limit: CpuSvn,
+    /// The latest versions and mitigations that the sender's launch reaches.
+    pub limit: KeyVersion,
     /// The number of the sender's policy.
     pub policy: u64,
     /// One of [`join`].
@@ -69,7 +68,8 @@ impl Keys {
         let fleet = in_force.as_ref().map(|it| &it.fleet);
         let info = FleetInfo {
             binding: launch.binding,
-            latest: launch.latest.0,
+            latest: launch.latest.cpusvn.0,
+            mitigations: launch.latest.mitigations,
             launch_cpusvn: platform.launch_cpusvn().unwrap_or_default().0,
             has_launch_cpusvn: platform.launch_cpusvn().is_some().into(),
             is_in_use: (*self.usage.lock() == Usage::InUse).into(),
@@ -137,21 +137,16 @@ impl Keys {
         {
             return Ok(0);
         }
-        let launch = self.launch(platform)?;
-        let (latest, mitigations) = (launch.latest, launch.mitigations);
-        let (current, mut member) = (CpuSvn(new.current().cpusvn), new.member);
-        require(!current.is_beyond(latest), ErrorCode::InvalidCpuSvn)?;
+        let version = self.launch(platform)?.latest;
+        let (current, mut member) = (new.current(), new.member);
+        require(version.reaches(&current), ErrorCode::InvalidCpuSvn)?;
         // The enrolment keys guard the roots on the day that attestation fails, so they are no weaker.
-        if current.is_beyond(CpuSvn(member.enrolled_at)) {
-            member.enrolled_at = latest.0;
+        if CpuSvn(current.cpusvn).is_beyond(CpuSvn(member.enrolled_at)) {
+            member.enrolled_at = version.cpusvn.0;
         }
-        if in_force.as_ref().map(|old| old.fleet.current()) != Some(new.current()) {
-            member.enrolled_under = mitigations;
+        if current.mitigations & !member.enrolled_under != 0 {
+            member.enrolled_under = version.mitigations;
         }
-        let version = KeyVersion {
-            cpusvn: latest,
-            mitigations,
-        };
         let key = self.record_key(platform, version)?;
         let keeps_roots = self.check_successor(in_force.as_ref(), new, is_idle)?;
         self.usage.lock().propose(keeps_roots)?;
@@ -168,10 +163,7 @@ impl Keys {
         let key = |version| self.record_key(platform, version);
         let (fleet, version) = Fleet::unwrap(platform, buffer, wrapped::MAGIC, key)?;
         // Whoever has broken an old version can write its records, but not speak for a later one.
-        let sound = fleet
-            .roots
-            .iter()
-            .all(|root| !root.name().is_beyond(version.cpusvn))
+        let sound = fleet.roots.iter().all(|root| version.reaches(&root.info))
             && fleet.member.enrolled_under & !version.mitigations == 0;
         require(sound, Refusal::Migration(NOT_AUTHENTIC))?;
         fleet
@@ -202,10 +194,16 @@ impl Keys {
         salt: &[u8],
     ) -> Result<Root, Refusal> {
         let floor = self.policy_number();
-        let mitigations = self.launch(platform)?.mitigations;
+        let mitigations = self.launch(platform)?.latest.mitigations;
+        // A record of version 2 gives its roots no vector, so none of those may be made again with one.
+        let vector = if mitigations == 0 {
+            &[]
+        } else {
+            mitigations.as_bytes()
+        };
         let secret = *expand(
             &*self.chip.secret(platform, version, mitigations)?,
-            &[b"NestedSGX root", floor.as_bytes(), salt],
+            &[b"NestedSGX root", floor.as_bytes(), vector, salt],
         );
         let mut label = *expand::<4>(&secret, &[b"NestedSGX label"]);
         label[3] |= 1;
@@ -215,13 +213,14 @@ impl Keys {
             floor,
             generation: 0,
             is_v1: 0,
+            mitigations,
         };
         Ok(Root { info, secret })
     }
 
     /// It draws nothing at random, so a machine that cannot store its record founds the same fleet again.
     fn found<P: Platform>(&self, platform: &P) -> Result<Fleet, Refusal> {
-        let latest = self.launch(platform)?.latest;
+        let latest = self.launch(platform)?.latest.cpusvn;
         let first = Member {
             enrolled_at: latest.0,
             ..Member::default()
@@ -245,6 +244,7 @@ impl Keys {
             floor: 0,
             generation,
             is_v1: 1,
+            mitigations: 0,
         };
         let secret = *self.chip.v1_root(platform, CpuSvn(cpusvn))?;
         Ok(Root { info, secret })
@@ -280,7 +280,7 @@ impl Keys {
 
     fn rotate<P: Platform>(&self, platform: &P, (from, size): Buffer) -> Result<Fleet, Refusal> {
         let version = match size {
-            0 => self.launch(platform)?.latest,
+            0 => self.launch(platform)?.latest.cpusvn,
             _ => CpuSvn(platform.guest_value(from)?),
         };
         // So that a former member, or an earlier boot, cannot make it too.
@@ -356,6 +356,9 @@ impl Keys {
                 .inherited
                 .iter_mut()
                 .for_each(|key| key.arrived_at = own.cpusvn);
+        } else {
+            // A peer may attach keys only to a root whose secret it has.
+            (theirs.inherited.iter()).try_for_each(|key| theirs.check(key))?;
         }
         let id = theirs
             .roots
@@ -369,7 +372,7 @@ impl Keys {
         })?;
         for root in &theirs.roots {
             require(
-                !root.name().is_beyond(incoming.limit),
+                incoming.limit.reaches(&root.info),
                 Refusal::Migration(PEER_CPUSVN),
             )?;
             require(

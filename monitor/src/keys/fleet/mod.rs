@@ -54,22 +54,17 @@ impl Keys {
         summary.ok_or(Refusal::Migration(NO_RECORD))
     }
 
-    /// The mitigations that this machine had when its current root was made or came.
-    pub(crate) fn root_mitigations(&self) -> Result<u64, Refusal> {
-        self.with_fleet(|fleet| Ok(fleet.member.enrolled_under))
-    }
-
     /// The current root, on which something depends from now on.
     pub(crate) fn use_roots(&self) -> Result<RootInfo, Refusal> {
         self.with_fleet(|fleet| self.usage.lock().give().map(|()| fleet.current()))
     }
 
-    /// The CPUSVN that `enclave` seals to, and the floor of the keys behind it.
-    pub(super) fn seals_to(&self, enclave: &ReportBody) -> (CpuSvn, u64) {
+    /// The CPUSVN that `enclave` seals to, and the floor and mitigations of the keys behind it.
+    pub(super) fn seals_to(&self, enclave: &ReportBody) -> (CpuSvn, u64, u64) {
         let found = self.with_fleet(|fleet| {
-            let current = fleet.current();
-            Ok((fleet.brought_by(enclave))
-                .map_or((CpuSvn(current.cpusvn), current.floor), |name| (name, 0)))
+            let root = fleet.current();
+            let current = (CpuSvn(root.cpusvn), root.floor, root.mitigations);
+            Ok((fleet.brought_by(enclave)).map_or(current, |name| (name, 0, 0)))
         });
         found.unwrap_or_default()
     }

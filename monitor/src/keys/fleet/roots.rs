@@ -12,7 +12,7 @@ use zeroize::Zeroize;
 use super::v1::{Inherited, MAX_INHERITED};
 use crate::Refusal;
 use crate::error::require;
-use crate::keys::CpuSvn;
+use crate::keys::{CpuSvn, KeyVersion};
 
 /// The label of a CPUSVN that names no root. Each fleet answers for those in its own way.
 pub(super) const NO_LABEL: [u8; 4] = [0; 4];
@@ -51,9 +51,13 @@ impl Drop for Root {
     }
 }
 
-/// Whether `root` is at least as strong as `other`, in each version and in its floor.
+/// Whether `root` is at least as strong as `other`, in each version, its mitigations and its floor.
 pub(crate) fn is_as_strong(root: &RootInfo, other: &RootInfo) -> bool {
-    root.floor >= other.floor && !CpuSvn(other.cpusvn).is_beyond(CpuSvn(root.cpusvn))
+    let version = KeyVersion {
+        cpusvn: CpuSvn(root.cpusvn),
+        mitigations: root.mitigations,
+    };
+    root.floor >= other.floor && version.reaches(other)
 }
 
 /// What a record says of its own machine. It is zero in a message.

@@ -4,7 +4,7 @@ use alloc::boxed::Box;
 use core::mem::offset_of;
 
 use aes_gcm::{AeadInPlace, Aes256Gcm, KeyInit};
-use nestedsgx_abi::protocol::fleet::{MAX_ROOTS, RECORD_BYTES};
+use nestedsgx_abi::protocol::fleet::{MAX_ROOTS, RECORD_BYTES, RootInfo};
 use nestedsgx_abi::protocol::migration::refusal::{NOT_AUTHENTIC, OTHER_VERSION};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 use zeroize::Zeroizing;
@@ -12,15 +12,18 @@ use zeroize::Zeroizing;
 use super::roots::{Fleet, Member, Root};
 use super::v1::{self, Inherited, MAX_INHERITED};
 use crate::error::require;
-use crate::keys::CpuSvn;
+use crate::keys::{CpuSvn, KeyVersion};
 use crate::platform::GuestAddress;
 use crate::{Platform, Refusal};
 
 pub(super) const MAGIC: [u8; 8] = *b"NSGXFLET";
-/// The version of a message, and of a record whose key depends on no mitigation.
+/// The version in which neither the key nor any root depends on a mitigation.
 const PLAIN: u32 = 1;
-/// The version in which those mitigations follow the header, in the clear, and [`Member`] is whole.
-const MITIGATED: u32 = 2;
+/// The version in which the key's mitigations follow the header, in the clear, and [`Member`] is
+/// whole. It is only read.
+const MITIGATED_KEY: u32 = 2;
+/// The version in which each root also has its mitigations.
+const MITIGATED_ROOTS: u32 = 3;
 const TAG: usize = 16;
 const HEADER: usize = size_of::<Header>();
 const DAMAGED: Refusal = Refusal::Migration(NOT_AUTHENTIC);
@@ -39,18 +42,14 @@ struct Header {
     roots: u32,
 }
 
-/// What selects the chip's key for a record. It is zero for a message.
-#[derive(Clone, Copy, Default)]
-pub(super) struct KeyVersion {
-    pub cpusvn: CpuSvn,
-    pub mitigations: u64,
-}
-
-/// The sizes of the mitigations and of the [`Member`] in this version of the format.
-fn sizes(version: u32) -> Result<(usize, usize), Refusal> {
+/// How many bytes a version of the format has of the key's mitigations, of the [`Member`] and of each
+/// [`RootInfo`].
+fn sizes(version: u32) -> Result<[usize; 3], Refusal> {
+    let short_info = offset_of!(RootInfo, mitigations);
     match version {
-        PLAIN => Ok((0, offset_of!(Member, enrolled_under))),
-        MITIGATED => Ok((size_of::<u64>(), size_of::<Member>())),
+        PLAIN => Ok([0, offset_of!(Member, enrolled_under), short_info]),
+        MITIGATED_KEY => Ok([size_of::<u64>(), size_of::<Member>(), short_info]),
+        MITIGATED_ROOTS => Ok([size_of::<u64>(), size_of::<Member>(), size_of::<RootInfo>()]),
         _ => Err(Refusal::Migration(OTHER_VERSION)),
     }
 }
@@ -79,9 +78,10 @@ impl Fleet {
     ) -> Result<u64, Refusal> {
         let mut header = Header {
             magic: MAGIC,
-            version: match version.mitigations {
+            // The current root has the mitigations of all the others.
+            version: match version.mitigations | self.current().mitigations {
                 0 => PLAIN,
-                _ => MITIGATED,
+                _ => MITIGATED_ROOTS,
             },
             inherited: self.inherited.len() as u32,
             cpusvn: version.cpusvn.0,
@@ -89,16 +89,17 @@ impl Fleet {
             ..Header::new_zeroed()
         };
         platform.random(&mut header.nonce)?;
-        let (clear, member_size) = sizes(header.version)?;
-        let parts = [
+        let [clear, member_size, info_size] = sizes(header.version)?;
+        let start = [
             header.as_bytes(),
             &version.mitigations.as_bytes()[..clear],
             &member.as_bytes()[..member_size],
-            self.roots.as_bytes(),
-            self.inherited.as_bytes(),
         ];
-        let mut bytes = buffer(parts.iter().map(|part| part.len()).sum())?;
-        (bytes.iter_mut().zip(parts.into_iter().flatten())).for_each(|(to, from)| *to = *from);
+        let roots = (self.roots.iter())
+            .flat_map(|root| [&root.info.as_bytes()[..info_size], &root.secret[..]]);
+        let parts = (start.into_iter().chain(roots)).chain([self.inherited.as_bytes()]);
+        let mut bytes = buffer(parts.clone().map(|part| part.len()).sum())?;
+        (bytes.iter_mut().zip(parts.flatten())).for_each(|(to, from)| *to = *from);
         let (head, body) = bytes.split_at_mut(HEADER + clear);
         let tag = Aes256Gcm::new(key.into()).encrypt_in_place_detached(
             &header.nonce.into(),
@@ -123,7 +124,7 @@ impl Fleet {
         platform.read_guest(from, &mut bytes)?;
         let (header, _) = Header::read_from_prefix(&bytes).or(Err(DAMAGED))?;
         require(header.magic == magic, DAMAGED)?;
-        let (clear, member_size) = sizes(header.version)?;
+        let [clear, member_size, info_size] = sizes(header.version)?;
         let (head, body) = bytes.split_at_mut_checked(HEADER + clear).ok_or(DAMAGED)?;
         let version = KeyVersion {
             cpusvn: CpuSvn(header.cpusvn),
@@ -137,7 +138,8 @@ impl Fleet {
             v1::MAGIC => (&[][..], &*body),
             _ => body.split_at_checked(member_size).ok_or(DAMAGED)?,
         };
-        let roots = rest.split_at_checked(header.roots as usize * size_of::<Root>());
+        let root_size = info_size + size_of::<Root>() - size_of::<RootInfo>();
+        let roots = rest.split_at_checked(header.roots as usize * root_size);
         let (roots, inherited) = roots.ok_or(DAMAGED)?;
         let whole = inherited.len() == header.inherited as usize * size_of::<Inherited>();
         let fits = header.roots as usize <= MAX_ROOTS && header.inherited as usize <= MAX_INHERITED;
@@ -146,20 +148,19 @@ impl Fleet {
             DAMAGED,
         )?;
         let mut fleet = Self::empty(padded(member))?;
-        fleet.roots.extend(items(roots));
-        fleet.inherited.extend(items(inherited));
+        let roots = roots.chunks_exact(root_size).map(|root| Root {
+            info: padded(&root[..info_size]),
+            secret: padded(&root[info_size..]),
+        });
+        fleet.roots.extend(roots);
+        let inherited = inherited.chunks_exact(size_of::<Inherited>());
+        fleet.inherited.extend(inherited.map(padded));
         Ok((fleet, version))
     }
 }
 
-fn items<T: FromBytes>(bytes: &[u8]) -> impl Iterator<Item = T> {
-    bytes
-        .chunks_exact(size_of::<T>())
-        .filter_map(|item| T::read_from_bytes(item).ok())
-}
-
 const _: () = {
     let lists = MAX_ROOTS * size_of::<Root>() + MAX_INHERITED * size_of::<Inherited>();
-    assert!(HEADER == 64 && size_of::<Root>() == 88 && size_of::<Inherited>() == 144);
+    assert!(HEADER == 64 && size_of::<Root>() == 96 && size_of::<Inherited>() == 144);
     assert!(HEADER + size_of::<u64>() + size_of::<Member>() + lists <= RECORD_BYTES);
 };

@@ -75,25 +75,25 @@ fn a_record_that_is_altered_in_its_mitigations_does_not_open() {
         load(&boot(Some(0b01)), &record)
     };
     assert_eq!(with(64, 0b01), DAMAGED);
-    assert_eq!(with(24, 1), DAMAGED);
-    assert_eq!(with(24, 3), Err(Refusal::Migration(OTHER_VERSION)));
+    assert_eq!([with(24, 1), with(24, 2)], [DAMAGED, LACKING]);
+    assert_eq!(with(24, 4), Err(Refusal::Migration(OTHER_VERSION)));
     assert_eq!(load(&boot(Some(0b11)), &record[..70]), DAMAGED);
 }
 
 #[test]
-fn a_record_under_fewer_mitigations_cannot_select_the_enrolment_keys_of_more() {
+fn a_record_under_fewer_mitigations_cannot_claim_more_for_a_root_or_the_enrolment() {
     let broken = boot(Some(0b01));
     let honest = broken.change(call::FOUND, &[]).unwrap();
     let version = CpuSvn(honest[32..48].try_into().unwrap());
     let secret = broken.keys.chip.secret(&broken, version, 0b01).unwrap();
     let cipher = Aes256Gcm::new((&*expand::<32>(&secret, &[b"NestedSGX record"])).into());
-    let enrolled_under = |vector| {
+    let claim = |at: usize, vector| {
         let mut record = honest.clone();
         let (head, body) = record.split_at_mut(72);
         let (tag, clear) = head.split_at_mut(16);
         let nonce = clear[32..44].into();
         (cipher.decrypt_in_place_detached(nonce, clear, body, (&*tag).into())).unwrap();
-        body[24] = vector;
+        body[at] = vector;
         tag.copy_from_slice(
             &cipher
                 .encrypt_in_place_detached(nonce, clear, body)
@@ -101,7 +101,9 @@ fn a_record_under_fewer_mitigations_cannot_select_the_enrolment_keys_of_more() {
         );
         load(&boot(Some(0b11)), &record)
     };
-    assert_eq!([0b01, 0b11].map(enrolled_under), [Ok(()), DAMAGED]);
+    for at in [24, 32 + 56] {
+        assert_eq!([claim(at, 0b01), claim(at, 0b11)], [Ok(()), DAMAGED]);
+    }
 }
 
 #[test]
@@ -113,8 +115,10 @@ fn a_record_of_version_1_opens_under_mitigations_and_a_rotation_binds_it() {
     let name = current(&old);
     assert_eq!(key(&vm, name), key(&old, name));
     assert_eq!(enrolment(&vm), enrolment(&old));
+    assert_eq!(vm.keys.roots().unwrap().0.mitigations, 0);
 
     let rotated = vm.change(call::ROTATE, &[]).unwrap();
+    assert_eq!(vm.keys.roots().unwrap().0.mitigations, 0b10);
     assert_eq!(key(&vm, name), key(&old, name));
     assert_ne!(enrolment(&vm), enrolment(&old));
     assert_eq!(load(&boot(Some(0)), &rotated), LACKING);
@@ -122,9 +126,22 @@ fn a_record_of_version_1_opens_under_mitigations_and_a_rotation_binds_it() {
 
 /// If this fails, data that users have sealed no longer opens.
 #[test]
-fn a_root_under_mitigations_never_changes_and_its_record_of_version_2_opens() {
+fn a_root_under_mitigations_never_changes_and_its_record_opens() {
     let (first, later) = (boot(Some(0b10)), boot(Some(0b11)));
     first.change(call::FOUND, &[]).unwrap();
-    load(&later, include_bytes!("record-v2.bin")).unwrap();
+    load(&later, include_bytes!("record-v3.bin")).unwrap();
     assert_eq!(key(&later, current(&first)), key(&first, current(&first)));
+    assert_eq!(later.keys.roots().unwrap().0.mitigations, 0b10);
+}
+
+#[test]
+fn a_record_of_version_2_keeps_its_keys_and_its_root_is_never_made_with_a_vector() {
+    let (vm, founder) = (boot(Some(0b11)), boot(Some(0b10)));
+    load(&vm, include_bytes!("record-v2.bin")).unwrap();
+    assert_eq!(vm.keys.roots().unwrap().0.mitigations, 0);
+    founder.change(call::FOUND, &[]).unwrap();
+    assert_eq!(enrolment(&founder), enrolment(&vm));
+    assert_ne!(key(&founder, [0; 16]), key(&vm, [0; 16]));
+    let stored = 0x5576cd1ce8f669d4385db6593c6232b3_u128;
+    assert_eq!(key(&vm, current(&vm)), stored.to_be_bytes());
 }

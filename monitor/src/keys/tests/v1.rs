@@ -94,7 +94,10 @@ pub(super) fn take_as(
         buffer: (GuestAddress(0), bytes.len() as u64),
         key: &SESSION_KEY,
         is_v1,
-        limit: cpusvn(LATER_TCB, 0),
+        limit: crate::keys::KeyVersion {
+            cpusvn: cpusvn(LATER_TCB, 0),
+            mitigations: 0,
+        },
         policy: 0,
         join,
     };

@@ -4,6 +4,7 @@ use alloc::vec::Vec;
 
 use nestedsgx_abi::protocol::fleet::refusal::{CHANGES_KEYS, ENCLAVES_RUN};
 use nestedsgx_abi::protocol::fleet::{RootInfo, call, join};
+use nestedsgx_abi::protocol::migration::refusal::NOT_AUTHENTIC;
 use nestedsgx_abi::sgx::ErrorCode;
 use nestedsgx_amd_sp::Tcb;
 use sha2::{Digest, Sha256};
@@ -54,10 +55,26 @@ fn no_other_fleet_takes_over_a_running_enclave() {
     };
     info.cpusvn[12] ^= 1;
     key_for(&vm, [0; 16]);
-    let body = [&[0; 24], info.as_bytes(), &[9; 32]].concat();
+    let body = [&[0; 24], &info.as_bytes()[..56], &[9; 32]].concat();
     let message = wrapped(b"NSGXFLET", &SESSION_KEY, [0; 16], [1, 0], &body);
     let outcomes = [false, true].map(|is_idle| take_as(&vm, &message, false, join::KEEP, is_idle));
     assert_eq!(outcomes, [Err(Refusal::Migration(ENCLAVES_RUN)), Ok(())]);
+}
+
+#[test]
+fn a_peer_attaches_no_key_to_a_root_that_it_lacks() {
+    let vm = new(1);
+    let own = vm.keys.roots().unwrap().0;
+    let mut info = own;
+    info.cpusvn[12] ^= 1;
+    let send = |arrived_at| {
+        let key = seals_to(CpuSvn(info.cpusvn), CpuSvn(arrived_at));
+        let body = [&[0; 24], &info.as_bytes()[..56], &[9; 32], &key].concat();
+        let message = wrapped(b"NSGXFLET", &SESSION_KEY, [0; 16], [1, 1], &body);
+        take_as(&vm, &message, false, join::KEEP, true)
+    };
+    assert_eq!(send(own.cpusvn), Err(Refusal::Migration(NOT_AUTHENTIC)));
+    assert_eq!(send(info.cpusvn), Ok(()));
 }
 
 #[test]

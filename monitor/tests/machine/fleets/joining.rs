@@ -227,18 +227,6 @@ fn roots_go_only_to_the_verified_peer_of_their_session() {
 }
 
 #[test]
-fn no_root_goes_to_a_launch_that_lacks_one_of_its_mitigations() {
-    let under = |chip, vector| (Host::new(chip).with(|it| it.settings.mitigations = vector)).boot();
-    let source = under(1, Some(0b1010));
-    for fewer in [None, Some(0b0010), Some(0b0110)] {
-        assert_eq!(connect(&source, &under(2, fewer)).err(), Some(PEER_CPUSVN));
-    }
-    for enough in [0b1010, 0b1110] {
-        fetch(&under(2, Some(enough)), &source, join::REPLACE).unwrap();
-    }
-}
-
-#[test]
 fn no_root_goes_to_a_platform_below_it_and_no_stronger_root_hides_under_a_weaker() {
     let (old, new) = (Host::new(1).boot(), at_snp(Host::new(2), 25).boot());
     assert_eq!(
@@ -282,7 +270,7 @@ fn a_peer_cannot_send_more_than_its_report_and_the_policy_bear_out() {
         };
         info.cpusvn[12] = 2;
         change(&mut info);
-        [info.as_bytes(), &[9; 32]].concat()
+        [&info.as_bytes()[..56], &[9; 32]].concat()
     };
     let good = root(|_| ());
     assert_eq!(send([1, 0], &[&good]), Ok(()));
@@ -325,7 +313,7 @@ fn a_file_brings_no_floor_above_its_own_policy_and_no_second_first_root() {
         };
         info.cpusvn[12..].fill(label);
         info.is_v1 = (label == 0).into();
-        let body = [&[0; 24], info.as_bytes(), &[9; 32]].concat();
+        let body = [&[0; 24], &info.as_bytes()[..56], &[9; 32]].concat();
         let key = forger.derive(b"sealkeys", 0).secret();
         side.take_roots(
             &wrapped(b"NSGXFLET", &key, [0; 16], [1, 0], &body),

@@ -3,6 +3,7 @@
 mod floors;
 mod histories;
 mod joining;
+mod mitigations;
 mod model;
 mod records;
 

@@ -112,7 +112,7 @@ fn an_altered_record_is_refused_and_an_earlier_one_changes_nothing() {
         );
     }
     let with = |at: usize, bytes: &[u8]| [&first[..at], bytes, &first[at + bytes.len()..]].concat();
-    assert_eq!(rig.fleet_call(LOAD, &with(24, &[3])), Err(OTHER_VERSION));
+    assert_eq!(rig.fleet_call(LOAD, &with(24, &[4])), Err(OTHER_VERSION));
     assert_eq!(
         rig.fleet_call(LOAD, &with(16, b"ANOTHER \x02")),
         Err(NOT_AUTHENTIC)
