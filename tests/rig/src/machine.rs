@@ -2,7 +2,7 @@
 
 use crate::guest::{Reply, Request};
 use crate::process::await_output;
-use crate::{Output, Process, Run, Signal, TIMEOUT, built, nestedsgx, note};
+use crate::{Output, Process, Run, Signal, Status, TIMEOUT, built, nestedsgx, note};
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
 use std::io::{BufRead, BufReader};
@@ -203,9 +203,15 @@ impl Machine {
         .ok();
     }
 
-    /// The `nestedsgx run` process on the host, for its log or to cut the machine's power.
+    /// The `nestedsgx run` process on the host.
     pub fn host_process(&self) -> &Process {
         &self.0.run
+    }
+
+    /// Kills the simulator, so that the guest does nothing more and sends no word of its end.
+    pub fn cut_power(&self) {
+        self.0.run.kill_group();
+        assert_eq!(self.0.run.wait().status, Status::Signalled(9));
     }
 
     /// Shuts the machine down in order, and gives the result of `nestedsgx run`.

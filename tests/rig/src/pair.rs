@@ -67,6 +67,12 @@ impl Credentials {
         policy
     }
 
+    /// The owner whose key is `owner.pem`, as a verifier names it.
+    pub fn owner(&self) -> String {
+        let key = self.path("owner.pem");
+        nestedsgx().args(["policy", "owner"]).arg(key).run().ok()
+    }
+
     /// The line of a policy that admits the built firmware.
     pub fn built_firmware() -> String {
         let measured = measurement(&built("lib/nestedsgx/svsm.igvm"));
@@ -206,6 +212,13 @@ impl Pair {
         let side = &mut self.sides[1];
         side.agent = None;
         side.machine.clone().shut_down().ok();
+        self.boot_second(launch);
+    }
+
+    /// Boots a second machine in the place of one that has ended.
+    #[track_caller]
+    pub fn boot_second(&mut self, launch: Launch) {
+        let side = &mut self.sides[1];
         side.machine = plug(launch, 2, side.port, &self.credentials.path("cable")).boot();
         side.configure(2, self.credentials.0.path()).wait().ok();
         side.start_agent("");

@@ -5,6 +5,7 @@ pub mod firmware;
 mod interference;
 mod moving;
 mod peers;
+mod power_cuts;
 pub mod relay;
 mod runtimes;
 pub mod service;
@@ -55,6 +56,7 @@ pub fn suites() -> Vec<Box<dyn Cases>> {
     vec![
         shared.boxed(),
         peers::suite(),
+        power_cuts::suite(),
         split::suite(),
         round_trips.boxed(),
         runtimes::suite(),

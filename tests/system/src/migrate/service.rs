@@ -22,7 +22,7 @@ pub const SMALL: Server = Server("small.enclave", "");
 pub const WATCHED: Server = Server("small.enclave", "--watch");
 
 /// What key 1 holds in a server that [`Service::serve`] has started.
-const KNOWN_VALUE: &str = "4711";
+pub const KNOWN_VALUE: &str = "4711";
 
 /// The options that the machines of every [`Service`] have.
 pub fn launch() -> Launch {
@@ -72,6 +72,13 @@ impl Service {
         assert_eq!(self.side, 0, "the program is on the second machine");
         self.pair.replace_second(launch);
         allow_high_pids(self.there());
+    }
+
+    /// Boots another second machine after [`Machine::cut_power`], for the next program.
+    pub fn restore_power(&mut self, launch: Launch) {
+        self.pair.boot_second(launch);
+        (self.side, self.server) = (1, None);
+        allow_high_pids(self.here());
     }
 
     /// The side that has the program.
