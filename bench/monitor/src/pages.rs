@@ -220,7 +220,7 @@ pub fn rows(suffix: &str, batches: u64) -> Vec<Value> {
             2.0 * one / two,
             "ratio",
             "EXPORT on 2 threads to 1".into(),
-            least(1.7),
+            least(1.8),
         ),
     ];
     let mebibytes = (batches as usize * BYTES) >> 20;

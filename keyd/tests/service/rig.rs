@@ -32,14 +32,14 @@ const CERTIFICATES: &str = "set -e
     $new -subj /CN=officer -keyout officer.pem -out officer.crt $leaf
     cat ca.crt officer.crt >clients.crt";
 
-/// What `make unit` has built.
+/// What `make test` has built.
 fn built(path: &str) -> PathBuf {
     let path = Path::new(env!("CARGO_MANIFEST_DIR"))
         .join("../build")
         .join(path);
     assert!(
         path.exists(),
-        "run `make unit`, which builds {}",
+        "run `make test`, which builds {}",
         path.display()
     );
     path

@@ -67,12 +67,13 @@ impl Python {
     }
 
     fn pip(&self, arguments: &[&str]) {
+        self.pip_with(&[], arguments);
+    }
+
+    fn pip_with(&self, variables: &[(&str, PathBuf)], arguments: &[&str]) {
         let mut pip = self.command();
         pip.env("MATURIN_PEP517_ARGS", "--profile dev");
-        // Cargo would take what a clone leaves in the checkout's folder for the checkout's own.
-        if arguments.iter().any(|it| it.starts_with("git+")) {
-            pip.env("CARGO_TARGET_DIR", self.0.path().join("target"));
-        }
+        pip.envs(variables.iter().cloned());
         let pip = pip.args(["-m", "pip", "-q"]).args(arguments).start();
         pip.wait_for(BUILD_TIMEOUT).ok();
     }
@@ -151,6 +152,8 @@ print(json.dumps(verifier.verify(open(sys.argv[1] + '/report.bin', 'rb').read())
 fn python_installs_from_a_git_url(_: &mut Python) {
     let python = Python::new();
     let url = format!("git+file://{}#subdirectory=attest/python", root().display());
-    python.pip(&["install", &url]);
+    // Cargo would take what a clone leaves in the checkout's folder for the checkout's own.
+    let target = ("CARGO_TARGET_DIR", python.0.path().join("target"));
+    python.pip_with(&[target], &["install", &url]);
     python.run_own_tests();
 }

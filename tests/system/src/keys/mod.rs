@@ -4,7 +4,7 @@ mod holder;
 mod sealing;
 
 use crate::sgx::Owned;
-use nestedsgx_rig::{Cases, Credentials, Machine, Run, Suite, nestedsgx};
+use nestedsgx_rig::{Cases, Credentials, Machine, Suite};
 
 pub fn suites() -> Vec<Box<dyn Cases>> {
     let guest = Suite::new("keys", boot)
@@ -26,18 +26,12 @@ fn policies() -> Credentials {
     credentials
 }
 
-/// The owner of those policies, as a verifier names it.
-fn owner(policies: &Credentials) -> String {
-    let key = policies.path("owner.pem");
-    nestedsgx().args(["policy", "owner"]).arg(key).run().ok()
-}
-
 fn boot() -> Owned {
     let policies = policies();
     let launch = Machine::launch()
         .args(["--cpus", "2"])
         .option("--policy", policies.path("2.policy"))
         .env("POLICIES", policies.path(""))
-        .env("OWNER", owner(&policies));
+        .env("OWNER", policies.owner());
     Owned::boot(launch, policies)
 }

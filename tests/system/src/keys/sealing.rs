@@ -1,7 +1,7 @@
 //! What sealed data outlives, over several boots.
 
 use super::holder::{self, Holder};
-use super::{owner, policies};
+use super::policies;
 use nestedsgx_rig::{Cases, Launch, Machine, Output, Run, Status, Suite, cases};
 use nestedsgx_rig::{built, folder, free_port, measurement, nestedsgx, quote};
 use serde_json::Value;
@@ -160,7 +160,7 @@ fn sealed_data_outlives_a_signed_upgrade_a_tcb_update_and_a_new_policy(_: &mut (
     let (old, new) = (release(1), release(2).option("--igvm", &altered));
 
     in_machine(old.clone(), |machine| {
-        let owner = format!("owner={}", owner(&policies));
+        let owner = format!("owner={}", policies.owner());
         let measured = format!("measurement={}", measurement(&firmware()));
         // Whoever holds the ID key can read what is sealed, so the measurement is not enough.
         let server = holder.provision(machine, "none", &[&owner, &measured]);

@@ -181,8 +181,7 @@ fn a_drained_pod_opens_its_sealed_data_on_another_node(_: &mut ()) {
         "spec": { "capacity": { "storage": "1Mi" }, "accessModes": ["ReadWriteOnce"],
                   "hostPath": { "path": storage.path() } },
     });
-    let key = pair.credentials.path("owner.pem");
-    let set = stateful_set(&nestedsgx().args(["policy", "owner"]).arg(key).run().ok());
+    let set = stateful_set(&pair.credentials.owner());
     cluster.write("teller.json", format!("{volume}\n{set}\n"));
     cluster
         .kubectl("apply --validate=strict -f teller.json")
