@@ -345,6 +345,7 @@ mod tests {
     fn the_caches_are_described_whole_or_not_at_all_and_leave_room_for_the_tsc() {
         for (others, described) in [(43, 4), (44, 0)] {
             let mut entries = [&milan()[..], &AMD_CACHES].concat();
+            entries.push((EXPENDABLE[1], 0, [1; 4]));
             entries.extend((0..others).map(|subleaf| (0x8000_001d, subleaf, [1; 4])));
             let mut guest = guest_table(&table(&entries), &SGX_CPUID).unwrap();
             assert_eq!(add(&mut guest, TSC_FREQUENCY, 0, [1; 4]), Ok(()));

@@ -4,7 +4,7 @@ use alloc::vec::Vec;
 
 use nestedsgx_abi::protocol::fleet::refusal::{CHANGES_KEYS, ENCLAVES_RUN};
 use nestedsgx_abi::protocol::fleet::{RootInfo, call, join};
-use nestedsgx_abi::protocol::migration::refusal::NOT_AUTHENTIC;
+use nestedsgx_abi::protocol::migration::refusal::{NOT_AUTHENTIC, PEER_CPUSVN};
 use nestedsgx_abi::sgx::ErrorCode;
 use nestedsgx_amd_sp::Tcb;
 use sha2::{Digest, Sha256};
@@ -75,6 +75,29 @@ fn a_peer_attaches_no_key_to_a_root_that_it_lacks() {
     };
     assert_eq!(send(own.cpusvn), Err(Refusal::Migration(NOT_AUTHENTIC)));
     assert_eq!(send(info.cpusvn), Ok(()));
+}
+
+#[test]
+fn no_record_is_proposed_with_a_key_that_would_keep_it_from_loading() {
+    let (vm, old) = (new(1), labelled(Tcb::DEFAULT, 2));
+    let keyring = forged_keyring(&vm, old, &[entry(0, labelled(LATER_TCB, 2), old)]);
+    let proposal = vm.fleet_call(call::IMPORT_KEYRING, &keyring);
+    assert_eq!(proposal, Err(Refusal::Migration(PEER_CPUSVN)));
+}
+
+#[test]
+fn another_labelled_root_of_version_1_changes_no_running_enclaves_keys() {
+    let vm = upgraded(1, Tcb::DEFAULT);
+    let before = key_for(&vm, [0; 16]);
+    let info = RootInfo {
+        cpusvn: labelled(Tcb::DEFAULT, 77).0,
+        generation: 0,
+        ..vm.keys.roots().unwrap().0
+    };
+    let body = [&[0; 24], &info.as_bytes()[..56], &[9; 32]].concat();
+    let message = wrapped(b"NSGXFLET", &SESSION_KEY, [0; 16], [1, 0], &body);
+    assert_eq!(take_as(&vm, &message, false, join::NEVER, false), Ok(()));
+    assert_eq!(key_for(&vm, [0; 16]), before);
 }
 
 #[test]

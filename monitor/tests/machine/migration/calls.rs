@@ -83,6 +83,21 @@ fn an_export_does_not_outlast_its_session() {
 }
 
 #[test]
+fn an_export_does_not_outlast_its_enclave() {
+    let moved = Move::of(&Image::new());
+    let (rig, id, other) = (moved.from(), moved.old, moved.from().another_thread());
+    let mut ops = [VAULT, DATA].map(|offset| PageOp {
+        offset,
+        address: rig.page(),
+        ..PageOp::default()
+    });
+    let destroy = move || assert_eq!(other.destroy(id), OK);
+    rig.hardware.before_write(ops[0].address, destroy);
+    assert_eq!(rig.batch(step::EXPORT, id, &mut ops), (OK, 1));
+    assert_eq!(ops[1].result, status::NO_ENCLAVE);
+}
+
+#[test]
 fn a_leaf_that_may_look_at_any_page_waits_for_every_description() {
     let moved = Move::of(&Image::new());
     moved.hand_over();
