@@ -181,7 +181,9 @@ impl Link {
         self.check(Outcome::Fail(cause), detail.into())
     }
 
+    /// A detail may quote the evidence, whose control characters must reach no terminal or log.
     fn check(self, outcome: Outcome, detail: String) -> Check {
+        let detail = detail.replace(char::is_control, "\u{fffd}");
         Check {
             link: self,
             outcome,

@@ -375,3 +375,11 @@ fn real_wrappers_verify() {
         &oe_evidence(&samples.read("oe-signal.evidence")),
     );
 }
+
+#[test]
+fn a_refusal_repeats_no_control_character_of_the_evidence() {
+    let pem = b"-----BEGIN CERTIFICATE-----\nAAAA\n-----END \x1b[2J\nVERIFIED-----\n";
+    let verdict = Machine::new(Product::Milan).judge(pem, "");
+    let detail = assert_refused(&verdict, Link::Format, Cause::Malformed);
+    assert!(detail.contains("VERIFIED") && !detail.contains(char::is_control));
+}
