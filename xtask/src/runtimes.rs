@@ -119,10 +119,7 @@ fn with_gramine<'a>(sh: &'a Shell, gramine: &Path) -> Result<Vec<Cmd<'a>>> {
         let program = Path::new("build").join(program);
         let folder = &sh.create_dir(program.with_file_name(""))?;
         if sh.path_exists(format!("{source}.c")) {
-            commands.push(cmd!(
-                sh,
-                "musl-gcc {STRICT...} -pthread -o {program} {source}.c"
-            ));
+            commands.push(cmd!(sh, "cc {STRICT...} -pthread -o {program} {source}.c"));
         }
         for (name, edmm) in manifests {
             let tool = |name| cmd!(sh, "env -C {folder} {gramine}/bin/gramine-{name}");
