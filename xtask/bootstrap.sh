@@ -10,7 +10,7 @@ fail() {
 
 packages() {
     local name missing=() sudo=()
-    command -v dpkg-query >/dev/null || fail "this needs Debian 12 (a container will do)"
+    command -v dpkg-query >/dev/null || fail "this needs Debian 12 or 13 (a container will do)"
     for name; do
         [[ $(dpkg-query -W -f '${db:Status-Status}' "$name" 2>/dev/null) == installed* ]] ||
             missing+=("$name")

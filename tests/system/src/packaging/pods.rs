@@ -5,7 +5,7 @@
 use super::kubernetes::Cluster;
 use super::succeed;
 use nestedsgx_rig::{Cases, Counter, GuestProcess, Machine, Pair, Run, Side, Suite};
-use nestedsgx_rig::{built, cases, folder, measurement, needs, nestedsgx, quote, skip, wait_until};
+use nestedsgx_rig::{built, cases, folder, measurement, needs, quote, skip, wait_until};
 use serde_json::{Value, json};
 use std::fs;
 use std::path::Path;
