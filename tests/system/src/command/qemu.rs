@@ -1,13 +1,14 @@
 //! A real QEMU of today reads the command that `launch` prints, as far as it can without SEV-SNP.
 //!
-//! It is that of Debian testing, and always runs under TCG.
+//! It is that of Debian testing, and always runs under TCG. Debian builds it without IGVM, so
+//! `IGVM_QEMU` names the one that reads our file.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
 use super::workdir::{HOSTILE, Workdir};
-use nestedsgx_rig::{Cases, Output, Run, Suite, built, cases, skip};
+use nestedsgx_rig::{Cases, Output, Run, Suite, built, cases, needs};
 
 const LAUNCH: &str = "--kernel kernel --initrd @ --disk @ --kernel-arg @ --publish 0:22 \
                       --policy policy --id-block id --write-igvm signed --igvm hardened.igvm";
@@ -64,14 +65,18 @@ fn run(mut qemu: Command, arguments: &[String], without: &[&str], commands: &str
     qemu.wait()
 }
 
+fn find_roms(qemu: &mut Command, top: &Path) {
+    for name in ["qemu", "seabios"] {
+        qemu.arg("-L").arg(top.join("usr/share").join(name));
+    }
+}
+
 fn unpacked_qemu(top: &Path) -> Command {
     let libraries = top.join("usr/lib/x86_64-linux-gnu");
     let mut qemu = Command::new(libraries.join("ld-linux-x86-64.so.2"));
     qemu.arg("--library-path").arg(&libraries);
     qemu.arg(top.join("usr/bin/qemu-system-x86_64"));
-    for name in ["qemu", "seabios"] {
-        qemu.arg("-L").arg(top.join("usr/share").join(name));
-    }
+    find_roms(&mut qemu, top);
     qemu.env("QEMU_MODULE_DIR", libraries.join("qemu"));
     qemu
 }
@@ -106,16 +111,13 @@ fn it_takes_each_option_that_it_was_built_with(Unpacked(top): &mut Unpacked) {
 }
 
 fn it_reads_our_file_and_refuses_a_damaged_one(Unpacked(top): &mut Unpacked) {
-    if !unpacked_qemu(top)
-        .args(["-object", "help"])
-        .run()
-        .ok()
-        .contains("igvm-cfg")
-    {
-        skip("Debian has built its QEMU without IGVM");
-    }
+    let program = needs("IGVM_QEMU");
     let (workdir, arguments) = launch();
-    let run = || run(unpacked_qemu(top), &arguments, &[PLANES, CONFIDENTIAL], "");
+    let run = || {
+        let mut qemu = Command::new(&program);
+        find_roms(&mut qemu, top);
+        run(qemu, &arguments, &[PLANES, CONFIDENTIAL], "")
+    };
     // It has parsed the whole file by then, and found it to be for SEV-SNP only.
     assert!(run().says("does not describe a compatible supported platform"));
     let mut file = workdir.read("signed");
