@@ -183,6 +183,20 @@ static sgx_status_t nsgx_hot_ordinary_ecall(struct nsgx_hot_enclave *enclave, in
 	return status;
 }
 
+/*
+ * A listed ECALL found no responder. Had it found one, its caller would have run its OCALLs, so they
+ * do not count as work for which their responder keeps a processor.
+ */
+static sgx_status_t nsgx_hot_missed_ecall(struct nsgx_hot_enclave *enclave, int index, void *arguments)
+{
+	sgx_status_t status;
+
+	nsgx_hot_missed(&enclave->ecalls);
+	status = nsgx_hot_ordinary_ecall(enclave, index, arguments);
+	nsgx_hot_count_served(&enclave->ocalls);
+	return status;
+}
+
 /* Runs an OCALL of the ECALL in `slot`, if it has posted one. */
 static inline int nsgx_hot_serve_nested(void *context, struct nsgx_hot_slot *slot)
 {
@@ -204,7 +218,6 @@ sgx_status_t nsgx_hot_ecall(struct nsgx_hot_bridge *bridge, sgx_enclave_id_t id,
 {
 	struct nsgx_hot_enclave *enclave = nsgx_hot_find(id);
 	sgx_status_t status;
-	int made = 0;
 
 	if (!enclave)
 		enclave = nsgx_hot_meet(bridge, id);
@@ -217,13 +230,12 @@ sgx_status_t nsgx_hot_ecall(struct nsgx_hot_bridge *bridge, sgx_enclave_id_t id,
 			nsgx_hot_load(&enclave->queue.caller_spins), nsgx_hot_wait, nsgx_hot_serve_nested, enclave,
 		};
 
-		made = nsgx_hot_call(enclave->queue.ecalls, NSGX_HOT_SLOTS, enclave->taken, waiting,
-				     (uint64_t)index, arguments, &status);
-		if (!made)
-			nsgx_hot_missed(&enclave->ecalls);
-	}
-	if (!made)
+		if (!nsgx_hot_call(enclave->queue.ecalls, NSGX_HOT_SLOTS, enclave->taken, waiting,
+				   (uint64_t)index, arguments, &status))
+			status = nsgx_hot_missed_ecall(enclave, index, arguments);
+	} else {
 		status = nsgx_hot_ordinary_ecall(enclave, index, arguments);
+	}
 	nsgx_hot_release(enclave);
 	return status;
 }

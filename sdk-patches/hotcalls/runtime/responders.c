@@ -60,6 +60,8 @@ struct nsgx_hot_pool {
 	uint64_t last_call_ns;
 	uint64_t rest_ns;
 	uint64_t resting_until_ns;
+	uint64_t yielding_until_ns; /* A free processor is the other direction's until then. */
+	uint64_t served;            /* Its slots' calls, when they were last counted. */
 	struct nsgx_hot_responder responders[NSGX_HOT_SLOTS];
 };
 
@@ -73,7 +75,7 @@ struct nsgx_hot_enclave {
 	sgx_enclave_id_t id;
 	const struct nsgx_hot_bridge *bridge;
 	uint64_t idle_ns; /* How long an idle responder spins. 0 until the enclave has the queue. */
-	uint64_t served, served_ns; /* All slots' calls so far, and when that was last seen to grow. */
+	uint64_t served_ns; /* When a responder was last seen to have had work. */
 	uint64_t taken[NSGX_HOT_SLOTS];
 	struct nsgx_hot_pool ecalls, ocalls;
 };
@@ -243,24 +245,34 @@ static void nsgx_hot_stop_spinning(struct nsgx_hot_slot *slot)
 	nsgx_hot_change(&slot->state, NSGX_HOT_RUNNING, NSGX_HOT_AWAITED);
 }
 
-/*
- * Those that spin count their turns, since an enclave may have no clock. Turns take far longer
- * where virtual processors share a real one, so a thread that needs their place goes by the time.
- */
-static void nsgx_hot_dismiss_idle(struct nsgx_hot_enclave *enclave, uint64_t now)
+/* Returns whether the pool has served a call since it was last counted. */
+static int nsgx_hot_count_served(struct nsgx_hot_pool *pool)
 {
-	struct nsgx_hot_queue *queue = &enclave->queue;
 	uint64_t served = 0;
 
 	for (size_t i = 0; i < NSGX_HOT_SLOTS; i++)
-		served += nsgx_hot_load(&queue->ecalls[i].served) + nsgx_hot_load(&queue->ocalls[i].served);
-	if (__atomic_exchange_n(&enclave->served, served, __ATOMIC_RELAXED) != served) {
+		served += nsgx_hot_load(&pool->responders[i].slot->served);
+	return __atomic_exchange_n(&pool->served, served, __ATOMIC_RELAXED) != served;
+}
+
+/*
+ * Those that spin count their turns, since an enclave may have no clock. Turns take far longer
+ * where virtual processors share a real one, so a pool that needs their place goes by the time.
+ */
+static void nsgx_hot_dismiss_idle(struct nsgx_hot_pool *pool, uint64_t now)
+{
+	struct nsgx_hot_enclave *enclave = pool->enclave;
+	struct nsgx_hot_pool *other = pool == &enclave->ecalls ? &enclave->ocalls : &enclave->ecalls;
+	uint64_t idle_ns = nsgx_hot_load(&enclave->idle_ns);
+
+	if (nsgx_hot_count_served(pool) + nsgx_hot_count_served(other)) {
 		nsgx_hot_store(&enclave->served_ns, now);
-	} else if (now > nsgx_hot_load(&enclave->served_ns) + nsgx_hot_load(&enclave->idle_ns)) {
+	} else if (now > nsgx_hot_load(&enclave->served_ns) + idle_ns) {
 		nsgx_hot_store(&enclave->served_ns, now);
+		nsgx_hot_store(&other->yielding_until_ns, now + idle_ns);
 		for (size_t i = 0; i < NSGX_HOT_SLOTS; i++) {
-			nsgx_hot_stop_spinning(&queue->ecalls[i]);
-			nsgx_hot_stop_spinning(&queue->ocalls[i]);
+			nsgx_hot_stop_spinning(&enclave->queue.ecalls[i]);
+			nsgx_hot_stop_spinning(&enclave->queue.ocalls[i]);
 		}
 	}
 }
@@ -272,10 +284,10 @@ static void nsgx_hot_missed(struct nsgx_hot_pool *pool)
 	uint64_t last = __atomic_exchange_n(&pool->last_call_ns, now, __ATOMIC_RELAXED);
 
 	if (now - last >= nsgx_hot_load(&pool->enclave->idle_ns) ||
-	    now < nsgx_hot_load(&pool->resting_until_ns))
+	    now < nsgx_hot_load(&pool->resting_until_ns) || now < nsgx_hot_load(&pool->yielding_until_ns))
 		return;
 	if (nsgx_hot_count_spinning(0) >= nsgx_hot_budget) {
-		nsgx_hot_dismiss_idle(pool->enclave, now);
+		nsgx_hot_dismiss_idle(pool, now);
 		return;
 	}
 	if (pthread_mutex_trylock(&pool->lock))

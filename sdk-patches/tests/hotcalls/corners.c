@@ -32,6 +32,14 @@ static void an_excepted_ocall_stays_on_its_thread(void)
 	CHECK(call(read_byte, -3) == -EAGAIN);
 }
 
+/* There is room for one responder, and each of these ECALLs gives the OCALLs' responder work. */
+static void ecalls_get_the_place_of_a_responder_that_only_they_keep_busy(void)
+{
+	heat(ocalls_from_one_ecall);
+	for (long i = 0; !nsgx_hot_load(&queue->nested[0].served); i++)
+		CHECK(call(hot_relay, i) == 2 * i);
+}
+
 /* The second shortage is that of a thread which failed while the first was ending the responders. */
 static void each_call_that_a_responder_kept_from_a_tcs_is_made(void)
 {
@@ -82,6 +90,7 @@ int main(int argc, char **argv)
 		CASE(an_aborted_enclave_gets_no_hot_ecall),
 		CASE(an_aborted_enclave_makes_no_hot_ocall),
 		CASE(an_excepted_ocall_stays_on_its_thread),
+		CASE(ecalls_get_the_place_of_a_responder_that_only_they_keep_busy),
 		CASE(each_call_that_a_responder_kept_from_a_tcs_is_made),
 		CASE(a_shortage_that_no_responder_caused_is_reported),
 		CASE(a_responder_takes_sigpipe),

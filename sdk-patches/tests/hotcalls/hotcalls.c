@@ -97,11 +97,13 @@ static void a_hot_ocall_makes_no_vmpl_switch(void)
 	} while (vmpl_switches() - before != 2);
 }
 
+/* It starts from the worst state, in which a responder for OCALLs has the spare processor. */
 static void nor_does_a_hot_ocall_within_a_hot_ecall(void)
 {
 	uint64_t before;
 
 	load_without_lending();
+	heat_ocalls();
 	do {
 		before = vmpl_switches();
 		for (long i = 0; i < 50; i++)
