@@ -47,9 +47,13 @@ impl Evidence<'_> {
     pub fn enclave(&self) -> Option<ReportBody> {
         match self {
             Self::Report(_) => None,
-            Self::Quote(quote) => Some(zerocopy::transmute!(*quote.report_body())),
+            Self::Quote(quote) => Some(enclave_of(quote)),
         }
     }
+}
+
+fn enclave_of(quote: &Quote) -> ReportBody {
+    zerocopy::transmute!(*quote.report_body())
 }
 
 /// The names of `flags` as users write them, such as `skip-zero-pages`.

@@ -4,7 +4,6 @@ use alloc::format;
 use alloc::string::String;
 use alloc::vec::Vec;
 
-use nestedsgx_abi::sgx::ReportBody;
 use nestedsgx_abi::snp_report::{AttestationReport, TcbVersion};
 use nestedsgx_attest_core::least_tcb::{check_levels, check_safe, missing_mitigation};
 use nestedsgx_attest_core::product::{Product, Tcb};
@@ -12,7 +11,7 @@ use nestedsgx_attest_core::quote::Quote;
 use nestedsgx_attest_core::verify::{Cause, Chain, Check, Link};
 
 use crate::expectations::shortfall;
-use crate::{Expectations, flag_names};
+use crate::{Expectations, enclave_of, flag_names};
 
 /// A chip's ID in hex, without the zeros that pad a short one.
 pub fn chip_id_hex(id: &[u8; 64]) -> String {
@@ -28,14 +27,9 @@ fn sealing_shortfall(product: Product, cpusvn: &[u8; 16], mut least: Tcb) -> Opt
     (!tcb.is_at_least(&least)).then(|| format!("the enclave seals to the TCB {tcb}, below {least}"))
 }
 
-fn cpusvn(quote: &Quote) -> [u8; 16] {
-    let enclave: ReportBody = zerocopy::transmute!(*quote.report_body());
-    enclave.cpusvn
-}
-
 /// Says how a quote's sealing root falls short of the built-in `least` or mitigations, if it does.
 fn outdated_root(product: Product, quote: &Quote, least: Tcb) -> Option<String> {
-    sealing_shortfall(product, &cpusvn(quote), least).or_else(|| {
+    sealing_shortfall(product, &enclave_of(quote).cpusvn, least).or_else(|| {
         let bit = missing_mitigation(product, quote.root_mitigations())?;
         Some(format!(
             "the enclave's sealing root was made without bit {bit} of the mitigation vector"
@@ -59,7 +53,7 @@ impl Expectations {
         product: Product,
         quote: &Quote,
     ) -> Vec<Check> {
-        let cpusvn = &cpusvn(quote);
+        let cpusvn = &enclave_of(quote).cpusvn;
         let cure =
             |low: String| format!("{low}; run `nestedsgx fleet rotate`, and restart the enclave");
         let below = |least| sealing_shortfall(product, cpusvn, least).map(cure);

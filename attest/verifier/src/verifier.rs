@@ -256,7 +256,7 @@ impl Verifier {
         mut have: Collateral,
         now: u64,
     ) -> verify::Check {
-        let mut check = self.revocation_offline(chain, &have, now);
+        let check = self.revocation_offline(chain, &have, now);
         let simulated = chain.product == crate::Product::Simulated;
         if let (Some(server), Some(Cause::NoRevocationList), false) =
             (&self.key_server, check.cause(), simulated)
@@ -266,7 +266,10 @@ impl Verifier {
                     have.extend(fetched);
                     return self.revocation_offline(chain, &have, now);
                 }
-                Err(reason) => check.detail += &format!("; cannot download one: {reason}"),
+                Err(reason) => {
+                    let detail = format!("{}; cannot download one: {reason}", check.detail);
+                    return check.link.fail(Cause::NoRevocationList, detail);
+                }
             }
         }
         check

@@ -1,5 +1,6 @@
 //! A key service on this host, on a SoftHSM token, set up as in `docs/guides/key-service.md`.
 
+use crate::pair::owner_of;
 use crate::{Credentials, Launch, Machine, Output, Process, Run, Status};
 use crate::{free_port, nestedsgx, note, quote, wait_until};
 use serde::Deserialize;
@@ -221,11 +222,9 @@ impl KeyService {
     /// Verifies a quote of one of the owner's machines, with these further options.
     #[track_caller]
     pub fn verify(&self, file: &str, options: &str) -> Output {
-        let mut owner = nestedsgx();
-        owner.args(["policy", "owner"]).arg(self.path("owner.pub"));
         let verify = format!(
             "verify {file} --allow-simulated --allow-backup --allow-escrow --owner {} {options}",
-            owner.run().ok()
+            owner_of(&self.path("owner.pub"))
         );
         self.on_host("anyone", &verify)
     }

@@ -69,8 +69,7 @@ impl Credentials {
 
     /// The owner whose key is `owner.pem`, as a verifier names it.
     pub fn owner(&self) -> String {
-        let key = self.path("owner.pem");
-        nestedsgx().args(["policy", "owner"]).arg(key).run().ok()
+        owner_of(&self.path("owner.pem"))
     }
 
     /// The line of a policy that admits the built firmware.
@@ -241,4 +240,10 @@ fn plug(launch: Launch, number: usize, port: u16, cable: &Path) -> Launch {
         .name(&format!("machine {number}"))
         .option("--publish", format!("{port}:7000"))
         .args(qemu.map(|it| format!("--qemu-arg={it}")))
+}
+
+/// What `verify --owner` takes for the owner whose key is in this file.
+#[track_caller]
+pub(crate) fn owner_of(key: &Path) -> String {
+    nestedsgx().args(["policy", "owner"]).arg(key).run().ok()
 }
