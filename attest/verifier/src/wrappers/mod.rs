@@ -6,6 +6,7 @@
 mod azure;
 mod go_sev_guest;
 mod open_enclave;
+mod peer_certificate;
 mod ra_tls;
 mod trustee;
 

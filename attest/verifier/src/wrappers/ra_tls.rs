@@ -1,10 +1,9 @@
 //! RA-TLS certificates, which carry a quote on their own key in an extension.
 
 use ciborium::Value;
-use nestedsgx_attest_core::verify::Certificate;
 use sha2::{Digest, Sha256, Sha384, Sha512};
-use x509_cert::der::{Decode, Encode};
 
+use super::peer_certificate::PeerCertificate;
 use super::{Binding, Bound, Opened, open_enclave};
 
 /// TCG DICE's tagged evidence, which Gramine since 1.8, Intel's SDK and RATS-TLS write.
@@ -35,18 +34,9 @@ pub fn open_pem(text: &str) -> Result<Opened, String> {
 }
 
 pub fn open(der: &[u8]) -> Result<Opened, String> {
-    // Our own parser goes first, because it bounds what a claimed length can allocate.
-    let certificate = Certificate::from_der(der)
-        .and_then(|_| x509_cert::Certificate::from_der(der))
-        .map_err(|error| format!("the certificate is damaged or cut short: {error}"))?;
-    let body = certificate.tbs_certificate;
-    let key = (body.subject_public_key_info.to_der()).map_err(|error| error.to_string())?;
-    let extensions = body.extensions.unwrap_or_default();
-    let find = |ids: &[&str]| {
-        let mut all = extensions.iter();
-        let found = all.find(|one| ids.contains(&one.extn_id.to_string().as_str()));
-        found.map(|one| one.extn_value.as_bytes())
-    };
+    let certificate = PeerCertificate::parse(der)?;
+    let key = certificate.key()?;
+    let find = |ids: &[&str]| certificate.extension(ids);
 
     let (evidence, digests) = if let Some(value) = find(&[TAGGED_EVIDENCE]) {
         tagged(value, &key).ok_or("the certificate's tagged evidence is not a quote with claims")?

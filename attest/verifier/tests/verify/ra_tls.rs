@@ -1,6 +1,7 @@
 //! RA-TLS certificates, from a file and from a server on the loopback interface.
 
 use ciborium::Value;
+use der::{Any, Decode, Encode};
 use nestedsgx_attest::wrappers::{self, Bound};
 use nestedsgx_attest::{Cause, Link, Product};
 use p384::pkcs8::EncodePublicKey;
@@ -73,6 +74,32 @@ fn each_kind_of_certificate_verifies_only_on_the_key_that_its_quote_names() {
         let mrenclave = der.windows(32).position(|at| at == [0xe1; 32]).unwrap();
         let altered = machine.judge(&flipped(&der, mrenclave), "");
         assert_refused(&altered, Link::QuoteSignature, Cause::BadQuoteSignature);
+    }
+}
+
+/// Changes the field of a certificate's body that has this place.
+fn with_field(certificate: &[u8], place: usize, field: &[u8]) -> Vec<u8> {
+    let mut parts = Vec::<Any>::from_der(certificate).unwrap();
+    let mut fields: Vec<Any> = parts[0].decode_as().unwrap();
+    fields[place] = Any::from_der(field).unwrap();
+    parts[0] = Any::encode_from(&fields).unwrap();
+    parts.to_der().unwrap()
+}
+
+/// As EGo's, whose template has no `NotBefore`.
+fn from_the_year_1(certificate: &[u8]) -> Vec<u8> {
+    let validity = b"\x30\x20\x18\x0f00010101000000Z\x17\x0d280101000000Z";
+    with_field(certificate, 4, validity)
+}
+
+#[test]
+fn a_certificates_dates_and_serial_number_count_for_nothing() {
+    let machine = Machine::new(Product::Milan);
+    let der = extended_certificate(5, &extensions(5)[4]);
+    let long_serial = [&[2, 32][..], &[7; 32]].concat();
+    for file in [from_the_year_1(&der), with_field(&der, 1, &long_serial)] {
+        let verdict = machine.judge(&file, "");
+        assert_eq!(verdict.claims().unwrap().bound, Some(Bound::Key(key(5))));
     }
 }
 
@@ -203,7 +230,8 @@ mod servers {
         let verifier = Machine::new(Product::Milan).verifier(&[]);
         for version in [&TLS12, &TLS13] {
             let fetch = |certified, held| {
-                let certificate = extended_certificate(certified, &extensions(5)[0]);
+                let certificate =
+                    from_the_year_1(&extended_certificate(certified, &extensions(5)[0]));
                 ServerCertificate::fetch(&serve_tls(certificate, held, version), TIMEOUT)
             };
             let verdict = verifier.verify_server(&fetch(5, 5).unwrap());
