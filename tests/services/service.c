@@ -3,6 +3,7 @@
  * line for each connection to port 7000, with a number. A failure is -1.
  */
 #include <err.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <linux/io_uring.h>
 #include <mqueue.h>
@@ -20,12 +21,14 @@
 #include <sys/inotify.h>
 #include <sys/mman.h>
 #include <sys/msg.h>
+#include <sys/pidfd.h>
 #include <sys/sem.h>
 #include <sys/shm.h>
 #include <sys/syscall.h>
 #include <sys/time.h>
 #include <sys/timerfd.h>
 #include <sys/un.h>
+#include <sys/wait.h>
 #include <syslog.h>
 #include <unistd.h>
 
@@ -43,6 +46,7 @@ static int file, timer, watch;
 static void *volatile clock_data;
 static long *segment;
 static int semaphores, queue;
+static int living, ended; /* The pidfds of two children. */
 static sem_t *named;
 static sigset_t alarms;
 
@@ -172,15 +176,36 @@ static long await_alarms(void)
 	return seen[0] >= 4 && seen[1] >= 4;
 }
 
-static long start_child_in_namespace(void)
+static long start_child(long flags)
 {
-	long child = syscall(SYS_clone, CLONE_NEWUTS | SIGCHLD, 0, 0, 0, 0);
+	long child = syscall(SYS_clone, flags | SIGCHLD, 0, 0, 0, 0);
 
 	if (!child)
 		close_range(3, ~0U, 0);
 	while (!child)
 		pause();
 	return child;
+}
+
+/* Returns whether a signal through a child's pidfd had this effect. */
+static bool signal_child(int pidfd, int signal, int effect)
+{
+	siginfo_t change;
+
+	return !pidfd_send_signal(pidfd, signal, NULL, 0) && !waitid(P_PIDFD, pidfd, &change, effect);
+}
+
+static long hold_pidfds(void)
+{
+	living = pidfd_open(start_child(0), 0);
+	ended = pidfd_open(start_child(0), 0);
+	return living >= 0 && signal_child(ended, SIGKILL, WEXITED) ? 0 : -1;
+}
+
+static long use_pidfds(void)
+{
+	return pidfd_send_signal(ended, 0, NULL, 0) && errno == ESRCH &&
+	       signal_child(living, SIGSTOP, WSTOPPED) && signal_child(living, SIGCONT, WCONTINUED);
 }
 
 static long answer(const char *word, const char *argument)
@@ -212,7 +237,11 @@ static long answer(const char *word, const char *argument)
 	ON("serve") return unix_socket(argument, true);
 	ON("read") return open(argument, O_RDONLY);
 	ON("queue") return mq_open("/service", O_CREAT | O_RDWR, 0600, NULL);
-	ON("child") return start_child_in_namespace();
+	ON("child") return start_child(CLONE_NEWUTS);
+	ON("pidfds") return hold_pidfds();
+	ON("pidfds-work") return use_pidfds();
+	ON("pidfd") return pidfd_open(number, 0);
+	ON("thread-pidfd") return pidfd_open(gettid(), O_EXCL /* PIDFD_THREAD */);
 	ON("alarms") return set_alarms();
 	ON("signals") return await_alarms();
 	ON("io_uring") return syscall(SYS_io_uring_setup, 1, &(struct io_uring_params){ 0 }) < 0 ? -1 : 0;

@@ -129,6 +129,11 @@ impl Process {
         self.namespace(kind).is_some_and(|its| ours != Some(its))
     }
 
+    /// Returns the flags with which a descriptor is open.
+    pub(crate) fn descriptor_flags(self, number: i32) -> Option<i32> {
+        i32::from_str_radix(&self.descriptor_field(number, "flags")?, 8).ok()
+    }
+
     /// Returns a field of a descriptor's `fdinfo`.
     pub(crate) fn descriptor_field(self, number: i32, field: &str) -> Option<String> {
         let info = fs::read(self.path(&format!("fdinfo/{number}"))).ok()?;

@@ -164,6 +164,14 @@ fn memory_timers_loggers_and_watches_come_back_from_a_backup(site: &mut Site) {
     has_everything(&site.pair.sides[0], 2, "restored");
 }
 
+fn pidfds_of_children_move_and_are_backed_up(site: &mut Site) {
+    site.start(0, "", &["pidfds"]);
+    site.back_up(0, "").ok();
+    site.restore(0, "").ok();
+    site.migrate(0, "").ok();
+    assert_eq!(tell(&site.pair.sides[1], "pidfds-work"), 1);
+}
+
 fn memory_in_a_deleted_file_moves_and_is_backed_up(site: &mut Site) {
     let side = site.start(0, "", &["deleted 2", "put 42"]);
     site.back_up(0, "").ok();
@@ -226,6 +234,8 @@ fn what_cannot_move_is_named_before_anything_stops(site: &mut Site) {
             "is connected to the server at /run/systemd",
         ),
         ("", "io_uring", "has [io_uring] as descriptor"),
+        ("", "pidfd 1", "a pidfd of process 1, which would stay"),
+        ("", "thread-pidfd", "has a thread's pidfd"),
         ("", "unnamed /tmp", "with no name in the shared folder /tmp"),
         ("unshare --mount", "timer", "has mounts of its own"),
     ] {
@@ -255,6 +265,7 @@ pub fn suites() -> Vec<Box<dyn Cases>> {
     let suite = Suite::new("services", Site::boot).machines(2).cases(cases![
         memory_timers_loggers_and_watches_move_there_and_back,
         memory_timers_loggers_and_watches_come_back_from_a_backup,
+        pidfds_of_children_move_and_are_backed_up,
         memory_in_a_deleted_file_moves_and_is_backed_up,
         an_enclave_that_reads_the_kernels_clock_page_runs_on,
         a_file_of_the_same_size_with_other_content_is_refused,

@@ -17,7 +17,7 @@ use crate::files::{Access, FileSystem, OpenFile};
 use crate::network::Socket;
 use crate::process::{Process, numbers};
 
-/// The kinds of descriptor without a file that CRIU restores, beside timers and inotify.
+/// The kinds of descriptor without a file that CRIU restores, beside timers, inotify and pidfds.
 const RESTORABLE: [&str; 4] = ["[eventfd]", "[eventpoll]", "[signalfd]", "[fanotify]"];
 
 fn is_ours(file: &Metadata, ours: &[u64]) -> bool {
@@ -202,10 +202,21 @@ impl Survey {
         Some(())
     }
 
+    /// CRIU opens a pidfd again if its process moves too, or has ended. Go holds one for each child.
+    fn add_pidfd(&mut self, process: Process, number: i32) {
+        const ENDED: i32 = -1;
+        let pid = process.descriptor_field(number, "Pid");
+        let pid = pid.and_then(|pid| pid.parse().ok()).unwrap_or(ENDED);
+        let flags = process.descriptor_flags(number).unwrap_or_default();
+        if flags as u32 & libc::PIDFD_THREAD != 0 {
+            self.refuse(process, format!("has a thread's pidfd as descriptor {number}, which cannot move: have it close that"));
+        } else if pid != ENDED && self.processes.iter().all(|it| it.pid != pid) {
+            self.refuse(process, format!("has as descriptor {number} a pidfd of process {pid}, which would stay behind: have it close that"));
+        }
+    }
+
     fn add_open_file(&mut self, process: Process, number: i32, link: PathBuf, file: &Metadata) {
-        let flags = process.descriptor_field(number, "flags");
-        let flags = flags.and_then(|flags| i32::from_str_radix(&flags, 8).ok());
-        let access = match flags.unwrap_or(libc::O_RDWR) {
+        let access = match process.descriptor_flags(number).unwrap_or(libc::O_RDWR) {
             flags if flags & libc::O_PATH != 0 => Access::Exists,
             flags if flags & libc::O_ACCMODE == libc::O_RDONLY => Access::Reads,
             flags if flags & libc::O_ACCMODE == libc::O_WRONLY && flags & libc::O_APPEND != 0 => {
@@ -241,6 +252,8 @@ impl Survey {
                     self.timers.push((process, number));
                 } else if kind == "inotify" {
                     self.watchers.push((process, number));
+                } else if kind == "[pidfd]" {
+                    self.add_pidfd(process, number);
                 } else if !RESTORABLE.contains(&kind) {
                     self.refuse(process, format!("has {kind} as descriptor {number}, which cannot move: have it do without"));
                 }

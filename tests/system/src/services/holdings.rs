@@ -16,6 +16,7 @@ pub const SLOW_CASES: &[Case] = &cases![
 
 /// Asserts that the service has all that it was given, and adds one to each count.
 fn has_all(side: &Side, count: i64) {
+    assert_eq!(tell(side, "pidfds-work"), 1);
     assert_eq!(tell(side, "pid"), i64::from(PID));
     for question in ["count", "sysv-next", "semaphore-next"] {
         assert_eq!(tell(side, question), count, "{question}");
@@ -33,6 +34,7 @@ fn ids_semaphores_timers_and_files_come_through_a_move_and_a_backup(site: &mut S
         "sysv",
         "semaphore",
         "alarms",
+        "pidfds",
         "open /srv/data/db",
         "put 1",
         "flock",
