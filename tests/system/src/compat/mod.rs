@@ -22,7 +22,7 @@ type Guest = LazyCell<Machine>;
 pub fn suites() -> Vec<Box<dyn Cases>> {
     let mut suites = sdk::suites();
     suites.extend([occlum::suite(), gramine::suite(), rust::suite()]);
-    suites.push(open_enclave::suite());
+    suites.extend(open_enclave::suites());
     suites
 }
 
