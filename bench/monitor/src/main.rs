@@ -7,6 +7,7 @@ mod direct;
 mod leaves;
 mod memory;
 mod pages;
+mod threads;
 mod yardsticks;
 
 use nestedsgx_monitor_rig as rig;

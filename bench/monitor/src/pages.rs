@@ -3,10 +3,9 @@
 use crate::direct::Direct;
 use crate::rig::moving::{Host, Move, step};
 use crate::rig::*;
+use crate::threads::together;
 use crate::{Goal, best, row, seconds, yardsticks};
 use serde_json::Value;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-use std::time::Instant;
 
 const BATCH: u64 = 512;
 const BYTES: usize = (BATCH * PAGE_SIZE) as usize;
@@ -85,65 +84,34 @@ fn paging(rig: &Rig, lane: &Lane, id: u64, batches: u64) -> [f64; 5] {
     samples.map(best)
 }
 
-/// Keeps this thread on the first or the last processor that it may use. Those are the least likely
-/// to share a core.
-fn take_processor(first: bool) {
-    // SAFETY: zeros are an empty set, and each call is given the set's size.
-    unsafe {
-        let (mut allowed, mut one): (libc::cpu_set_t, libc::cpu_set_t) = std::mem::zeroed();
-        assert_eq!(
-            libc::sched_getaffinity(0, size_of_val(&allowed), &mut allowed),
-            0
-        );
-        let mut all = (0..libc::CPU_SETSIZE as usize).filter(|&at| libc::CPU_ISSET(at, &allowed));
-        let chosen = if first { all.next() } else { all.next_back() };
-        libc::CPU_SET(chosen.expect("it runs somewhere"), &mut one);
-        assert_eq!(libc::sched_setaffinity(0, size_of_val(&one), &one), 0);
-    }
-}
-
-/// The time in which all of the lanes export a batch each of a frozen enclave: from the first one's
-/// start to the last one's end, so that threads which take turns on one core gain nothing.
-fn exporting(rig: &Rig, lanes: &[Lane], id: u64, batches: u64) -> f64 {
-    let (arrived, count) = (&AtomicU64::new(0), lanes.len() as u64);
-    // A thread that slept would start late.
-    let meet = move |meeting: u64| {
-        arrived.fetch_add(1, SeqCst);
-        while arrived.load(SeqCst) < meeting * count {
-            std::thread::yield_now();
+/// The times in which one thread and two export a batch each of a frozen enclave, and then the same
+/// for `ring` alone. Its threads share nothing, so they show what the host allows.
+fn exporting(rig: &Rig, lanes: &[Lane], id: u64, batches: u64) -> [f64; 4] {
+    const TURNS: u64 = 16;
+    let (samples, mut times) = (2 * SAMPLES / TURNS, <[Vec<f64>; 4]>::default());
+    for _ in 0..TURNS {
+        for threads in [1, 2] {
+            let export = |thread: u64| {
+                let (lane, vcpu) = (&lanes[thread as usize], Direct::new(rig));
+                move |sample: u64, start: &mut dyn FnMut()| {
+                    lane.aim(rig, (sample * threads + thread) % batches, 0);
+                    start();
+                    assert_eq!(vcpu.call(step::EXPORT, [id, lane.list, BATCH]), BATCH);
+                }
+            };
+            let ring = |_| {
+                let mut pages = vec![1; BYTES * (batches / threads) as usize];
+                move |sample: u64, start: &mut dyn FnMut()| {
+                    let batch = (sample % (batches / threads)) as usize;
+                    start();
+                    yardsticks::ring_gcm(&mut pages[batch * BYTES..][..BYTES]);
+                }
+            };
+            times[threads as usize - 1].push(together(threads, samples, export));
+            times[threads as usize + 1].push(together(threads, samples, ring));
         }
-    };
-    let spans_of = |(index, lane): (u64, &Lane)| {
-        take_processor(index == 0);
-        let vcpu = Direct::new(rig);
-        let sample = |sample| {
-            lane.aim(rig, (sample * count + index) % batches, 0);
-            meet(2 * sample + 1);
-            let start = Instant::now();
-            assert_eq!(vcpu.call(step::EXPORT, [id, lane.list, BATCH]), BATCH);
-            let end = Instant::now();
-            meet(2 * sample + 2);
-            start..end
-        };
-        (0..2 * SAMPLES).map(sample).collect::<Vec<_>>()
-    };
-    let spans = std::thread::scope(|scope| {
-        let threads: Vec<_> = (0..)
-            .zip(lanes)
-            .map(|lane| scope.spawn(move || spans_of(lane)))
-            .collect();
-        let spans = (threads.into_iter()).map(|thread| thread.join().expect("the export works"));
-        spans.reduce(|a, b| {
-            let pairs = a.into_iter().zip(b);
-            (pairs.map(|(a, b)| a.start.min(b.start)..a.end.max(b.end))).collect()
-        })
-    });
-    let spans = spans.expect("there is a lane").into_iter();
-    best(
-        spans
-            .map(|span| (span.end - span.start).as_secs_f64())
-            .collect(),
-    )
+    }
+    times.map(best)
 }
 
 pub fn rows(suffix: &str, batches: u64) -> Vec<Value> {
@@ -162,7 +130,7 @@ pub fn rows(suffix: &str, batches: u64) -> Vec<Value> {
     let id = rig.load(&image);
     let [out, back, seal, open, ring] = paging(&rig, &lanes[0], id, batches);
     Move::begin(&rig, id, &host(2, 16)).freeze();
-    let [one, two] = [1, 2].map(|count| exporting(&rig, &lanes[..count], id, batches));
+    let [one, two, ring_one, ring_two] = exporting(&rig, &lanes, id, batches);
 
     let rate = |time: f64| BYTES as f64 / time / 1e6;
     let (none, least) = (Goal::None, Goal::AtLeast);
@@ -221,6 +189,13 @@ pub fn rows(suffix: &str, batches: u64) -> Vec<Value> {
             "ratio",
             "EXPORT on 2 threads to 1".into(),
             least(1.8),
+        ),
+        (
+            "ring.two_threads_to_one",
+            2.0 * ring_one / ring_two,
+            "ratio",
+            "ring on 2 threads that share nothing to 1".into(),
+            none,
         ),
     ];
     let mebibytes = (batches as usize * BYTES) >> 20;
