@@ -1,5 +1,6 @@
 /* What third-party runtimes take for granted, checked without them. */
 #include <cpuid.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
@@ -44,18 +45,28 @@ CASE(the_vendor_library_changes_only_the_vendor)
 	CHECK(!memcmp(told, real, sizeof(real)));
 }
 
-/* Gramine calls the processor Intel's, so glibc reads these leaves there, and AMD's here. */
-CASE(intels_leaves_give_the_caches_that_glibc_finds_in_amds)
+static long cache_bytes(int index)
 {
-	const int names[] = { _SC_LEVEL1_DCACHE_SIZE, _SC_LEVEL1_ICACHE_SIZE,
-			      _SC_LEVEL2_CACHE_SIZE, _SC_LEVEL3_CACHE_SIZE };
+	char path[64];
+	long kibibytes;
+
+	snprintf(path, sizeof(path), "/sys/devices/system/cpu/cpu0/cache/index%d/size", index);
+	FILE *size = fopen(path, "r");
+
+	CHECK(size && fscanf(size, "%ldK", &kibibytes) == 1 && !fclose(size));
+	return kibibytes << 10;
+}
+
+/* Gramine calls the processor Intel's, so glibc reads these leaves there. */
+CASE(intels_leaves_give_the_caches_that_linux_finds_in_amds)
+{
 	unsigned int eax, ebx, ecx, edx;
 
 	__cpuid(2, eax, ebx, ecx, edx);
 	CHECK_EQ(eax, 0xff01);
 	for (int i = 0; i < 4; i++) {
 		__cpuid_count(4, i, eax, ebx, ecx, edx);
-		CHECK_EQ(((ebx >> 22) + 1L) * ((ebx & 0xfff) + 1) * (ecx + 1), sysconf(names[i]));
+		CHECK_EQ(((ebx >> 22) + 1L) * ((ebx & 0xfff) + 1) * (ecx + 1), cache_bytes(i));
 	}
 	__cpuid_count(4, 4, eax, ebx, ecx, edx);
 	CHECK_EQ(eax, 0);

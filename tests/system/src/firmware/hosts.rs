@@ -40,11 +40,12 @@ pub fn sparse_vcpus() -> Launch {
 }
 
 /// Both sizes of host page, most RAM above 4 GiB, a BIOS that gives PCI devices no addresses, and
-/// ticks that come late.
+/// ticks that come late. The bounce buffers must fit below 4 GiB, and with QEMU 10 the serial ports
+/// alone hold 12,288 of them.
 fn mixed_pages() -> Launch {
     with(
         Machine::launch(),
-        "--epc 8M --sim host-pages=mixed --sim hold-ticks=on --kernel-arg swiotlb=8192 --watchdog 300
+        "--epc 8M --sim host-pages=mixed --sim hold-ticks=on --kernel-arg swiotlb=16384 --watchdog 300
          --qemu-arg=-machine --qemu-arg=max-ram-below-4g=192M
          --qemu-arg=-bios --qemu-arg=qboot.rom",
     )

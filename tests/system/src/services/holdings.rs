@@ -79,7 +79,7 @@ fn ids_semaphores_timers_and_files_come_through_a_move_and_a_backup(site: &mut S
     });
     for side in [a, b] {
         side.kill_daemon(PID);
-        side.sh("ipcrm --all; rm -r /srv/data /srv/output /dev/shm/sem.service")
+        side.sh("rm -r /srv/data /srv/output /dev/shm/sem.service && ipcrm --all")
             .ok();
     }
 }
