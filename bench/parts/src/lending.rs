@@ -7,7 +7,7 @@
 use crate::{TIMEOUT, settings};
 use anyhow::Result;
 use nestedsgx_bench::{Goal, Report, Row, median};
-use nestedsgx_rig::{Machine, Run, Status, built, free_port, quote};
+use nestedsgx_rig::{GuestProcess, Machine, Run, Status, built, free_port, quote};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
@@ -67,11 +67,18 @@ const SERVERS: [Server; 3] = [
 
 impl Server {
     /// Makes at least this many requests from 50 clients, and gives the switches for each.
-    fn round(&self, machine: &Machine, port: u16, requests: u64) -> f64 {
+    fn round(&self, machine: &Machine, server: &GuestProcess, port: u16, requests: u64) -> f64 {
         let before = machine.vmpl_switches();
         let mut client = Command::new("redis-benchmark");
         client.args(format!("--csv -p {port} -n {requests} {}", self.load).split(' '));
-        let kinds = client.start().wait_for(TIMEOUT).ok().lines().count() - 1;
+        let load = client.start().wait_for(TIMEOUT);
+        let what = self.what;
+        assert!(
+            load.succeeded(),
+            "{what}: the client is {load}, and the server {}",
+            server.peek()
+        );
+        let kinds = load.stdout.lines().count() - 1;
         (machine.vmpl_switches() - before) as f64 / (kinds as u64 * requests) as f64
     }
 
@@ -89,7 +96,7 @@ impl Server {
             assert!(output.status == Status::Running, "the server is {output}");
             std::thread::sleep(Duration::from_secs(2));
         }
-        let round = |requests| self.round(&machine, port, requests);
+        let round = |requests| self.round(&machine, &server, port, requests);
         round(requests / 5);
         let lent: Vec<f64> = (0..rounds).map(|_| round(requests)).collect();
         let never = "echo 0 >/sys/module/nestedsgx/parameters/lend_vcpus";
