@@ -60,7 +60,8 @@ pub struct Args {
     /// Stop after this long, boot included, with status 124 (0: never)
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     timeout: Option<Duration>,
-    /// Give up on a guest that shows no sign of life for this long (0: never)
+    /// Give up on a guest that shows no sign of life for this long, or 30 times that with
+    /// --count-instructions (0: never)
     #[arg(long, value_name = "SECONDS", default_value = "120", value_parser = seconds)]
     watchdog: Duration,
     /// Show the logs of the simulator, the firmware and the kernel on stderr

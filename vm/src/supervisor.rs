@@ -23,6 +23,8 @@ const TICK: Duration = Duration::from_millis(250);
 /// How long a program has to end after a signal, before it is killed.
 const GRACE: Duration = Duration::from_secs(5);
 const BOOT_TIME_PER_GIB: Duration = Duration::from_secs(20);
+/// A clock that counts instructions can take minutes of the host's time to reach the next heartbeat.
+const COUNTING_PATIENCE: u32 = 30;
 
 pub enum Event {
     Guest(ToHost),
@@ -258,7 +260,12 @@ impl<'a> Supervisor<'a> {
             self.run.machine.memory >> 30
         };
         let extra = BOOT_TIME_PER_GIB * gibibytes.saturating_sub(1) as u32;
-        self.run.watchdog.saturating_add(extra)
+        let limit = self.run.watchdog.saturating_add(extra);
+        if self.run.machine.counts_instructions() {
+            limit.saturating_mul(COUNTING_PATIENCE)
+        } else {
+            limit
+        }
     }
 
     fn is_complete(&self) -> bool {

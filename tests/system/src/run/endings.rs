@@ -97,6 +97,11 @@ fn a_machine_that_never_boots_meets_the_watchdog_or_the_timeout(_: &mut ()) {
     let frozen = |limit| shell(&["--qemu-arg=-S", limit, "1"], "true").run();
     assert_fails(&frozen("--watchdog"), 125, "did not boot");
     assert_fails(&frozen("--timeout"), 124, "timed out after 1 s");
+
+    // The watchdog is more patient with a clock that counts instructions.
+    let counting = "--qemu-arg=-S --count-instructions --watchdog=1 --timeout=3";
+    let counting: Vec<&str> = counting.split(' ').collect();
+    assert_fails(&shell(&counting, "true").run(), 124, "timed out after 3 s");
 }
 
 fn a_qemu_that_fails_or_is_killed_is_named(_: &mut ()) {
